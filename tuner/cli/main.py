@@ -1,0 +1,73 @@
+"""The `tuner` command: finds the subcommand, and turns expected errors into a line and an exit code."""
+
+import os
+import pkgutil
+import sys
+
+import click
+
+from tuner.errors import TunerError
+from tuner.own_packages import own_packages
+from tuner.text import printable
+
+COMMANDS = {
+    "run": "Tune a model or a workload.",
+    "knobs": "List the knobs of a back end and a model.",
+    "report": "Rank the routes in a tuning cache.",
+    "check": "Check in CI that saved routes still hold.",
+    "workload": "List, export or solve the bundled workloads.",
+    "bubble": "Work out a pipeline's bubble and efficiency.",
+}
+BAD_INPUT, INTERRUPTED = 2, 130
+
+
+class _LazyGroup(click.Group):
+    """Imports only the command that runs, which keeps `tuner --help` quick."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = pkgutil.resolve_name(f"tuner.cli.{cmd_name}:command")
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(package_name="tuner")
+def group() -> None:
+    """Find the fastest build route whose outputs stay within ε, for TensorRT or ONNX Runtime."""
+
+
+def execute(arguments: list[str]) -> int:
+    from routes.errors import RouteError
+    from workloads.errors import WorkloadError
+
+    try:
+        return group.main(arguments, prog_name="tuner", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        return BAD_INPUT
+    except (click.Abort, KeyboardInterrupt):
+        return INTERRUPTED
+    except (TunerError, RouteError, WorkloadError) as error:
+        message = str(error)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}."
+    click.echo("error: " + printable(message, keep="\n"), err=True)
+    return BAD_INPUT
+
+
+def main() -> None:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            # A terminal that cannot show ε must not cost the user a result.
+            stream.reconfigure(errors="backslashreplace")
+    with own_packages():
+        sys.exit(execute(sys.argv[1:]))

@@ -1,0 +1,100 @@
+"""Reading text as people save it, hashing, and writing so that a crash leaves the old file or the new one."""
+
+import codecs
+import hashlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tuner.errors import TunerError
+
+# UTF-32 comes first because its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, what: str, limit: int = 4 << 20) -> str:
+    """The text of a user's file, with newlines normalised. `what` names it in errors."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise TunerError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from None
+    if len(data) > limit:
+        raise TunerError(f"The {what} {path} is over the limit of {limit >> 20} MiB. Is it the right file?")
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise TunerError(f"The {what} {path} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise TunerError(f"The {what} {path} is binary, or UTF-16 with no byte order mark. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary path that replaces `path` once the block has written it whole."""
+    target = path.resolve()
+    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        sync(partial)
+        os.replace(partial, target)
+        sync(target.parent)
+    except OSError as error:
+        raise write_error(path, error) from None
+    finally:
+        if os.path.lexists(partial):
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def copy_file(source: Path, path: Path) -> None:
+    with replacing(path) as partial:
+        shutil.copyfile(source, partial)
+
+
+def check_writable(path: Path, flag: str) -> None:
+    """Refuse now a path that could not be written hours later. Missing folders are made when it is written."""
+    target = path.resolve()
+    if target.exists() and not target.is_file():
+        raise TunerError(f"{flag} {path} is not a regular file. Give the name of a file.")
+    folder = next(parent for parent in target.parents if parent.exists())
+    probe = folder / f".tuner-{secrets.token_hex(4)}.partial"
+    try:
+        probe.touch(exist_ok=False)
+        probe.unlink()
+    except OSError as error:
+        raise TunerError(f"Cannot write {flag} {path}: {error.strerror}. Choose another path.") from None
+
+
+def write_error(path: Path, error: OSError) -> TunerError:
+    return TunerError(f"Cannot write {path}: {error.strerror or error}. Free some space or choose another path.")

@@ -1,0 +1,1 @@
+"""The inputs that engines are checked and timed on, and their references."""

@@ -1,0 +1,139 @@
+"""How each kind of simple setting is read from a flag, YAML or Python, and written back as plain data."""
+
+import math
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tuner.errors import TunerError, suggestion
+
+Locate = Callable[[str], Path]
+"""Turns a path as written into an absolute one."""
+Spell = Callable[[Path], str]
+"""Turns an absolute path into the text to store."""
+
+_SWITCH_WORDS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+class Kind:
+    """Plain text. `read` raises TunerError with the rest of a sentence that starts with the setting's name."""
+
+    metavar = "TEXT"
+    repeatable = False
+
+    def read(self, value: Any, locate: Locate) -> Any:
+        return as_text(value)
+
+    def write(self, value: Any, spell: Spell) -> Any:
+        return value
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if not isinstance(value, str | int | float):
+        raise TunerError(f"takes one value, not a {type(value).__name__}.")
+    if "\0" in str(value):
+        raise TunerError("cannot hold a NUL character.")
+    return str(value)
+
+
+def as_list(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def as_path(value: object, locate: Locate) -> Path:
+    if not as_text(value):
+        raise TunerError("needs a path, and was given an empty one.")
+    return locate(as_text(value))
+
+
+class Switch(Kind):
+    def read(self, value: Any, locate: Locate) -> bool:
+        word = as_text(value).strip().lower()
+        if word not in _SWITCH_WORDS:
+            raise TunerError(f"takes true or false, not {value!r}.")
+        return _SWITCH_WORDS[word]
+
+
+@dataclass
+class Number(Kind):
+    metavar: str = "N"
+    whole: bool = False
+    least: float = 0
+    most: float = 1e15
+    off: bool = False
+    """Whether -1 turns the setting off, as in trtexec."""
+
+    def read(self, value: Any, locate: Locate) -> float | None:
+        try:
+            number = float(as_text(value))
+        except (ValueError, OverflowError):
+            number = math.nan
+        if self.off and number == -1:
+            return None
+        if not self.least <= number <= self.most or (self.whole and not number.is_integer()):
+            span = f"from {self.least:g} to {self.most:g}" if self.most < 1e15 else f"of {self.least:g} or more"
+            raise TunerError(f"takes a {'whole ' * self.whole}number {span}, not {value!r}.")
+        return int(number) if self.whole else number
+
+
+@dataclass
+class Choice(Kind):
+    words: Collection[str]
+    aliases: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.metavar = "|".join(self.words)
+
+    def read(self, value: Any, locate: Locate) -> str:
+        known = {word.lower(): word for word in self.words} | dict(self.aliases)
+        word = as_text(value).strip()
+        if word.lower() not in known:
+            raise TunerError(f"takes {', '.join(self.words)}, not {word!r}.{suggestion(word, self.words)}")
+        return known[word.lower()]
+
+
+class File(Kind):
+    metavar = "FILE"
+
+    def read(self, value: Any, locate: Locate) -> Path:
+        return as_path(value, locate)
+
+    def write(self, value: Path, spell: Spell) -> str:
+        return spell(value)
+
+
+class Files(Kind):
+    metavar = "FILE"
+    repeatable = True
+
+    def read(self, value: Any, locate: Locate) -> tuple[Path, ...]:
+        return tuple(as_path(item, locate) for item in as_list(value))
+
+    def write(self, value: tuple[Path, ...], spell: Spell) -> list[str]:
+        return [spell(path) for path in value]
+
+
+@dataclass
+class Joined(Kind):
+    """Text that YAML may give as a list of parts."""
+
+    metavar: str
+    separator: str
+    repeatable: bool = False
+
+    def read(self, value: Any, locate: Locate) -> str:
+        return self.separator.join(as_text(item) for item in as_list(value))
+
+
+class Devices(Kind):
+    metavar = "N,N,..."
+
+    def read(self, value: Any, locate: Locate) -> tuple[int, ...]:
+        words = [word.strip() for item in as_list(value) for word in as_text(item).split(",")]
+        if not all(word.isdecimal() and len(word) < 6 for word in words) or len(set(map(int, words))) < len(words):
+            raise TunerError(f"takes different device numbers, such as 0,1,2,3, not {value!r}.")
+        return tuple(map(int, words))
