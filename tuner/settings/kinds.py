@@ -122,7 +122,7 @@ class Joined(Kind):
     """Text that YAML may give as a list of parts."""
 
     metavar: str
-    separator: str
+    separator: str = " "
     repeatable: bool = False
 
     def read(self, value: Any, locate: Locate) -> str:

@@ -43,8 +43,8 @@ class Settings:
     """Paths are absolute."""
 
     model: Path | None = _flag("model", _FILE, "The ONNX model to tune.")
-    workload: str | None = _flag("workload", Joined("NAME", " "), "A bundled workload to tune in place of a model.")
-    size: str | None = _flag("size", Joined("NAME", " "), "The size of the workload's seeded data.")
+    workload: str | None = _flag("workload", Joined("NAME"), "A bundled workload to tune in place of a model.")
+    size: str | None = _flag("size", Joined("NAME"), "The size of the workload's seeded data.")
     data: Path | None = _flag("data", _FILE, "Your own instance for the workload.")
     backend: str = _flag("backend", Choice(BACKEND_NAMES), "auto takes TensorRT where it is installed.", "auto")
 
@@ -52,7 +52,7 @@ class Settings:
     tune_build_route_file: Path | None = _flag("tuneBuildRouteFile", _FILE, "Read that expression from a file.")
     tuning_search: str | None = _flag("tuningSearch", _SEARCH, "Default: fast with an expression, else adaptive.")
     tune_precision: bool = _flag("tunePrecision", _ON, "Also search each region's precision. Needs an explicit ε.")
-    set_build_route: str | None = _flag("setBuildRoute", Joined("ROUTE", " "), "Build and check this one route.")
+    set_build_route: str | None = _flag("setBuildRoute", Joined("ROUTE"), "Build and check this one route.")
     skip_inference: bool = _flag("skipInference", _ON, "Build one route without running it.")
     knob_file: Path | None = _flag("knobFile", _FILE, "A saved knob list, in the all_build_routes format.")
     dry_run: bool = _flag("dryRun", _ON, "List the routes and build nothing.", role=_ONCE)
@@ -102,7 +102,7 @@ class Settings:
                             "Time a contender in at least this many pairs. Default: 20.", 20)
 
     devices: tuple[int, ...] = _flag("devices", Devices(), "Start one local worker on each of these GPUs.", (), _ONCE)
-    scheduler: str | None = _flag("scheduler", Joined("ADDRESS", ""), "Use this Dask scheduler's workers.", role=_ONCE)
+    scheduler: str | None = _flag("scheduler", Joined("ADDRESS"), "Use this Dask scheduler's workers.", role=_ONCE)
 
     device: int | None = _flag("device", _INDEX, "The GPU to use. Default: 0.", role=_ADJUST, trt=True)
     profiles: tuple[parts.ProfileText, ...] = _flag("profile", parts.Profiles(),
