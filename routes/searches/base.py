@@ -1,0 +1,113 @@
+"""What every search shares: the results told, the routes still out, and the budget."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from routes.errors import RouteError, quoted
+from routes.route import Route
+from routes.space import Space
+
+Outcome = tuple[Mapping[str, str], float | None, float]
+
+
+class Result(NamedTuple):
+    """`time` is infinite for a route that failed; `loss` is a share of epsilon."""
+
+    time: float
+    loss: float
+    stderr: float = 0.0
+    same_as: Route | None = None
+
+    @property
+    def ran(self) -> bool:
+        return self.time < math.inf
+
+    @property
+    def passed(self) -> bool:
+        return self.ran and self.loss <= 1
+
+
+def checked_result(time: float | None, loss: float | None, stderr: float | None = None) -> Result:
+    """A caller's numbers as a result. NaN never counts as fast or as accurate."""
+    try:
+        took, lost, spread = math.inf if time is None else float(time), float(loss or 0), float(stderr or 0)
+    except (TypeError, ValueError, OverflowError):
+        raise RouteError(f"time, loss and stderr must be numbers, not {quoted((time, loss, stderr))}.") from None
+    if took <= 0:
+        raise RouteError(f"A time must be above zero, not {took}. Give None for a route that failed.")
+    took, lost = (math.inf if math.isnan(number) else number for number in (took, lost))
+    return Result(took, max(lost, 0.0), abs(spread) if math.isfinite(spread) else 0.0)
+
+
+class Search(ABC):
+    """Proposes routes. What it proposes depends only on the seed, the results told and the routes still out."""
+
+    def __init__(self, space: Space, budget: int | None, seed: int, prior: Iterable[Outcome]) -> None:
+        self.budget = budget
+        self._space = space
+        self._results: dict[Route, Result] = {}
+        self._out: dict[Route, None] = {}
+
+    @property
+    @abstractmethod
+    def most_builds(self) -> int:
+        """The most routes that the search can ask for."""
+
+    @abstractmethod
+    def _propose(self) -> Route | None:
+        """A route that is neither told nor out."""
+
+    def ask(self) -> Route | None:
+        """The next route to build. None: finished, or waiting for the routes still out."""
+        if self.budget is not None and len(self._results) + len(self._out) >= self.budget:
+            return None
+        route = self._propose()
+        if route is not None:
+            self._out[route] = None
+        return route
+
+    def tell(
+        self,
+        route: Mapping[str, str],
+        time: float | None,
+        loss: float = 0.0,
+        *,
+        stderr: float | None = None,
+        same_as: Mapping[str, str] | None = None,
+    ) -> None:
+        """Record a result, also of a route never asked. Telling a route again replaces its result."""
+        known, result = self._own(route), checked_result(time, loss, stderr)
+        self._record(known, result if same_as is None else result._replace(same_as=self._own(same_as)))
+
+    def _record(self, route: Route, result: Result) -> None:
+        self._results[route] = result
+        self._out.pop(route, None)
+
+    def _own(self, route: Mapping[str, str]) -> Route:
+        if not isinstance(route, Mapping):
+            raise RouteError(f"A route must map knob names to values, not be a {type(route).__name__}.")
+        return self._space.baseline.with_changes(route)
+
+    def _is_new(self, route: Route) -> bool:
+        return route not in self._results and route not in self._out
+
+
+class PlannedSearch(Search):
+    """A search that follows a list, skipping what is already told or out. It needs no seed and no prior."""
+
+    _remaining: Iterator[Route | None] | None = None
+
+    @abstractmethod
+    def _plan(self) -> Iterator[Route | None]:
+        """The routes in order, with None for as long as the rest depends on results still out."""
+
+    def _propose(self) -> Route | None:
+        self._remaining = self._remaining or self._plan()
+        return next((route for route in self._remaining if route is None or self._is_new(route)), None)
+
+    def _record(self, route: Route, result: Result) -> None:
+        if route in self._results:
+            self._remaining = None  # The plan may rest on the result that is being replaced.
+        super()._record(route, result)
