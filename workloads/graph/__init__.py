@@ -1,0 +1,1 @@
+"""Graph attention and convolution: irregular gathers."""

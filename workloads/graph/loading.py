@@ -1,0 +1,84 @@
+"""Reads a user's graph: a text list of edges, or an `.npz` that may also hold the features."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from workloads.errors import WorkloadError
+from workloads.files import Archive, read_lines
+from workloads.graph.layers import AXES, INPUTS, input_names
+from workloads.graph.structure import Structure
+from workloads.memory import require_memory
+from workloads.protocol import Array, Tensors
+
+_LARGEST_ID = 2**31 - 2
+_LONGEST_LABEL = 18
+_BYTES_A_NODE = 1024
+
+
+class GraphFile(NamedTuple):
+    structure: Structure
+    labels: Array
+    inputs: Tensors
+    """Empty, or all the inputs of at least one of the layers that were asked for."""
+
+
+def read(path: Path, layers: tuple[str, ...]) -> GraphFile:
+    return _read_archive(Archive(path), layers) if path.suffix.lower() == ".npz" else _read_text(path)
+
+
+def _read_text(path: Path) -> GraphFile:
+    ends: list[int] = []
+    for position, line in enumerate(read_lines(path)):
+        whole = [field.isascii() and field.isdigit() and len(field) <= _LONGEST_LABEL for field in line.fields]
+        if position == 0 and len(line.fields) == 2 and all(field[:1].isalpha() for field in line.fields):
+            continue  # Column names.
+        if whole != [True, True]:
+            raise line.error("an edge is two node ids, whole numbers from 0 up.")
+        ends += map(int, line.fields)
+    if not ends:
+        raise WorkloadError(f"{path} has no edges. Write two node ids on each line.")
+    labels, numbered = np.unique(ends, return_inverse=True)
+    return GraphFile(Structure.from_edges(numbered[::2], numbered[1::2], len(labels), both_ways=True), labels, {})
+
+
+def _read_archive(archive: Archive, layers: tuple[str, ...]) -> GraphFile:
+    directed = "edge_index" in archive.names
+    if directed and "edges" in archive.names:
+        raise archive.error("edges", "the file also holds 'edge_index'. Keep only one of them.")
+    name, axes = ("edge_index", ("2", "edges")) if directed else ("edges", ("edges", "2"))
+    ends = _whole_numbers(archive, name, *axes)
+    if ends.shape[axes.index("2")] != 2 or not ends.size:
+        raise archive.error(name, f"its shape is {list(ends.shape)}, but it must be [{', '.join(axes)}], not empty.")
+    sizes = {"nodes": int(_whole_numbers(archive, "num_nodes"))} if "num_nodes" in archive.names else {}
+    inputs = _read_inputs(archive, layers, sizes)
+    nodes = sizes.get("nodes", int(ends.max()) + 1)
+    archive.refuse_where(name, ends, ends >= nodes, f"There are only {nodes} nodes, numbered from 0.")
+    require_memory(nodes * _BYTES_A_NODE, f"{archive.path}, with {nodes:,} nodes,", f"Number {name!r} from 0, without gaps.")
+    sources, targets = ends if directed else ends.T
+    return GraphFile(Structure.from_edges(sources, targets, nodes, both_ways=not directed), np.arange(nodes), inputs)
+
+
+def _whole_numbers(archive: Archive, name: str, *axes: str) -> Array:
+    array = archive.numbers(name, *axes)
+    exact = array.astype(np.float64)
+    wrong = (exact < 0) | (exact > _LARGEST_ID) | (exact % 1 != 0)
+    archive.refuse_where(name, array, wrong, f"It must be a whole number from 0 to {_LARGEST_ID}.")
+    return array.astype(np.int64)
+
+
+def _read_inputs(archive: Archive, layers: tuple[str, ...], sizes: dict[str, int]) -> Tensors:
+    """Fills in `sizes`. A layer whose arrays are only partly there is an error, not a reason to generate the rest."""
+    present = tuple(layer for layer in layers if set(INPUTS[layer]) & set(archive.names))
+    inputs = {}
+    for name in input_names(present):
+        array = archive.numbers(name, *AXES[name])
+        wanted = [sizes.setdefault(axis, size) for axis, size in zip(AXES[name], array.shape, strict=True)]
+        if list(array.shape) != wanted or not array.size:
+            problem = f"its shape is {list(array.shape)}, but [{', '.join(AXES[name])}] is {wanted}, none of them 0."
+            raise archive.error(name, problem)
+        too_large = np.abs(array.astype(np.float64)) > np.finfo(np.float32).max
+        archive.refuse_where(name, array, too_large, "Every entry must fit in float32.")
+        inputs[name] = np.ascontiguousarray(array, np.float32)
+    return inputs
