@@ -1,0 +1,88 @@
+"""The three models fitted to one sweep, and what an earlier sweep hints to them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from routes.searches.base import Result
+from routes.surrogate import losses, times
+from routes.surrogate.encoding import Encoding, Floats, Levels
+from routes.surrogate.failures import FailureModel
+
+Observation = tuple[Mapping[str, str], Result]  # A route's changes, and what came of them.
+_MOST_RESULTS = 240
+_HARMLESS_LOSS = 0.1
+
+
+@dataclass
+class Hints:
+    """Per feature: the likely size of its effect on time and on loss, how far to trust each, and its risk of failing."""
+
+    time: Floats
+    time_trust: Floats
+    loss: Floats
+    loss_trust: Floats
+    blame: Floats
+
+    @classmethod
+    def none(cls, encoding: Encoding) -> "Hints":
+        count = len(encoding.features)
+        time, loss = np.zeros((count, times.COMPONENTS)), np.zeros((count, losses.COMPONENTS))
+        return cls(time, np.zeros(count), loss, np.zeros(count), np.zeros(count))
+
+
+class Beliefs:
+    """Each model is fitted when first used. `time` needs at least one route that ran."""
+
+    def __init__(self, encoding: Encoding, seen: Sequence[Observation], hints: Hints, pending: Levels) -> None:
+        self.encoding, self._hints, self._pending = encoding, hints, pending
+        self._results = [result for _, result in seen]
+        self.rows = encoding.rows(changes for changes, _ in seen)
+        self.times, self.losses, self._stderrs = np.array([result[:3] for result in self._results]).reshape(-1, 3).T
+        self.ran = np.isfinite(self.times)
+        self.sound = self.ran & (self.losses <= losses.RUINOUS)
+        self.passed = self.ran & (self.losses <= 1)
+
+    @cached_property
+    def failure(self) -> FailureModel:
+        return FailureModel(self.encoding, self.rows, ~self.sound, self._hints.blame)
+
+    @cached_property
+    def time(self) -> times.TimeModel:
+        hints, trust = self._hints.time.copy(), self._hints.time_trust.copy()
+        # Values whose change left the engine as it was did nothing, at least beside the route's other values.
+        for row, result in zip(self.rows, self._results, strict=True):
+            if result.same_as is not None and self.encoding.covers(twin := result.same_as.changes):
+                both = self.encoding.design(np.vstack([row, self.encoding.rows([twin])]))
+                inert = both[0] != both[1]
+                hints[inert], trust[inert] = np.eye(times.COMPONENTS)[0], 0.98
+        ran = self.ran
+        return times.TimeModel(
+            self.encoding, self.rows[ran], self.times[ran], self._stderrs[ran], hints, trust, self._pending
+        )
+
+    @cached_property
+    def loss(self) -> losses.LossModel | None:
+        rows, lost, hints = self.rows[self.sound], self.losses[self.sound], self._hints
+        if not len(lost) or (np.ptp(lost) < _HARMLESS_LOSS and lost.max() <= 1 and not hints.loss_trust.any()):
+            return None
+        fits = [losses.LossModel(self.encoding, rows, lost, hints.loss, hints.loss_trust, power) for power in (1, 2)]
+        return max(fits, key=lambda fit: fit.score)
+
+    def predict(self, rows: Levels) -> tuple[Floats, Floats, Floats, Floats]:
+        """Per route: mean and deviation of log time, and the log chances that it works and that it is accurate."""
+        design = self.encoding.design(rows)
+        accurate = -np.logaddexp(0, -1.7 * self.loss.margin(design)) if self.loss else np.zeros(len(rows))
+        return *self.time.predict(design), -self.failure.hazard(rows), accurate
+
+
+def most_telling(results: Sequence[Result]) -> list[int]:
+    """The places of the results worth a fit's time, which grows with their cube: the fastest and the latest."""
+    if len(results) <= _MOST_RESULTS:
+        return list(range(len(results)))
+    ranked = sorted(range(len(results)), key=lambda place: (not results[place].passed, results[place].time))
+    kept = {0, *ranked[: _MOST_RESULTS // 4]}
+    latest = [place for place in range(len(results)) if place not in kept][len(kept) - _MOST_RESULTS :]
+    return sorted([*kept, *latest])

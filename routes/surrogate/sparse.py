@@ -1,0 +1,115 @@
+"""Bayesian regression in which most features do nothing, solved by expectation propagation.
+
+Each effect's prior is a mixture of Gaussians: a spike at zero, and slabs of several sizes. Expectation propagation
+stands one Gaussian (a *site*) in for each mixture, and adjusts it until it gives the posterior mean and variance that
+the mixture would. It needs no random numbers and no earlier state, so a resumed search gets the same fit.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.linalg import lapack
+
+from routes.surrogate.encoding import Floats, Levels
+
+_DAMPING = 0.5
+_GLOBAL_PRIOR_FEATURES = 40.0  # The prior shares count as this many features when the true shares are learnt,
+_FAMILY_PRIOR_FEATURES = 8.0  # and the learnt shares as this many within one family of knobs.
+_NOISE_PRIOR_RESULTS = 2.0
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The prior of an effect. `trust` is how far each feature's `hints` at its component replace the usual `shares`."""
+
+    means: Floats
+    spreads: Floats
+    shares: Floats
+    family: Levels
+    hints: Floats
+    trust: Floats
+
+
+@dataclass
+class Noise:
+    """A part of what the features leave unexplained: a covariance of known shape, and a size that is learnt."""
+
+    shape: Floats
+    usual: float
+    variance: float
+
+
+def whitener(covariance: Floats) -> Floats:
+    """The inverse of the Cholesky factor."""
+    factor, failed = lapack.dpotrf(covariance, lower=True)
+    if failed:  # Rounding alone can do this, where variances differ by many orders of magnitude.
+        return whitener(covariance + np.diag(1e-9 * np.diag(covariance)) * 1e3)
+    inverse: Floats = lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
+    return inverse
+
+
+class SparseFit:
+    """Effects of the columns of `design` on `target`. `known` is the covariance that needs no learning."""
+
+    def __init__(self, design: Floats, target: Floats, known: Floats, prior: Mixture) -> None:
+        self.design, self.target, self._known, self._prior = design, target, known, prior
+        self._members = np.equal.outer(np.arange(prior.family.max() + 1), prior.family).astype(np.float64)
+        self._shares = np.tile(prior.shares, (design.shape[1], 1))
+        self._update_posterior(np.zeros(design.shape[1]), np.full(design.shape[1], 1e6 * prior.spreads.max() ** 2))
+        self.site_mean, self.site_variance = self.mean, self.variance
+
+    def covariance(self, noises: Sequence[Noise]) -> Floats:
+        total: Floats = (self.design * self.site_variance) @ self.design.T + self._known
+        for noise in noises:
+            total += noise.variance * noise.shape
+        return total
+
+    def refine(self, noises: Sequence[Noise], rounds: int) -> None:
+        """Improve the effects, and the sizes of `noises` in place."""
+        for _ in range(rounds):
+            white = whitener(self.covariance(noises))
+            inverse = white.T @ white
+            weights = inverse @ (self.target - self.design @ self.site_mean)
+            seen = white @ self.design
+            evidence = np.einsum("ij,ij->j", seen, seen) + 1e-6 / self._prior.spreads.max() ** 2
+            # What the results alone say of each effect, given the others' priors.
+            said_mean = self.site_mean + weights @ self.design / evidence
+            said_variance = np.maximum(1 / evidence - self.site_variance, 1e-6 * self.site_variance)
+            self._update_posterior(said_mean, said_variance)
+            self._update_sites(said_mean, said_variance)
+            self._update_shares()
+            for noise in noises:
+                explained = noise.variance**2 * (weights @ noise.shape @ weights)
+                freedom = noise.variance * np.vdot(inverse, noise.shape)
+                learnt = (explained + _NOISE_PRIOR_RESULTS * noise.usual**2) / (freedom + _NOISE_PRIOR_RESULTS)
+                noise.variance = float(np.sqrt(noise.variance * learnt))
+
+    def _update_posterior(self, said_mean: Floats, said_variance: Floats) -> None:
+        prior = self._prior
+        shares = self._shares + prior.trust[:, None] * (prior.hints - self._shares)
+        total = said_variance[:, None] + prior.spreads**2
+        gap = said_mean[:, None] - prior.means
+        fit = gap * gap / total
+        odds = shares * np.exp(-0.5 * (fit - fit.min(axis=1, keepdims=True))) / np.sqrt(total)
+        pull = prior.spreads**2 / total
+        self.membership: Floats = odds / odds.sum(axis=1, keepdims=True)
+        self.means: Floats = prior.means + pull * gap
+        self.variances: Floats = pull * said_variance[:, None]
+        self.mean: Floats = np.einsum("ij,ij->i", self.membership, self.means)
+        scatter = self.variances + (self.means - self.mean[:, None]) ** 2
+        self.variance: Floats = np.einsum("ij,ij->i", self.membership, scatter)
+
+    def _update_sites(self, said_mean: Floats, said_variance: Floats) -> None:
+        # A two-humped posterior can be wider than any site could make it; its mean is still matched.
+        kept = np.minimum(self.variance / said_variance, 0.9)
+        variance = said_variance * kept / (1 - kept)
+        mean = self.mean + (self.mean - said_mean) * kept / (1 - kept)
+        self.site_mean = mean + _DAMPING * (self.site_mean - mean)
+        self.site_variance = variance + _DAMPING * (self.site_variance - variance)
+
+    def _update_shares(self) -> None:
+        counts = self._members @ self.membership
+        overall = counts.sum(axis=0) + _GLOBAL_PRIOR_FEATURES * self._prior.shares
+        others = (counts + _FAMILY_PRIOR_FEATURES * overall / overall.sum())[self._prior.family] - self.membership
+        self._shares = np.maximum(others / others.sum(axis=1, keepdims=True), 1e-9)
