@@ -3,6 +3,11 @@
 A point is `x = (alpha, beta)`, its plan is `exp(alpha[i] + beta[j] - cost[i, j])`, and the function to minimise is
 `sum(plan) - alpha.a - beta.b`. The duals grow to 1/eta, where float32 would lose the digits that matter. So a recent
 point, the anchor, is folded into the cost in float64, and the engine sees only the step away from it.
+
+That leaves float32's rounding of the sums themselves, about 2e-8 in the gradient's norm. So near the optimum the
+anchor's sums are taken once in float64, and the engine gives only their change: it is handed the step magnified, and
+its answer is scaled back, which shrinks its rounding error by as much. Should even that stall, which it can where long
+steps barely change the plan, the steps too long to magnify are evaluated in float64.
 """
 
 from typing import NamedTuple
@@ -17,6 +22,12 @@ _SMALLEST_SUM = 1e-30
 # NumPy's exp is many times slower where it underflows, and nothing so small can change a sum.
 _LEAST_EXPONENT = -600.0
 _FARTHEST_STEP = 20.0
+_NEAR_OPTIMUM = 1e-5  # The gradient's norm, as a share of the marginals'.
+# Short enough for the sums to change linearly, and long enough for float32 to resolve the change.
+_MAGNIFIED_STEP = 1e-3
+_ROUNDING_FLOOR = 1e-6
+_STALLED_FOLDS = 3
+_USEFUL_GAIN = 10
 
 
 class Point(NamedTuple):
@@ -46,9 +57,9 @@ class Dual:
         self.cost = instance.cost / instance.eta
         self.rows, self.columns = self.cost.shape
         self.marginals = np.concatenate([instance.a, instance.b])
-        self.engine_calls = 0
-        self.float64_calls = 0
-        self.in_float64 = False
+        self._scale = float(np.linalg.norm(self.marginals))
+        self._least_norm, self._stalls = np.inf, 0
+        self._anchor_sums: tuple[Array, Array] | None = None
         self._engine = engine
         self._sides = (slice(0, self.rows), slice(self.rows, None))
         self._anchor = np.zeros(self.rows + self.columns)
@@ -62,21 +73,33 @@ class Dual:
         """Make `x` the anchor; `folded` is then minus the logarithm of its plan."""
         self._anchor = x
         np.subtract(self.cost - x[self.rows :], x[: self.rows, None], out=self.folded, casting="same_kind")
-        return self.at(x)
+        self._anchor_sums = None
+        rounded = self.at(x)
+        if not rounded.norm < _NEAR_OPTIMUM * self._scale:
+            return rounded
+        exact = self.exactly_at(x)
+        self._anchor_sums = (exact.sums, rounded.sums)
+        if self._least_norm <= exact.norm < _ROUNDING_FLOOR * self._scale:
+            self._stalls += 1
+        self._least_norm = min(self._least_norm, exact.norm)
+        return exact
 
     def has_drifted(self, x: Array) -> bool:
         return bool(np.abs(x - self._anchor).max() > _FARTHEST_STEP)
 
     def at(self, x: Array) -> Point:
-        if self.in_float64:
+        step = x - self._anchor
+        if self._anchor_sums is None:
+            return self._point(x, self._sums(self._engine, self.folded, step.astype(np.float32)))
+        exact, rounded = self._anchor_sums
+        gain = max(1.0, _MAGNIFIED_STEP / (float(np.abs(step).max()) or 1.0))
+        if gain < _USEFUL_GAIN and self._stalls >= _STALLED_FOLDS:
             return self.exactly_at(x)
-        self.engine_calls += 1
-        step = (x - self._anchor).astype(np.float32)
-        return self._point(x, self._engine(self._inputs(self.folded, step)))
+        moved = self._sums(self._engine, self.folded, (gain * step).astype(np.float32))
+        return self._point(x, exact + (moved - rounded) / gain)
 
     def exactly_at(self, x: Array) -> Point:
-        self.float64_calls += 1
-        return self._point(x, exact_sums(self._inputs(self.cost, x)))
+        return self._point(x, self._sums(exact_sums, self.cost, x))
 
     def plan(self, x: Array) -> Array:
         return _exp(x[self.rows :] - self.cost + x[: self.rows, None])
@@ -105,9 +128,9 @@ class Dual:
         x[self._sides[side]] = np.log(self.marginals[self._sides[side]]) - peaks - np.log(_exp(exponents).sum(1))
         return x
 
-    def _inputs(self, cost: Array, x: Array) -> Tensors:
-        return {"cost": cost, "alpha": x[: self.rows], "beta": x[self.rows :]}
+    def _sums(self, engine: Engine, cost: Array, x: Array) -> Array:
+        outputs = engine({"cost": cost, "alpha": x[: self.rows], "beta": x[self.rows :]})
+        return np.concatenate([outputs["row_sums"], outputs["column_sums"]], dtype=np.float64)
 
-    def _point(self, x: Array, outputs: Tensors) -> Point:
-        sums = np.concatenate([outputs["row_sums"], outputs["column_sums"]], dtype=np.float64)
+    def _point(self, x: Array, sums: Array) -> Point:
         return Point(x, sums, sums - self.marginals)
