@@ -1,0 +1,60 @@
+"""The `-ort:` knobs, and which of them are worth searching unasked."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnxruntime as ort
+
+from routes.knobs import Knob, Knobs
+from tuner.backends.ort import cpu, optimizers
+from tuner.backends.ort import options as names
+from tuner.backends.protocol import KnobList
+
+_SWITCH = ("on", "off")
+# Spinning pays between runs, which timing in pairs cannot see, and giving up the arena only adds allocations.
+_NOT_SEARCHED = {names.SPINNING, names.MEMORY_ARENA}
+_NEED_CORES = {names.THREADS, names.PARALLEL, names.BLOCK_BASE}
+# These only delete work, so an engine is never faster without them.
+_ONLY_DELETE_WORK = {
+    f"{names.OPTIMIZER}{name}"
+    for name in (
+        "CommonSubexpressionElimination",
+        "ConstantFolding",
+        "ConstantSharing",
+        "DoubleQDQPairsRemover",
+        "Level1_RuleBasedTransformer",
+        "Level2_RuleBasedTransformer",
+        "ReshapeFusion",
+    )
+}
+
+
+def list_knobs(models: Sequence[Path]) -> KnobList:
+    firing = optimizers.firing(models)
+    knobs = [Knob(names.LEVEL, tuple(reversed(names.LEVELS)), "all", "How far the graph is optimised.")]
+    knobs += [
+        Knob(f"{names.OPTIMIZER}{name}", _SWITCH, "on", f"Run the graph optimiser {name}.")
+        for name in firing
+        if name != optimizers.GELU_OPTIMIZER
+    ]
+    if optimizers.GELU_OPTIMIZER in firing:
+        knobs.append(Knob(names.GELU_APPROXIMATION, ("off", "on"), "off", "Compute GELU with tanh. Changes results."))
+    knobs += [
+        Knob(names.THREADS, _thread_counts(), "auto", "Threads within an operator. auto is one per physical core."),
+        Knob(names.PARALLEL, ("off", "on"), "off", "Run independent branches of the graph at the same time."),
+        Knob(names.BLOCK_BASE, ("off", "4"), "off", "Hand threads their work in shrinking blocks."),
+        Knob(names.SPINNING, _SWITCH, "on", "Let idle threads spin, not sleep."),
+        Knob(names.PREPACKING, _SWITCH, "on", "Rearrange weights for the kernels when the engine is opened."),
+        Knob(names.MEMORY_PATTERN, _SWITCH, "on", "Allocate all of a run's tensors as one block."),
+        Knob(names.MEMORY_ARENA, _SWITCH, "on", "Keep freed memory for the next run."),
+    ]
+    skipped = _NOT_SEARCHED | _ONLY_DELETE_WORK | (_NEED_CORES if cpu.core_count() == 1 else set())
+    searched = tuple(knob.name for knob in knobs if knob.name not in skipped)
+    return KnobList(Knobs(knobs, f"onnxruntime {ort.__version__}"), searched)
+
+
+def _thread_counts() -> tuple[str, ...]:
+    """Powers of two, and all and half of the cores. 1 and 2 are always there, so that examples run anywhere."""
+    cores = cpu.core_count()
+    counts = {1, 2, cores, max(cores // 2, 1), *(1 << power for power in range(cores.bit_length()))}
+    return ("auto", *map(str, sorted(counts)))

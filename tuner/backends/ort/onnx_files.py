@@ -1,0 +1,113 @@
+"""Walking an ONNX model, and writing one whose weights lie in other files."""
+
+import hashlib
+from collections.abc import Callable, Container, Iterator, MutableSequence
+from pathlib import Path, PurePath
+from typing import Any
+
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+
+ONE_FILE_LIMIT = (2 << 30) - (16 << 20)
+"""Protobuf's 2 GiB, less room for metadata."""
+SEPARATE_INITIALIZERS = 4
+"""The first IR version in which a weight need not also be an input."""
+_ALIGNMENT = 64
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from all_graphs(inner)
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    for graph in all_graphs(model.graph):
+        yield from graph.initializer
+        for sparse in graph.sparse_initializer:
+            yield from (sparse.values, sparse.indices)
+        yield from (attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t"))
+
+
+def drop_weights_from_inputs(model: ModelProto, true_inputs: Container[str]) -> None:
+    model.ir_version = max(model.ir_version, SEPARATE_INITIALIZERS)
+    keep_only(model.graph.input, lambda value: value.name in true_inputs)
+    for graph in list(all_graphs(model.graph))[1:]:
+        weights = {tensor.name for tensor in graph.initializer}
+        keep_only(graph.input, lambda value, weights=weights: value.name not in weights)
+
+
+def keep_only(field: MutableSequence[Any], wanted: Callable[..., bool]) -> None:
+    """Filter a repeated field in place, without copying what stays."""
+    for index in reversed(range(len(field))):
+        if not wanted(field[index]):
+            del field[index]
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def external_bytes(tensor: TensorProto, folder: Path) -> bytes:
+    path, offset, length = _place(tensor, folder)
+    with path.open("rb") as file:
+        file.seek(offset)
+        data = file.read(length)
+    if len(data) < length:
+        raise OSError(f"{path.name} ends before the tensor {tensor.name} does")
+    return data
+
+
+def embed(tensor: TensorProto, folder: Path) -> None:
+    tensor.raw_data = external_bytes(tensor, folder)
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+
+
+def append_tensor(tensor: TensorProto, data: bytes, path: Path) -> None:
+    """Add `data` to the file, and make it the tensor's contents."""
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        place = {"location": path.name, "offset": file.tell(), "length": len(data)}
+        file.write(data)
+    tensor.ClearField("raw_data")
+    tensor.ClearField("external_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in place.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def write_model(model: ModelProto, weights_folder: Path, path: Path) -> None:
+    """Write one file where that fits, else the weights beside it under their hash. This changes `model`."""
+    external = [tensor for tensor in all_tensors(model) if is_external(tensor)]
+    if model.ByteSize() + sum(_place(tensor, weights_folder)[2] for tensor in external) < ONE_FILE_LIMIT:
+        for tensor in external:
+            embed(tensor, weights_folder)
+    elif external:
+        partial = path.with_name(f"{path.name}.partial")
+        digest = hashlib.sha256()
+        for tensor in external:
+            data = external_bytes(tensor, weights_folder)
+            digest.update(len(data).to_bytes(8, "little"))
+            digest.update(data)
+            append_tensor(tensor, data, partial)
+        weights = partial.rename(path.with_name(f"{digest.hexdigest()[:32]}.weights"))
+        for tensor in external:
+            tensor.external_data[0].value = weights.name
+    path.write_bytes(model.SerializeToString(deterministic=True))
+
+
+def _place(tensor: TensorProto, folder: Path) -> tuple[Path, int, int]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = PurePath(entries.get("location", ""))
+    if location.is_absolute() or ".." in location.parts:
+        raise OSError(f"the tensor {tensor.name} is stored outside the model's folder")
+    path, offset = folder / location, int(entries.get("offset") or 0)
+    return path, offset, int(entries["length"]) if entries.get("length") else path.stat().st_size - offset

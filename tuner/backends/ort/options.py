@@ -1,0 +1,65 @@
+"""What a route's `-ort:` knobs mean to the runtime: options for optimising a graph, and options for running one.
+
+An option is an attribute of `SessionOptions` or, where its name has a dot, a session config entry.
+"""
+
+from collections.abc import Mapping
+
+from tuner.families import ORT
+
+Options = dict[str, str | int | bool]
+
+LEVEL = f"{ORT}level"
+OPTIMIZER = f"{ORT}optimizer:"
+GELU_APPROXIMATION = f"{ORT}gelu_approximation"
+THREADS = f"{ORT}threads"
+PARALLEL = f"{ORT}parallel_branches"
+BLOCK_BASE = f"{ORT}dynamic_block_base"
+SPINNING = f"{ORT}spinning"
+PREPACKING = f"{ORT}prepacking"
+MEMORY_PATTERN = f"{ORT}memory_pattern"
+MEMORY_ARENA = f"{ORT}memory_arena"
+
+LEVELS = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+ENUMS = {"graph_optimization_level": "GraphOptimizationLevel", "execution_mode": "ExecutionMode"}
+"""The attributes whose values name a member of one of the runtime's enums."""
+UNOPTIMISED: Options = {"graph_optimization_level": LEVELS["none"]}
+
+_RUN_SWITCHES: dict[tuple[str, str], Options] = {
+    (PARALLEL, "on"): {"execution_mode": "ORT_PARALLEL"},
+    (SPINNING, "off"): {"session.intra_op.allow_spinning": "0", "session.inter_op.allow_spinning": "0"},
+    (PREPACKING, "off"): {"session.disable_prepacking": "1"},
+    (MEMORY_PATTERN, "off"): {"enable_mem_pattern": False},
+    (MEMORY_ARENA, "off"): {"enable_cpu_mem_arena": False},
+}
+RUN_OPTION_NAMES = frozenset({"intra_op_num_threads", "session.dynamic_block_base"}.union(*_RUN_SWITCHES.values()))
+
+
+def build_options(route: Mapping[str, str]) -> Options:
+    """The options that shape the saved graph."""
+    options: Options = {"graph_optimization_level": LEVELS[route.get(LEVEL, "all")]}
+    disabled = [name.removeprefix(OPTIMIZER) for name in route if name.startswith(OPTIMIZER) and route[name] == "off"]
+    if disabled:
+        # With commas between the names, the runtime silently disables none of them.
+        options["optimization.disable_specified_optimizers"] = ";".join(disabled)
+    if route.get(GELU_APPROXIMATION) == "on":
+        options["optimization.enable_gelu_approximation"] = "1"
+    return options
+
+
+def run_options(route: Mapping[str, str]) -> Options:
+    """The options that a saved graph cannot hold, where they differ from the runtime's defaults."""
+    options: Options = {}
+    if (threads := route.get(THREADS, "auto")) != "auto":
+        options["intra_op_num_threads"] = int(threads)
+    if (block_base := route.get(BLOCK_BASE, "off")) != "off":
+        options["session.dynamic_block_base"] = block_base
+    for (name, value), switched in _RUN_SWITCHES.items():
+        if route.get(name) == value:
+            options |= switched
+    return options
