@@ -19,8 +19,8 @@ DEFAULT_SIZE = "medium"
 
 Array: TypeAlias = "NDArray[Any]"
 Tensors: TypeAlias = "dict[str, NDArray[Any]]"
-Engine: TypeAlias = "Callable[[Tensors], Tensors]"
-EngineFactory: TypeAlias = "Callable[[ModelProto], Engine]"
+Engine: TypeAlias = Callable[[Tensors], Tensors]
+EngineFactory: TypeAlias = Callable[["ModelProto"], Engine]
 
 
 class Problem(Protocol):

@@ -10,7 +10,9 @@ from workloads.graph.structure import Structure
 from workloads.protocol import chosen
 
 
-def neighbour_sum(graph: Builder, structure: Structure, width: int, groups: list[Group], route: Mapping[str, str]) -> str:
+def neighbour_sum(
+    graph: Builder, structure: Structure, width: int, groups: list[Group], route: Mapping[str, str]
+) -> str:
     if not groups:
         messages = graph.op("Gather", "features", graph.constant(structure.sources, np.int32))
         targets = graph.constant(structure.targets()[:, None], np.int32)

@@ -62,7 +62,9 @@ def plan(structure: Structure, route: Mapping[str, str], row_bytes: int, layers:
     return groups
 
 
-def in_node_order(graph: Builder, groups: list[Group], nodes: int, compute: Callable[[Group], str], zeros: Array) -> str:
+def in_node_order(
+    graph: Builder, groups: list[Group], nodes: int, compute: Callable[[Group], str], zeros: Array
+) -> str:
     """Join the groups' results along the last axis but one. `zeros` is the result of a node in no group."""
     members = np.concatenate([group.members for group in groups])
     places = np.full(nodes, len(members))

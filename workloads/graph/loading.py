@@ -55,7 +55,9 @@ def _read_archive(archive: Archive, layers: tuple[str, ...]) -> GraphFile:
     inputs = _read_inputs(archive, layers, sizes)
     nodes = sizes.get("nodes", int(ends.max()) + 1)
     archive.refuse_where(name, ends, ends >= nodes, f"There are only {nodes} nodes, numbered from 0.")
-    require_memory(nodes * _BYTES_A_NODE, f"{archive.path}, with {nodes:,} nodes,", f"Number {name!r} from 0, without gaps.")
+    require_memory(
+        nodes * _BYTES_A_NODE, f"{archive.path}, with {nodes:,} nodes,", f"Number {name!r} from 0, without gaps."
+    )
     sources, targets = ends if directed else ends.T
     return GraphFile(Structure.from_edges(sources, targets, nodes, both_ways=not directed), np.arange(nodes), inputs)
 

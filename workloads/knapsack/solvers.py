@@ -107,7 +107,9 @@ def _undominated(instance: Instance) -> list[int]:
 
 
 def _greedy(instance: Instance) -> list[int]:
-    order = sorted(range(len(instance.values)), key=lambda item: Fraction(instance.weights[item], instance.values[item]))
+    order = sorted(
+        range(len(instance.values)), key=lambda item: Fraction(instance.weights[item], instance.values[item])
+    )
     taken, room = [], instance.capacity
     for item in order:
         if instance.weights[item] <= room:

@@ -47,8 +47,7 @@ def exact_sums(inputs: Tensors) -> Tensors:
 
 
 def _exp(exponents: Array) -> Array:
-    with np.errstate(over="ignore"):
-        np.exp(np.maximum(exponents, _LEAST_EXPONENT, out=exponents), out=exponents)
+    np.exp(np.maximum(exponents, _LEAST_EXPONENT, out=exponents), out=exponents)
     return exponents
 
 

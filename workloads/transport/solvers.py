@@ -46,10 +46,11 @@ def solve(instance: Instance, factory: EngineFactory, route: Mapping[str, str], 
     rows, columns = instance.cost.shape
     dual = Dual(instance, factory(sums_graph(rows, columns, route)))
     points = _sinkhorn(dual, options) if options.method == "sinkhorn" else _splr(dual, options)
-    # The last point that a method gives is the answer.
-    iterations, point = deque(enumerate(islice(points, options.max_iterations + 1)), maxlen=1)[0]
-    norm, plan = dual.exactly_at(point.x).norm, dual.plan(point.x)
-    cost = float(np.vdot(plan, instance.cost)) * instance.mass
+    # A trial step may overflow, and is then shortened.
+    with np.errstate(over="ignore", invalid="ignore"):
+        iterations, point = deque(enumerate(islice(points, options.max_iterations + 1)), maxlen=1)[0]
+        norm, plan = dual.exactly_at(point.x).norm, dual.plan(point.x)
+        cost = float(np.vdot(plan, instance.cost)) * instance.mass
     return Solution(plan, cost, norm, iterations, norm <= options.tolerance)
 
 

@@ -1,0 +1,196 @@
+import csv
+import itertools
+import json
+import random
+import tracemalloc
+from fractions import Fraction
+
+import pytest
+
+from tests.workloads.engines import plain_factory, route
+from workloads import catalog, memory
+from workloads.errors import WorkloadError
+from workloads.knapsack import solvers
+from workloads.knapsack.budget import read_budget
+from workloads.knapsack.checkpointing import choose_saved
+from workloads.knapsack.formulations import SHIFT
+from workloads.knapsack.instance import Instance, generate, read
+from workloads.knapsack.solvers import METHODS, solve
+
+QUICK = route(shift="slice")
+EXACT = ("hirschberg", "table", "ilp")
+
+
+def value(instance, method="hirschberg", how=QUICK, factory=plain_factory):
+    items = solve(instance, factory, how, method)
+    assert items == sorted(set(items))
+    assert sum(instance.weights[item] for item in items) <= instance.capacity
+    return instance.value_of(items)
+
+
+def best_by_enumeration(instance):
+    items = range(len(instance.values))
+    choices = (choice for count in range(len(items) + 1) for choice in itertools.combinations(items, count))
+    return max(instance.value_of(choice) for choice in choices if instance.weight_of(choice) <= instance.capacity)
+
+
+def tiny_instances(count, most_value=9, most_weight=8):
+    draw = random.Random(0).randint
+    for _ in range(count):
+        items = range(draw(0, 8))
+        yield Instance(
+            [draw(0, most_value) for _ in items], [draw(0, most_weight) for _ in items], draw(0, 2 * most_weight)
+        )
+
+
+@pytest.mark.parametrize(("listing", "count"), [("optima.csv", 31), ("kplib_optima_computed.csv", 12)])
+def test_every_listed_optimum_is_reached(shared_data, listing, count):
+    folder = shared_data / "knapsack"
+    rows = list(csv.DictReader((folder / listing).read_text().splitlines()))
+    assert len(rows) == count
+    for row in rows:
+        assert round(value(read(folder / row["instance"])), 4) == Fraction(row["optimum"]), row
+
+
+@pytest.mark.parametrize("method", EXACT)
+def test_exact_methods_agree_with_enumeration(method):
+    for instance in tiny_instances(40):
+        assert value(instance, method) == best_by_enumeration(instance), instance
+
+
+@pytest.mark.parametrize("shift", SHIFT.values)
+@pytest.mark.parametrize("method", ["hirschberg", "table"])
+def test_every_shift_solves_an_instance_of_several_batches(method, shift):
+    instance = generate(150, 2500, seed=1)
+    assert value(instance, method, route(shift=shift, unroll=2)) == value(instance, "table", factory=None)
+
+
+@pytest.mark.parametrize("shift", SHIFT.values)
+@pytest.mark.parametrize("base", [2**24, 2**29, 2**31, 2**53, 2**60, 2**63, 10**30])
+def test_large_values_stay_exact(base, shift):
+    instance = Instance([base + 1, base + 2, base + 4, base + 3], [3, 3, 4, 4], 7)
+    assert value(instance, how=route(shift=shift)) == 2 * base + 6
+
+
+@pytest.mark.parametrize("most_weight", [10**9, 10**25])
+def test_a_capacity_too_fine_for_a_row_is_still_exact(most_weight):
+    for instance in tiny_instances(60, most_value=10**20, most_weight=most_weight):
+        assert value(instance) == best_by_enumeration(instance), instance
+
+
+def test_what_cannot_fit_is_refused_with_another_method(monkeypatch):
+    monkeypatch.setattr(memory, "installed_bytes", lambda: 2**20)
+    monkeypatch.setattr(solvers, "_MOST_PARTIAL_SOLUTIONS", 100)
+    with pytest.raises(WorkloadError, match=r"full table needs.*--method hirschberg"):
+        value(generate(200, 2000, 0), "table")
+    sizes = [10**9 + 3**item for item in range(12)]
+    with pytest.raises(WorkloadError, match="--method ilp"):
+        value(Instance(sizes, sizes, 6 * 10**9))
+    with pytest.raises(WorkloadError, match="too large to stay exact"):
+        value(Instance([2**53 + 1, 2**53], [1, 1], 1), "ilp")
+
+
+def test_greedy_goes_by_value_for_weight():
+    assert solve(Instance([6, 10, 12, 1], [1, 2, 3, 0], 5), None, {}, "greedy") == [0, 1, 3]
+
+
+def test_hirschberg_needs_a_fraction_of_the_table():
+    instance, peaks = generate(1000, 10_000, 0), {}
+    for method in ("hirschberg", "table"):
+        tracemalloc.start()
+        value(instance, method)
+        peaks[method] = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peaks["hirschberg"] * 10 < peaks["table"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (([], [], 1.0), (0.0, [], [])),
+        (([0.1, 0.2, 0.4, 0.5], [1.5, 2.25, 1, 1], 0.3), (3.75, [0, 1], [3, 2])),
+        (([0.0, 0.5], [2, 3], 0.0), (2.0, [0], [1])),
+        (([3e9, 2e9, 2e9], [4, 3, 3], 4e9), (6.0, [1, 2], [0])),
+        (([3e-7, 2e-7, 2e-7], [4, 3, 3], 4e-7), (6.0, [1, 2], [0])),
+    ],
+)
+def test_the_checkpointing_form(arguments, expected, method):
+    assert choose_saved(*arguments, method) == expected
+
+
+def test_checkpointing_never_exceeds_the_budget():
+    # PyTorch's Hirschberg solver takes both of these.
+    assert choose_saved([0.0001, 1.0], [8, 15], 1.0, factory=plain_factory) == (15, [1], [0])
+    # Each of these rounds down to a tenth, and ten would be over.
+    assert len(choose_saved([0.10004] * 12, [1] * 12, 1.0)[1]) == 9
+    draw = random.Random(0)
+    for _ in range(100):
+        sizes = [draw.uniform(0, 0.3) for _ in range(8)]
+        budget = sum(sizes[:4]) - 1e-9
+        assert (
+            sum(sizes[item] for item in choose_saved(sizes, [size + draw.random() / 1e6 for size in sizes], budget)[1])
+            <= budget
+        )
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"2 5\n3 4\n7 2",
+        b"2 5\r\n3 4\r\n7 2\r\n0 1\r\n",
+        b"\n2\n5\n\n3 4\n7 2\n",
+        b"\xef\xbb\xbf# caf\xe9\n2,5,\n3.0,4,\n,,\n7e0;2\n",
+        "2\t5.9\r3\t4\r7\t2\r".encode("utf-16"),
+    ],
+)
+def test_both_formats_are_read_as_people_save_them(tmp_path, data):
+    (tmp_path / "kp").write_bytes(data)
+    assert read(tmp_path / "kp") == Instance([3, 7], [4, 2], 5)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("2 5 1\n", "line 1 .*number of items and the capacity"),
+        ("2\n", "line 1 .*number of items and the capacity"),
+        ("1.5 5\n1 1", "line 1 .*whole number"),
+        ("2 5\n3 4\n", "line 1 .*2 items are announced, but 1 follow"),
+        ("1 5\n3 4\n\n7 2", "line 4 .*after the 1 items"),
+        ("2 5\n3 4\n7", "line 3 .*two numbers"),
+        ("2 5\n3,5 4\n7 2", "line 2 .*point for decimals"),
+        ("2 5\n3 -4\n7 2", "line 2 .*weight must not be negative"),
+        ("2 5\nnan 4\n7 2", "line 2 .*value must be a number"),
+        ("2 1e999999999\n3 4\n7 2", "line 1 .*capacity must be a number"),
+        ("PK\0\0", "not a text file"),
+    ],
+)
+def test_a_malformed_instance_is_refused_with_its_line(tmp_path, text, message):
+    (tmp_path / "kp").write_text(text)
+    with pytest.raises(WorkloadError, match=message):
+        read(tmp_path / "kp")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"memory": [0.1, -1]}, r"memory\[1\] is -1"),
+        ({"runtime": [float("nan"), 1]}, r"runtime\[0\] is nan"),
+        ({"runtime": [1]}, "memory has 2 entries and runtime 1"),
+        ({"runtime": 1}, "runtime must be a list"),
+        ({"max_memory": "1"}, "max_memory is '1'"),
+    ],
+)
+def test_a_malformed_budget_is_refused_with_its_array(tmp_path, changes, message):
+    path = tmp_path / "budget.json"
+    path.write_text(json.dumps({"memory": [0.1, 0.2], "runtime": [1, 2], "max_memory": 1, **changes}))
+    with pytest.raises(WorkloadError, match=message):
+        read_budget(path)
+
+
+@pytest.mark.parametrize("text", ["1 5\n3 6", "2 99999999\n3 99999998\n2 3"])
+def test_an_instance_that_needs_no_engine_cannot_be_tuned(tmp_path, text):
+    (tmp_path / "kp").write_text(text)
+    with pytest.raises(WorkloadError, match="to tune"):
+        catalog.get("knapsack").problem(None, tmp_path / "kp", 0)

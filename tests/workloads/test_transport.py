@@ -1,0 +1,129 @@
+import threading
+
+import numpy as np
+import pytest
+import qdldl
+
+from tests.workloads.engines import plain_factory, route
+from workloads.errors import WorkloadError
+from workloads.transport import solvers
+from workloads.transport.dual import Dual
+from workloads.transport.formulations import PASSES
+from workloads.transport.instance import Instance, line_densities, read, uniform_costs
+from workloads.transport.solvers import Options, solve
+
+KNOWN_COST = 0.121677642
+PROBLEMS = {"I": uniform_costs(220, 220), "II": line_densities(200, 150)}
+
+
+def solved(instance, how=None, **options):
+    solution = solve(instance, plain_factory, how or {}, Options(**options))
+    gradient = np.concatenate([solution.plan.sum(1) - instance.a, solution.plan.sum(0) - instance.b])
+    assert np.linalg.norm(gradient) == pytest.approx(solution.gradient_norm, rel=1e-3, abs=1e-15)
+    assert solution.converged == (solution.gradient_norm <= Options(**options).tolerance)
+    return solution
+
+
+def counting(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **keywords: calls.append(1) or original(*args, **keywords))
+    return calls
+
+
+@pytest.mark.parametrize("passes", PASSES.values)
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_a_float32_engine_reaches_the_tolerance(name, passes):
+    solution = solved(PROBLEMS[name], route(passes=passes))
+    assert solution.gradient_norm <= 1e-8
+    assert solution.iterations < 1000
+    if name == "II":
+        assert solution.cost == pytest.approx(KNOWN_COST, abs=3e-8)
+
+
+def test_a_tighter_tolerance_gives_every_known_digit_with_the_engine_doing_the_work(monkeypatch):
+    in_all, in_float64 = (counting(monkeypatch, Dual, name) for name in ("_sums", "exactly_at"))
+    assert round(solved(PROBLEMS["II"], tolerance=1e-11).cost, 9) == KNOWN_COST
+    assert 5 * len(in_float64) < len(in_all)
+
+
+def test_sinkhorn_agrees_in_more_iterations():
+    sinkhorn = solved(PROBLEMS["II"], method="sinkhorn")
+    assert sinkhorn.converged
+    assert sinkhorn.cost == pytest.approx(KNOWN_COST, abs=3e-8)
+    assert sinkhorn.iterations > 2 * solved(PROBLEMS["II"]).iterations
+
+
+@pytest.mark.parametrize("candidates", [True, False])
+@pytest.mark.parametrize("reuse", [1, 10])
+def test_each_addition_can_be_turned_off(monkeypatch, reuse, candidates):
+    analyses, sinkhorn_steps = counting(monkeypatch, qdldl, "Solver"), counting(monkeypatch, Dual, "sinkhorn_step")
+    early = solved(PROBLEMS["II"], reuse=reuse, candidates=candidates, max_iterations=30)
+    assert (early.iterations, early.converged) == (30, False)
+    assert (len(analyses), bool(sinkhorn_steps)) == (30 // reuse, candidates)
+    assert solved(PROBLEMS["II"], reuse=reuse, candidates=candidates).converged
+
+
+def test_candidates_are_computed_while_the_analysis_runs(monkeypatch):
+    both_running = threading.Barrier(2, timeout=20)
+    for owner, name in ((qdldl, "Solver"), (solvers, "_candidate")):
+        work = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, work=work, **keys: (both_running.wait(), work(*args, **keys))[1])
+    assert solved(PROBLEMS["II"], max_iterations=5).iterations == 5
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("eta", [1, 1e-2, 1e-4])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 5), (4, 1), (3, 3), (40, 30)])
+def test_awkward_shapes_and_marginals(shape, eta):
+    random = np.random.default_rng(0)
+    a, b = (random.dirichlet(np.full(size, 0.3)) for size in shape)
+    assert solved(Instance(random.uniform(-0.5, 0.5, shape), a, b, eta)).converged
+
+
+def test_an_engine_that_gives_nonsense_cannot_claim_convergence():
+    instance = uniform_costs(8, 8)
+    liar = lambda model: lambda inputs: {"row_sums": instance.a, "column_sums": instance.b}  # noqa: E731
+    for method in ("splr", "sinkhorn"):
+        assert not solve(instance, liar, {}, Options(method, max_iterations=20)).converged
+
+
+def saved(tmp_path, **changes):
+    arrays = {"M": [[0, 1], [1, 0], [2, 2]], "a": [0.5, 0.5, 0], "b": [0.25, 0.75], "eta": 0.01, **changes}
+    np.savez(tmp_path / "t.npz", **{name: array for name, array in arrays.items() if array is not None})
+    return tmp_path / "t.npz"
+
+
+def test_empty_rows_and_any_total_mass(tmp_path):
+    file = read(saved(tmp_path, a=[2, 2, 0], b=[1, 3]), None)
+    solution = solved(file.instance)
+    assert solution.cost == pytest.approx(1, abs=1e-6)
+    np.testing.assert_allclose(file.full_plan(solution.plan), [[1, 1], [0, 2], [0, 0]], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"M": None}, "'M': it is missing"),
+        ({"M": [1, 2]}, r"'M': its shape is \[2\]"),
+        ({"M": [[0, 1], [np.inf, 0], [2, 2]]}, r"'M': entry \[1, 0\] is inf"),
+        ({"a": [0.5, 0.5]}, "'a': it has 2 entries, but 'M' has 3 rows"),
+        ({"a": [1.5, -0.5, 0]}, r"'a': entry \[1\] is -0.5"),
+        ({"b": [0, 0]}, "'b': it holds no mass"),
+        ({"b": [0.5, 0.6]}, "'b': it sums to 1.1"),
+        ({"eta": 0}, "'eta': it is 0"),
+        ({"eta": 1e-300}, "too small"),
+        ({"eta": None}, "--eta"),
+    ],
+)
+def test_a_malformed_instance_is_refused_with_its_array(tmp_path, changes, message):
+    with pytest.raises(WorkloadError, match=message):
+        read(saved(tmp_path, **changes), None)
+
+
+def test_a_file_that_is_no_archive_is_refused(tmp_path):
+    path = saved(tmp_path)
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(WorkloadError, match="cut short"):
+        read(path, None)
+    with pytest.raises(WorkloadError, match="No such file"):
+        read(tmp_path / "absent.npz", None)
