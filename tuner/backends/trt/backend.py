@@ -1,0 +1,102 @@
+"""The TensorRT back ends. Each step imports what it needs, so that listing knobs and loading an engine stay light."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tuner.backends.protocol import Built, Engine, Inspection, KnobList, Platform, PrecisionStyle
+from tuner.backends.trt.gpu import Gpu
+from tuner.backends.trt.library import RTX, TENSORRT, Library, import_tensorrt, open_library
+from tuner.backends.trt.options import check_options
+from tuner.errors import TunerError
+from tuner.settings import Settings
+from tuner.tensors import Interface, Profile
+
+if TYPE_CHECKING:
+    from routes import Knobs
+
+_BUILD_VARIABLES = ("__LUNOWUD", "TRT_BYPASS_BUILD_ROUTE_WHITELIST", "TRT_INTERNAL_OPTIONS", "NVIDIA_TF32_OVERRIDE")
+
+
+class TensorRtBackend:
+    precision_style: PrecisionStyle = "tensorrt"
+    engine_suffix = ".plan"
+    edition = TENSORRT
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def describe(self) -> Platform:
+        from tuner.backends.trt.network import new_network
+
+        check_options(self.edition, self.settings)
+        library, gpu = self._start()
+        self._native_knobs()
+        # A plugin library that cannot be registered is refused now, not once for each route.
+        new_network(library, self.settings)
+        return Platform(
+            self.edition.backend,
+            library.trt.__version__,
+            gpu.model if gpu else "no GPU",
+            gpu.driver if gpu else None,
+            {name: os.environ[name] for name in _BUILD_VARIABLES if name in os.environ},
+        )
+
+    def inspect(self, model: Path, interface: Interface) -> Inspection:
+        from tuner.backends.trt.network import inspect_network, parse
+
+        parsed = parse(self._start()[0], self.settings, model)
+        return inspect_network(parsed.network, interface, tf32=not self.settings.no_tf32)
+
+    def knobs(self, models: Sequence[Path]) -> KnobList:
+        from tuner.backends.trt.knobs import BUNDLED_NOTE, bundled_knobs, list_knobs
+
+        check_options(self.edition, self.settings)
+        try:
+            native = self._native_knobs()
+        except TunerError:
+            if not self.settings.dry_run or self.edition.is_rtx:
+                raise
+            return list_knobs(self.edition, self.settings, bundled_knobs(), models, (BUNDLED_NOTE,))
+        return list_knobs(self.edition, self.settings, native, models)
+
+    def build(self, model: Path, route: Mapping[str, str], profiles: Sequence[Profile], folder: Path) -> Built:
+        from tuner.backends.trt.build import build_engine
+
+        path = folder / f"engine{self.engine_suffix}"
+        return build_engine(self._start()[0], self.settings, model, route, profiles, path)
+
+    def load(self, engine: Path) -> Engine:
+        from tuner.backends.trt.engine import TensorRtEngine
+
+        library, gpu = self._start()
+        return TensorRtEngine(library, gpu or Gpu(self.settings.device or 0), self.settings, engine)
+
+    def _start(self) -> tuple[Library, Gpu | None]:
+        # A missing TensorRT is reported before a missing GPU, and plugins load only once the device is chosen.
+        import_tensorrt(self.edition)
+        needs_gpu = not (self.edition.is_rtx and self.settings.skip_inference)
+        gpu = Gpu(self.settings.device or 0) if needs_gpu else None
+        return open_library(self.edition, self.settings), gpu
+
+    def _native_knobs(self) -> Knobs:
+        from tuner.backends.trt.knobs import live_knobs
+
+        library, _ = self._start()
+        with library.starting():
+            builder = library.trt.Builder(library.logger)
+        return live_knobs(library, builder.create_builder_config())
+
+
+class TensorRtRtxBackend(TensorRtBackend):
+    edition = RTX
+
+    def _native_knobs(self) -> Knobs:
+        from routes import Knobs
+        from tuner.backends.trt.knobs import refuse_native_knobs
+
+        refuse_native_knobs(self.settings)
+        return Knobs()

@@ -1,0 +1,129 @@
+"""TensorRT's own knobs, live or bundled, the `-builder:` knobs, and which of them are worth a search."""
+
+import mmap
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from routes import Knobs, RouteError
+from routes.knobs import Knob
+from tuner.backends.protocol import KnobList
+from tuner.backends.trt.library import Edition, Library
+from tuner.errors import TunerError
+from tuner.files import read_text
+from tuner.settings import Settings
+
+BUNDLED_NOTE = "No working TensorRT here, so its knobs come from the bundled 11.3 list. Yours may differ."
+
+LEVEL = Knob("-builder:optimization_level", tuple("012345"), "3", "Higher levels try more kernels and build slower.")
+TF32 = Knob("-builder:tf32", ("on", "off"), "on", "Float32 products may round their inputs to TF32.")
+AUX_STREAMS = Knob(
+    "-builder:max_aux_streams", ("auto", "0", "1", "2", "4"), "auto", "Extra streams for independent layers."
+)
+SPARSITY = Knob("-builder:sparsity", ("disable", "enable"), "disable", "Consider kernels for 2:4 sparse weights.")
+TILING = Knob("-builder:tiling_optimization_level", tuple("0123"), "0", "How hard to search for tilings across layers.")
+MAX_TACTICS = Knob("-builder:max_tactics", ("-1",), "-1", "Kernels timed per layer; -1 is automatic.", open_ended=True)
+AVG_TIMING = Knob("-builder:avg_timing", ("1",), "8", "Timings averaged to choose a kernel.", open_ended=True)
+# The others leave an RTX engine byte for byte the same.
+_RTX_KNOBS = (TF32.name, AUX_STREAMS.name)
+
+UNSAFE = frozenset(
+    {
+        # NVIDIA marks these as required, as having a precondition, or as for its own tests.
+        "-kgen:lower_gelu",
+        "-kgen:lower_gelu_erf",
+        "-slice_elim_copy:ignore_io_check",
+        "-custom_layer_transform:noop",
+        # These assume things about the data, so they can be right on every sample and wrong in production.
+        "-mha_fusion:v2:causal_mask",
+        "-mha_fusion:v2:skip_causal",
+        "-mha_fusion:v2:allow_imprecise_pred_identify",
+        "-formats:assume_0_padded_for_first_conv",
+        # These contradict each other.
+        "-force_conv_nhwc",
+        "-force_conv_nchw",
+        # This one has crashed the builder.
+        TILING.name,
+    }
+)
+
+# Knobs whose names match the pattern act only on a model with one of these operators.
+_SUBJECTS = {
+    "attention": (re.compile(r"mha"), (b"Softmax", b"Attention", b"\x22\x03Exp")),
+    "deconvolution": (re.compile(r"deconv"), (b"ConvTranspose",)),
+}
+
+
+def bundled_knobs() -> Knobs:
+    return Knobs.from_json(resources.files(__package__).joinpath("knobs-11.3.json").read_text(encoding="utf-8"))
+
+
+def live_knobs(library: Library, config: Any) -> Knobs:
+    """From a builder config."""
+    version = library.trt.__version__
+    if not hasattr(config, "all_build_routes"):
+        raise TunerError(f"TensorRT {version} has no build routes. Upgrade to 11.1.0.106 or later.")
+    text = config.all_build_routes
+    if not text.strip():
+        raise TunerError(f"TensorRT {version} lists no knobs, as on Windows. Tune with a Linux build of TensorRT.")
+    try:
+        return Knobs.from_json(text)
+    except RouteError as error:
+        raise TunerError(f"TensorRT {version} gave a knob list that cannot be used. {error}") from None
+
+
+def flag_values(settings: Settings) -> dict[str, str]:
+    """The `-builder:` knobs that flags have set."""
+    values = {
+        LEVEL.name: settings.builder_optimization_level,
+        TF32.name: "off" if settings.no_tf32 else None,
+        AUX_STREAMS.name: settings.max_aux_streams,
+        SPARSITY.name: settings.sparsity,
+    }
+    return {name: str(value) for name, value in values.items() if value is not None}
+
+
+def builder_knobs(settings: Settings) -> Knobs:
+    fixed = flag_values(settings)
+    knobs = (LEVEL, TF32, AUX_STREAMS, SPARSITY, TILING, MAX_TACTICS, AVG_TIMING)
+    return Knobs(replace(knob, default=fixed.get(knob.name, knob.default)) for knob in knobs)
+
+
+def list_knobs(
+    edition: Edition, settings: Settings, native: Knobs, models: Sequence[Path], notes: tuple[str, ...] = ()
+) -> KnobList:
+    obeyed = [knob for name, knob in builder_knobs(settings).items() if not edition.is_rtx or name in _RTX_KNOBS]
+    knobs = native + Knobs(obeyed)
+    left_out = {*UNSAFE, *flag_values(settings)}
+    for pattern, operators in _SUBJECTS.values():
+        names = list(filter(pattern.search, native))
+        if names and models and not any(_may_hold(model, operators) for model in models):
+            left_out.update(names)
+    searched = tuple(name for name, knob in knobs.items() if not knob.open_ended and name not in left_out)
+    return KnobList(knobs, searched, notes)
+
+
+def _may_hold(model: Path, operators: Sequence[bytes]) -> bool:
+    """Looks for the names in the file's bytes, which needs no ONNX and errs only towards yes."""
+    try:
+        with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return any(data.find(operator) >= 0 for operator in operators)
+    except (OSError, ValueError):
+        return True
+
+
+def refuse_native_knobs(settings: Settings) -> None:
+    """For TensorRT-RTX, where "unknown knob" would not say why."""
+    text = f"{settings.tune_build_routes or ''}\n{settings.set_build_route or ''}\n"
+    if settings.tune_build_route_file:
+        text += read_text(settings.tune_build_route_file, "route file")
+    native = bundled_knobs()
+    names = [word.partition("=")[0] for line in text.splitlines() for word in line.partition("#")[0].split()]
+    if asked := next((name for name in names if name in native), "--knobFile" if settings.knob_file else None):
+        raise TunerError(
+            f"TensorRT-RTX has no knobs of its own and drops build routes silently, so {asked} would do nothing. "
+            "Use -builder: and -precision: knobs, or --backend tensorrt."
+        )

@@ -1,0 +1,154 @@
+"""The TensorRT module of this process, with its log and its plugins."""
+
+import ctypes
+import functools
+import importlib
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tuner.errors import TunerError
+from tuner.settings import Settings
+from tuner.text import shorten
+
+ROUTE_ECHO = "Using build route:"
+IGNORED_OPTION = "invalid compilation option"
+_KEPT_ERRORS = 20
+_NO_DRIVER = "cudaError 35"
+
+
+@dataclass(frozen=True)
+class Edition:
+    backend: str
+    title: str
+    module: str
+    is_rtx: bool
+
+
+TENSORRT = Edition("tensorrt", "TensorRT", "tensorrt", is_rtx=False)
+RTX = Edition("tensorrt-rtx", "TensorRT-RTX", "tensorrt_rtx", is_rtx=True)
+
+
+@dataclass(eq=False)
+class Log:
+    """What TensorRT logged during one step."""
+
+    errors: list[str] = field(default_factory=list)
+    echoed_route: bool = False
+    ignored_option: str | None = None
+
+    def add(self, message: str, is_error: bool) -> None:
+        if is_error and len(self.errors) < _KEPT_ERRORS:
+            self.errors.append(message)
+        self.echoed_route |= ROUTE_ECHO in message
+        if IGNORED_OPTION in message:
+            self.ignored_option = message
+
+    @property
+    def reason(self) -> str:
+        """The first error, since later ones follow from it. With no GPU, RTX adds a driver error to every other."""
+        errors = sorted(self.errors, key=lambda error: _NO_DRIVER in error)
+        return one_line(errors[0]) if errors else "it logged no reason"
+
+    @property
+    def out_of_memory(self) -> bool:
+        return any("outofmemory" in error.lower().replace(" ", "") for error in self.errors)
+
+
+def one_line(text: object) -> str:
+    return shorten(" ".join(str(text).split()), 600).rstrip(".")
+
+
+class Library:
+    """There is one for each process, because TensorRT keeps the first logger that it is given."""
+
+    def __init__(self, edition: Edition, trt: Any) -> None:
+        self.edition = edition
+        self.trt = trt
+        self.verbose = False
+        self._logs: list[Log] = []
+        self._registered: set[Path] = set()
+        receive = self._receive
+
+        class Logger(trt.ILogger):  # type: ignore[misc]
+            def log(self, severity: Any, message: str) -> None:
+                receive(severity, message)
+
+        self.logger = Logger()
+        trt.init_libnvinfer_plugins(self.logger, "")
+
+    def _receive(self, severity: Any, message: str) -> None:
+        levels = self.trt.ILogger
+        for log in tuple(self._logs):
+            log.add(message, int(severity) <= int(levels.ERROR))
+        if self.verbose or int(severity) <= int(levels.WARNING):
+            print(f"[{self.edition.title} {severity.name.lower()}] {message}", file=sys.stderr, flush=True)
+
+    @contextmanager
+    def logging(self) -> Iterator[Log]:
+        log = Log()
+        self._logs.append(log)
+        try:
+            yield log
+        finally:
+            self._logs.remove(log)
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """Around making a builder or a runtime, whose binding turns a null pointer into a TypeError."""
+        with self.logging() as log:
+            try:
+                yield
+            except TypeError:
+                raise TunerError(
+                    f"{self.edition.title} cannot start on this GPU: {log.reason}. Check the driver with nvidia-smi."
+                ) from None
+
+    def register_plugins(self, owner: Any, paths: Iterable[Path]) -> None:
+        """`owner` is a builder or a runtime."""
+        for path in dict.fromkeys(paths):
+            with self.logging() as log:
+                handle = owner.get_plugin_registry().load_library(str(path))
+            # Owners may share a registry, which then refuses a library that it already has.
+            if handle is None and path not in self._registered:
+                raise TunerError(
+                    f"Cannot register the plugin library {path}: {log.reason}. "
+                    "One that registers its own plugins belongs in --staticPlugins."
+                )
+            self._registered.add(path)
+
+
+def open_library(edition: Edition, settings: Settings) -> Library:
+    """TensorRT with its standard plugins and the user's static ones."""
+    library = _library_of(edition, import_tensorrt(edition))
+    library.verbose = settings.verbose
+    for path in settings.static_plugins:
+        try:
+            ctypes.CDLL(str(path))
+        except OSError as error:
+            raise TunerError(
+                f"Cannot open --staticPlugins {path}: {one_line(error).removeprefix(f'{path}: ')}. "
+                f"Give a shared library built for this {edition.title}."
+            ) from None
+    return library
+
+
+_library_of = functools.cache(Library)
+
+
+def import_tensorrt(edition: Edition) -> Any:
+    try:
+        return importlib.import_module(edition.module)
+    except (ImportError, OSError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == edition.module:
+            raise TunerError(
+                f"{edition.title} is not installed. Run `pip install {edition.backend} cuda-bindings`, "
+                "or tune for the CPU with --backend onnxruntime."
+            ) from None
+        raise TunerError(
+            f"{edition.title} is installed but does not load: {one_line(error)}. "
+            f"Install the whole of it with `pip install --force-reinstall {edition.backend}`."
+        ) from None

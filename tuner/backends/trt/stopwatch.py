@@ -1,0 +1,88 @@
+"""Timing on the device with CUDA events, and with a CUDA graph where the engine can be captured."""
+
+from typing import Any
+
+from tuner.backends.trt.bindings import Bindings
+from tuner.backends.trt.gpu import Gpu
+from tuner.settings import Settings
+
+_QUEUED_RUNS = 128
+
+
+class Stopwatch:
+    def __init__(self, gpu: Gpu, stream: Any, bindings: Bindings, settings: Settings) -> None:
+        self._gpu, self._stream, self._bindings, self._settings = gpu, stream, bindings, settings
+        self._events: list[Any] = []
+        self._graph: Any = None
+        self.fell_back = False
+
+    def prepare(self) -> None:
+        """For inputs that have just been bound."""
+        self._bindings.upload()
+        # The first run initialises, which must stay out of both the graph and the timings.
+        self._bindings.run()
+        self._gpu.call("cudaStreamSynchronize", self._stream)
+        if not self._settings.no_cuda_graph:
+            self._graph = self._capture()
+            self.fell_back = self._graph is None
+
+    def _capture(self) -> Any:
+        cuda, stream = self._gpu.cuda, self._stream
+        # Only TensorRT-RTX can say beforehand.
+        is_capturable = getattr(self._bindings.context, "is_stream_capturable", None)
+        if is_capturable and not is_capturable(int(stream)):
+            return None
+        self._gpu.call("cudaStreamBeginCapture", stream, cuda.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal)
+        try:
+            enqueued = self._bindings.enqueue()
+        finally:
+            error, graph = cuda.cudaStreamEndCapture(stream)
+        executable = None
+        if not error:
+            if enqueued:
+                error, executable = cuda.cudaGraphInstantiate(graph, 0)
+            self._gpu.release("cudaGraphDestroy", graph)
+        cuda.cudaGetLastError()
+        return None if error else executable
+
+    def time(self, runs: int) -> list[float]:
+        times: list[float] = []
+        while len(times) < runs:
+            times += self._time_queued(min(runs - len(times), _QUEUED_RUNS))
+        return times
+
+    def _time_queued(self, runs: int) -> list[float]:
+        call, cuda, stream = self._gpu.call, self._gpu.cuda, self._stream
+        flags = cuda.cudaEventBlockingSync if self._settings.no_spin_wait else cuda.cudaEventDefault
+        while len(self._events) < 2 * runs:
+            self._events.append(call("cudaEventCreateWithFlags", flags))
+        pairs = list(zip(self._events[: 2 * runs : 2], self._events[1 : 2 * runs : 2], strict=True))
+        # An untimed run takes back the caches from the other engine, and keeps the GPU from waiting on Python.
+        self._launch()
+        for start, end in pairs:
+            call("cudaEventRecord", start, stream)
+            self._launch()
+            call("cudaEventRecord", end, stream)
+        call("cudaEventSynchronize", pairs[-1][1])
+        return [float(call("cudaEventElapsedTime", start, end)) for start, end in pairs]
+
+    def _launch(self) -> None:
+        if self._settings.include_data_transfers:
+            self._bindings.upload()
+        if self._graph is None:
+            self._bindings.run()
+        else:
+            self._gpu.call("cudaGraphLaunch", self._graph, self._stream)
+        if self._settings.include_data_transfers:
+            self._bindings.download()
+
+    def drop_graph(self) -> None:
+        """A graph holds the shapes and addresses that it was captured with."""
+        if self._graph is not None:
+            self._gpu.release("cudaGraphExecDestroy", self._graph)
+            self._graph = None
+
+    def close(self) -> None:
+        self.drop_graph()
+        while self._events:
+            self._gpu.release("cudaEventDestroy", self._events.pop())
