@@ -12,8 +12,9 @@ from tuner.accuracy.result import Accuracy, Checked, Losses
 from tuner.accuracy.rules import ignored_outputs, is_compared_directly
 from tuner.errors import EngineError
 from tuner.samples.elements import Array, family
+from tuner.samples.findings import Findings
 from tuner.samples.plan import SamplePlan
-from tuner.samples.store import read_inputs, read_references
+from tuner.samples.store import References, read_inputs, read_references
 from tuner.settings import Settings
 from tuner.settings.compound import ALGORITHMS
 from tuner.shapes import format_shape
@@ -25,18 +26,26 @@ _NOT_FINITE = "has a NaN or an infinity that the reference lacks"
 def check(run: Runner, plan: SamplePlan, folder: Path, settings: Settings, default: "Runner | None") -> Checked:
     """`default` supplies the references that come from the default route. None means that `run` is that route."""
     function = load_function(settings.accuracy_function) if settings.accuracy_function else None
+    findings = Findings(ignored_outputs(settings))
     every, searched = [], []
     for index, sample in enumerate(plan.samples):
-        if sample.checked:
-            outputs, references = _run_sample(run, default or run, folder, index)
-            every.append(_compare(outputs, references, settings, function, index))
-            searched += [] if sample.held_out else every[-1:]
-    return Checked(_worst_of(every), _worst_of(searched) if len(searched) < len(every) else None)
+        if not sample.checked:
+            continue
+        inputs, stored = read_inputs(folder, index), read_references(folder, index)
+        outputs = run(inputs)
+        references = _completed(stored, inputs, outputs, default or run)
+        if default is None and stored.from_default:
+            own = {name: references[name] for name in stored.from_default}
+            findings.add(inputs, own)
+            findings.add_rerun(own, outputs)
+        every.append(_compare(outputs, references, settings, function, index))
+        searched += [] if sample.held_out else every[-1:]
+    overall = _worst_of(every)
+    return Checked(overall, _worst_of(searched) if len(searched) < len(every) else None, tuple(findings.notes()))
 
 
-def _run_sample(run: Runner, default: Runner, folder: Path, index: int) -> tuple[Tensors, Tensors]:
-    inputs, stored = read_inputs(folder, index), read_references(folder, index)
-    outputs, references = run(inputs), stored.tensors
+def _completed(stored: References, inputs: Tensors, outputs: Tensors, default: Runner) -> Tensors:
+    references = stored.tensors
     if stored.from_default:
         computed = default(inputs)
         for name in stored.from_default:
@@ -46,7 +55,7 @@ def _run_sample(run: Runner, default: Runner, folder: Path, index: int) -> tuple
     for name in stored.unshaped:
         if name in outputs and outputs[name].size == references[name].size:
             references[name] = references[name].reshape(outputs[name].shape)
-    return outputs, references
+    return references
 
 
 def _compare(

@@ -17,9 +17,9 @@ def measure(
     actual: Array, reference: Array, atol: float = DEFAULT_TOLERANCE, rtol: float = DEFAULT_TOLERANCE
 ) -> dict[str, float] | None:
     """Every loss, or None where `actual` has a NaN or an infinity that the reference lacks at that place."""
-    if actual.dtype == reference.dtype and np.array_equal(actual, reference):
-        return dict.fromkeys(ALGORITHMS, 0.0)
     with np.errstate(all="ignore"):
+        if actual.dtype == reference.dtype and np.array_equal(actual, reference):
+            return dict.fromkeys(ALGORITHMS, 0.0)
         actual, reference = _as_real(actual, reference)
         sums = _Sums(atol, rtol, _scale(reference))
         for start in range(0, actual.size, _CHUNK):

@@ -21,3 +21,5 @@ class Checked:
     """On every sample. This decides who may win."""
     searched: Accuracy | None = None
     """On the samples that the search may learn from, where some are held out."""
+    notes: tuple[str, ...] = ()
+    """From the default route alone, on the references that it supplies, which could not be examined before."""

@@ -32,7 +32,7 @@ class Findings:
         self._counts: dict[str, int] = defaultdict(int)
         self._digests: dict[str, list[object]] = defaultdict(list)
         self._distinct_inputs: set[object] = set()
-        self._unsteady: list[str] = []
+        self._unsteady: dict[str, None] = {}
 
     def add(self, inputs: Tensors, references: Tensors) -> None:
         self._samples += 1
@@ -50,8 +50,8 @@ class Findings:
             self._counts[problem] += 1
 
     def add_rerun(self, first: Tensors, second: Tensors) -> None:
-        names = (name for name in first if name not in self._ignored)
-        self._unsteady += [name for name in names if digest(first[name]) != digest(second[name])]
+        names = (name for name in first if name in second and name not in self._ignored)
+        self._unsteady |= {name: None for name in names if digest(first[name]) != digest(second[name])}
 
     def notes(self) -> list[str]:
         notes = [

@@ -16,21 +16,24 @@ _WIDER = {"float32": "float64", "int32": "int64", "float16": "float32", "bfloat1
 
 def fit_input(spec: TensorSpec, array: Array, path: Path, notes: list[str]) -> Array:
     """The array in the input's own type. Only a conversion that cannot hide a mistake is made."""
+    array = _decode(spec, array, path)
     if not allows(spec, array.shape):
         raise TunerError(
             f"{path} gives the input {spec.name!r} the shape {format_shape(array.shape)}, but the model takes "
             f"{format_dims(spec)}. Save it in that shape."
         )
     dtype = dtype_named(spec.dtype)
-    array = _decode(spec, array, path)
     if array.dtype == dtype:
         return array
     families = {family(array.dtype), family(dtype)}
     if families <= {"integer", "bool"} or (families == {"float"} and is_extension(dtype)):
-        converted = array.astype(dtype)
-        if families == {"float"} or np.array_equal(converted.astype(array.dtype), array):
+        with np.errstate(all="ignore"):
+            converted = array.astype(dtype)
+        is_kept = np.isfinite(converted) == np.isfinite(array) if families == {"float"} else converted == array
+        if is_kept.all():
             notes.append(f"The samples of {spec.name!r} are converted from {array.dtype.name} to {spec.dtype}.")
             return converted
+        raise TunerError(f"{path} holds values that the {spec.dtype} input {spec.name!r} cannot take. Check them.")
     raise _wrong_type(spec, array, path, "input")
 
 
@@ -46,6 +49,9 @@ def fit_reference(spec: TensorSpec, array: Array, path: Path) -> Array:
 
 def _decode(spec: TensorSpec, array: Array, path: Path) -> Array:
     dtype = dtype_named(spec.dtype)
+    if spec.dims == () and array.shape == (1,):
+        # numpy.ascontiguousarray, which many tools call, gives a scalar one axis.
+        array = array.reshape(())
     if family(array.dtype) == "other" and is_extension(dtype) and array.dtype.itemsize == dtype.itemsize:
         # NumPy saves the types that it does not know as anonymous bytes.
         return array.view(dtype)

@@ -38,6 +38,8 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise TunerError(f"Cannot read the sample {path}: {error.strerror or error}. Check the file.") from None
+    except MemoryError:
+        raise TunerError(f"The sample {path} does not fit in memory. Use a smaller one.") from None
     except (*_BAD_VALUES, DecodeError, zipfile.BadZipFile, zlib.error) as error:
         raise TunerError(f"The sample {path} is not {kind}: {str(error)[:200]}. Save it again.") from None
 

@@ -120,12 +120,12 @@ class ShapeFlags:
 
     def resolve(self, samples: Sequence[Shapes]) -> Resolved:
         notes: list[str] = []
-        used = self._fill(self._profiles[self._used], self._timed, samples, notes)
+        used = self._fill(self._profiles[self._used], self._timed, samples, notes, is_used=True)
         timed = corners(used)[0] | self._timed
         if problem := _outside(used, timed):
             raise TunerError(f"--shapes {problem}. Change it, or widen --minShapes and --maxShapes.")
         profiles = tuple(
-            used if number == self._used else self._fill(given, timed, (), notes)
+            used if number == self._used else self._fill(given, timed, (), notes, is_used=False)
             for number, given in enumerate(self._profiles)
         )
         for number, shapes in enumerate(samples):
@@ -133,15 +133,18 @@ class ShapeFlags:
                 raise TunerError(f"Sample {number} {_outside(used, shapes)}. Widen --minShapes and --maxShapes.")
         return Resolved(profiles if self._dynamic else (), timed, tuple(dict.fromkeys(notes)))
 
-    def _fill(self, given: list[Shapes], timed: Shapes, samples: Sequence[Shapes], notes: list[str]) -> Profile:
+    def _fill(
+        self, given: list[Shapes], timed: Shapes, samples: Sequence[Shapes], notes: list[str], *, is_used: bool
+    ) -> Profile:
         profile: Profile = {}
         for name in (spec.name for spec in self._dynamic):
             low, opt, high = (shapes.get(name) for shapes in given)
             if samples:
                 seen = [shapes[name] for shapes in (timed, *samples) if name in shapes]
-                profile[name] = _around_samples(name, low, opt, high, seen)
+                profile[name] = _around(name, low, opt, high, seen)
             elif (middle := _first(opt, high, low, timed.get(name))) is not None:
-                profile[name] = Bounds(low or middle, middle, high or middle)
+                # trtexec's rule, except that a missing bound also takes in --shapes.
+                profile[name] = _around(name, low, middle, high, [timed[name]] if is_used and name in timed else [])
         self._fill_unnamed(profile, notes)
         profile = {spec.name: profile[spec.name] for spec in self._dynamic}
         if any(given) or any(bounds.min != bounds.max for bounds in profile.values()):
@@ -172,7 +175,7 @@ class ShapeFlags:
         )
 
 
-def _around_samples(name: str, low: Shape | None, opt: Shape | None, high: Shape | None, seen: list[Shape]) -> Bounds:
+def _around(name: str, low: Shape | None, opt: Shape | None, high: Shape | None, seen: list[Shape]) -> Bounds:
     """Missing bounds take in every shape seen. A missing opt is the first of them that lies within the bounds."""
     shapes = seen + [shape for shape in (low, opt, high) if shape is not None]
     if len({len(shape) for shape in shapes}) > 1:
