@@ -42,7 +42,7 @@ def reference(layer: str, structure: Structure, inputs: Tensors) -> Array:
     """A node that hears from no other gives zeros."""
     exact = {name: inputs[name].astype(np.float64) for name in INPUTS[layer]}
     output = np.zeros_like(exact[INPUTS[layer][0]])
-    for node in np.flatnonzero(structure.degrees):
+    for node in np.flatnonzero(structure.degrees).tolist():
         output[node] = _one_node(layer, exact, node, structure.neighbours(node))
     return output
 

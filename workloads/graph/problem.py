@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from workloads.builder import Builder, Typed
+from workloads.errors import WorkloadError
 from workloads.graph.attention import Attention
 from workloads.graph.convolution import neighbour_sum
 from workloads.graph.layers import (
@@ -64,10 +65,19 @@ class GraphProblem:
         return {layer: reference(layer, self.structure, inputs) for layer in self.layers}
 
 
-def from_file(file: GraphFile, layers: tuple[str, ...], seed: int) -> GraphProblem:
+def _from_file(file: GraphFile, layers: tuple[str, ...], seed: int) -> GraphProblem:
     """The layers whose inputs the file holds; if it holds none, all of them, on generated inputs."""
     inputs = file.inputs or generate_inputs(layers, file.structure.nodes, seed)
     return GraphProblem(file.structure, tuple(layer for layer in layers if INPUTS[layer][0] in inputs), inputs)
+
+
+def one_layer(file: GraphFile, layers: tuple[str, ...], wanted: str | None, seed: int) -> GraphProblem:
+    possible = _from_file(file, layers, seed)
+    layer = wanted or possible.layers[0]
+    if layer not in possible.layers:
+        arrays = ", ".join(INPUTS[layer])
+        raise WorkloadError(f"The file holds the inputs of {possible.layers[0]}. For {layer}, add the arrays {arrays}.")
+    return GraphProblem(file.structure, (layer,), {name: possible.inputs[name] for name in INPUTS[layer]})
 
 
 def _workload(name: str, summary: str) -> Workload:
@@ -78,7 +88,7 @@ def _workload(name: str, summary: str) -> Workload:
         return GraphProblem(structure, layers, generate_inputs(layers, structure.nodes, seed))
 
     def loaded(path: Path, seed: int) -> GraphProblem:
-        return from_file(read(path, layers), layers, seed)
+        return _from_file(read(path, layers), layers, seed)
 
     return Workload(name, summary, KNOBS, generated, loaded)
 

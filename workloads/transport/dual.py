@@ -42,12 +42,14 @@ class Point(NamedTuple):
 
 def exact_sums(inputs: Tensors) -> Tensors:
     """What the engine computes, in float64."""
-    plan = _exp(inputs["beta"].astype(np.float64) - inputs["cost"] + inputs["alpha"][:, None])
+    plan = floored_exp(inputs["beta"].astype(np.float64) - inputs["cost"] + inputs["alpha"][:, None])
     return {"row_sums": plan.sum(1), "column_sums": plan.sum(0)}
 
 
-def _exp(exponents: Array) -> Array:
-    np.exp(np.maximum(exponents, _LEAST_EXPONENT, out=exponents), out=exponents)
+def floored_exp(exponents: Array) -> Array:
+    """In place."""
+    with np.errstate(over="ignore"):
+        np.exp(np.maximum(exponents, _LEAST_EXPONENT, out=exponents), out=exponents)
     return exponents
 
 
@@ -101,7 +103,7 @@ class Dual:
         return self._point(x, self._sums(exact_sums, self.cost, x))
 
     def plan(self, x: Array) -> Array:
-        return _exp(x[self.rows :] - self.cost + x[: self.rows, None])
+        return floored_exp(x[self.rows :] - self.cost + x[: self.rows, None])
 
     def rise(self, start: Point, end: Point) -> float:
         """How much higher the function is at `end`."""
@@ -124,7 +126,7 @@ class Dual:
         exponents = x[self.rows :] - self.cost if side == 0 else x[: self.rows] - self.cost.T
         peaks = exponents.max(1)
         exponents -= peaks[:, None]
-        x[self._sides[side]] = np.log(self.marginals[self._sides[side]]) - peaks - np.log(_exp(exponents).sum(1))
+        x[self._sides[side]] = np.log(self.marginals[self._sides[side]]) - peaks - np.log(floored_exp(exponents).sum(1))
         return x
 
     def _sums(self, engine: Engine, cost: Array, x: Array) -> Array:

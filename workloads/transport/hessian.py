@@ -5,7 +5,7 @@ import qdldl
 from scipy import sparse
 
 from workloads.protocol import Array
-from workloads.transport.dual import Dual, Point
+from workloads.transport.dual import Dual, Point, floored_exp
 
 _LARGEST_SHIFT = 1e-3
 # Raising alpha and lowering beta alike changes nothing, so the whole Hessian is singular without a margin.
@@ -30,7 +30,7 @@ class SparseHessian:
         self._factors: qdldl.Solver | None = None
 
     def factorise(self, point: Point) -> None:
-        plan = np.exp(point.x[self._rows] + point.x[self._columns] - self._costs)
+        plan = floored_exp(point.x[self._rows] + point.x[self._columns] - self._costs)
         kept = sum(np.bincount(ends, plan, len(point.sums)) for ends in (self._rows, self._columns))
         diagonal = np.maximum(point.sums, kept) * _DIAGONAL_MARGIN + min(point.norm, _LARGEST_SHIFT) * self._shift_scale
         self._matrix.data = np.concatenate([diagonal, plan])[self._order]

@@ -8,6 +8,7 @@ from itertools import count, islice
 
 import numpy as np
 
+from workloads.errors import WorkloadError
 from workloads.protocol import Array, EngineFactory
 from workloads.transport.dual import Dual, Point
 from workloads.transport.formulations import sums_graph
@@ -29,6 +30,10 @@ class Options:
     reuse: int = 10
     """Iterations that share one symbolic analysis; 1 turns the reuse off."""
     candidates: bool = True
+
+    def __post_init__(self) -> None:
+        if not 0 < self.tolerance < 1:
+            raise WorkloadError(f"The tolerance is {self.tolerance}. It must be above 0 and below 1.")
 
 
 @dataclass(frozen=True)

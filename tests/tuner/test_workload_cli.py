@@ -1,0 +1,227 @@
+import contextlib
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.conftest import ROOT
+from tuner.backends.ort.backend import OnnxRuntimeBackend
+from tuner.cache.reading import read_cache
+from tuner.cli.main import execute
+from tuner.cli.workload_solve import solve
+from tuner.reports.summary import summarise
+from workloads import catalog
+from workloads.graph.problem import LAYERS
+from workloads.knapsack.solvers import METHODS
+from workloads.transport.instance import line_densities
+
+ORT = "--backend=onnxruntime"
+QUICK = (ORT, "--duration=0", "--warmUp=0", "--iterations=3")
+KNAPSACK = ("workload", "solve", "knapsack", "items.txt")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "items.txt").write_text("4 11\n6 2\n10 4\n12 6\n13 7\n")
+    given = line_densities(200, 150)
+    np.savez("line.npz", M=given.cost, a=given.a, b=given.b)
+    return tmp_path
+
+
+@pytest.fixture
+def tuner(capsys):
+    def run(*arguments, code=0):
+        """The JSON that is printed, or the error where the exit code is 2."""
+        actual = execute([*map(str, arguments), "--json"])
+        out, err = capsys.readouterr()
+        assert actual == code, err
+        return err if code == 2 else json.loads(out)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    """A cache whose winner is not the default, whatever the timings."""
+    cache = tmp_path_factory.mktemp("sweep") / "knapsack.jsonl"
+    fixed = "-workload:shift=slice -ort:threads=1 -ort:optimizer:ConstantSharing=off"
+    routes = f"--tuneBuildRoutes={fixed} -workload:unroll=[1|2]"
+    assert execute(["run", "--workload=knapsack", "--size=small", routes, f"--tuningCacheFile={cache}", *QUICK]) == 0
+    return cache
+
+
+def test_list_gives_every_workload_and_knob(tuner, capsys):
+    listed = tuner("workload", "list")["workloads"]
+    assert [entry["name"] for entry in listed] == list(catalog.NAMES)
+    assert listed[0]["knobs"]["-workload:control"] == {"values": ["loop", "scan"], "default": "loop"}
+    assert execute(["workload", "list"]) == 0
+    assert "-workload:passes=[fused|multi|tiled]" in capsys.readouterr().out
+
+
+def test_solve_offers_what_the_workloads_have():
+    def choices(name, flag):
+        return next(tuple(option.type.choices) for option in solve.commands[name].params if option.name == flag)
+
+    assert tuple(solve.commands) == catalog.NAMES
+    assert choices("knapsack", "method") == METHODS
+    assert {name: choices(name, "layer") for name in LAYERS} == LAYERS
+
+
+def test_help_imports_nothing_heavy():
+    code = (
+        "import sys; from tuner.backends.ort.backend import OnnxRuntimeBackend
+from tuner.cache.reading import read_cache
+from tuner.cli.main import execute\n"
+        "execute(['workload', 'solve', 'transport', '--help']); execute(['bubble', '--stages=2', '--microbatches=2'])\n"
+        "assert not {'numpy', 'onnx', 'scipy'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("name", ["knapsack", "graph-conv"])
+def test_exported_flags_are_read_by_run(tuner, name):
+    flags = tuner("workload", "export", name, "--size=small", "--out=out")["flags"]
+    assert any(flag.startswith("--refPair") for flag in flags) == (name == "knapsack")
+    with contextlib.chdir("out"):
+        result = tuner("run", *flags, "--maxTrials=1", *QUICK)
+    assert result["trials"]["ok"] == 1
+
+
+@pytest.mark.parametrize("name", catalog.NAMES)
+def test_exported_files_are_raw_bytes_in_each_tensors_own_type(tuner, folder, name):
+    tuner("workload", "export", name, "--size=small", "--out=out")
+    graph, problem = onnx.load("out/model.onnx").graph, catalog.get(name).problem("small", None, 0)
+    inputs = problem.samples()[0]
+    for stem, infos, arrays in (("input0", graph.input, inputs), ("output0", graph.output, problem.reference(inputs))):
+        for info in infos:
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
+            assert (folder / "out" / f"{stem}_{info.name}.bin").read_bytes() == arrays[info.name].astype(
+                dtype
+            ).tobytes()
+
+
+def test_an_exported_config_is_read_by_run(tuner):
+    export = (
+        "workload",
+        "export",
+        "transport",
+        "--data=line.npz",
+        "--out=a b",
+        "--setBuildRoute=-workload:passes=tiled",
+    )
+    config = tuner(*export)["config"]
+    assert "Loop" in {node.op_type for node in onnx.load("a b/model.onnx").graph.node}
+    assert tuner("run", "--config", config, "--maxTrials=1", *QUICK)["trials"]["ok"] == 1
+    assert "--overwrite" in tuner(*export, code=2)
+    tuner(*export, "--overwrite")
+
+
+@pytest.mark.parametrize("name", catalog.NAMES)
+def test_each_config_tunes_its_workload(tuner, name):
+    result = tuner("run", "--config", ROOT / "configs" / f"{name}.yaml", "--size=small", "--maxTrials=1", *QUICK)
+    assert result["trials"]["ok"] == 1
+    assert result["cache"].endswith(f"{name}.tuning.jsonl")
+
+
+def test_knapsack(tuner, capsys):
+    assert tuner(*KNAPSACK, ORT) == {"value": 23, "weight": 11, "items": [1, 3], "backend": "onnxruntime", "route": ""}
+    assert execute([*KNAPSACK, ORT, "--method=greedy"]) == 0
+    assert capsys.readouterr().out.startswith("value: 16\nweight: 6\nitems: 0 1\n")
+
+
+def test_large_values_are_printed_exactly(tuner, folder):
+    (folder / "items.txt").write_text(f"3 2\n{10**20 + 1} 1\n{10**20 + 2} 1\n{10**20 + 4} 1")
+    assert tuner(*KNAPSACK, ORT)["value"] == 2 * 10**20 + 6
+
+
+def test_a_checkpointing_budget(tuner, folder):
+    (folder / "b.json").write_text('{"memory": [0.0001, 1.0], "runtime": [8, 15.5], "max_memory": 1.0}')
+    result = tuner("workload", "solve", "knapsack", "b.json", ORT)
+    assert (result["value"], result["weight"], result["items"]) == (15.5, 1, [1])
+
+
+def test_the_route_reaches_both_the_graph_and_the_back_end(sweep, tuner, monkeypatch):
+    seen, build = [], OnnxRuntimeBackend.build
+
+    def watched(self, model, route, *rest):
+        seen.append((b"Slice" in model.read_bytes(), route.get("-ort:threads")))
+        return build(self, model, route, *rest)
+
+    monkeypatch.setattr(OnnxRuntimeBackend, "build", watched)
+    for flag in (ORT, "--setBuildRoute=-workload:shift=slice -ort:threads=2", f"--tuningCacheFile={sweep}"):
+        assert tuner(*KNAPSACK, ORT, flag)["value"] == 23
+    assert seen == [(False, None), (True, "2"), (True, "1")]
+
+
+def test_a_cache_must_fit_the_request(sweep, tuner, folder):
+    flag = f"--tuningCacheFile={sweep}"
+    assert "is a sweep of knapsack" in tuner("workload", "solve", "transport", "line.npz", flag, code=2)
+    assert "tuned on onnxruntime" in tuner(*KNAPSACK, flag, "--backend=tensorrt", code=2)
+    assert "not both" in tuner(*KNAPSACK, flag, "--setBuildRoute=-ort:threads=1", code=2)
+    (folder / "begun.jsonl").write_text(sweep.read_text().splitlines(keepends=True)[0])
+    assert "No route" in tuner(*KNAPSACK, "--tuningCacheFile=begun.jsonl", code=2)
+
+
+def test_bubble_reads_a_stage_time_from_each_cache(sweep, tuner):
+    time = summarise(read_cache(sweep)).time_ms
+    result = tuner("bubble", *[f"--tuningCacheFile={sweep}"] * 2, "--microbatches=3")
+    assert (result["stage_times_ms"], result["efficiency"]) == ([time, time], 0.75)
+    assert result["total_time_ms"] == pytest.approx(4 * time)
+
+
+def test_transport(tuner):
+    command = ("workload", "solve", "transport", "line.npz", "--eta=0.001", ORT)
+    result = tuner(*command, "--out=plan.npz")
+    assert result["cost"] == pytest.approx(0.121677642, abs=3e-8)
+    assert result["gradient_norm"] <= 1e-8
+    assert np.vdot(np.load("plan.npz")["plan"], np.load("line.npz")["M"]) == pytest.approx(result["cost"], rel=1e-12)
+    for flag in ("--noCandidates", "--reuseAnalysis=1", "--method=sinkhorn", "--tolerance=1e-4"):
+        assert tuner(*command, flag)["iterations"] != result["iterations"]
+    assert tuner(*command, "--maxIterations=3", code=1)["converged"] is False
+
+
+def test_graph_layers(tuner, folder):
+    np.savez("g.npz", edges=[[0, 1], [0, 2]], features=[[1], [2], [4], [8]])
+    result = tuner("workload", "solve", "graph-conv", "g.npz", "--layer=mean", "--out=out.npz", ORT)
+    assert (result["nodes"], result["edges"], result["features"]) == (4, 4, "file")
+    assert np.load("out.npz")["output"].ravel().tolist() == [3, 1, 1, 0]
+    (folder / "g.txt").write_text("7 3\n")
+    result = tuner("workload", "solve", "graph-attention", "g.txt", "--layer=dot", "--out=out.npz", ORT)
+    saved = np.load("out.npz")
+    assert (result["features"], saved["nodes"].tolist()) == ("generated", [3, 7])
+    np.testing.assert_array_equal(saved["output"], saved["value"][::-1])
+
+
+def test_a_layer_never_swaps_the_users_features_for_generated_ones(tuner):
+    np.savez("g.npz", edges=[[0, 1]], **dict.fromkeys(("query", "key", "value"), np.ones((2, 1, 1))))
+    command = ("workload", "solve", "graph-attention", "g.npz", ORT)
+    assert tuner(*command)["layer"] == "dot"
+    assert "add the arrays target, source, attention" in tuner(*command, "--layer=gatv2", code=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("solve knapsack absent.txt", "Cannot read absent.txt"),
+        ("solve knapsack line.npz", "not a text file"),
+        ("solve knapsack items.txt --setBuildRoute=-workload:shfit=pad", "Did you mean -workload:shift"),
+        ("solve knapsack items.txt --setBuildRoute=-workload:layout=online", "Unknown knob"),
+        ("solve knapsack items.txt --setBuildRoute=-workload:shift=[pad|slice]", "one value for each knob"),
+        ("solve knapsack items.txt --tuningCacheFile=items.txt", "not a tuning cache"),
+        ("solve transport items.txt --eta=1", "not an .npz file"),
+        ("solve transport line.npz", "--eta"),
+        ("solve transport line.npz --eta=nan", "eta is nan"),
+        ("solve transport line.npz --eta=1 --tolerance=0", "tolerance"),
+        ("solve transport line.npz --eta=1 --out=line.npz", "also an input"),
+        ("export napsack --out=out", "Choose one of: knapsack"),
+        ("export knapsack --out=items.txt", "is a file"),
+        ("export knapsack --out=out --setBuildRoute=-ort:threads=1", "Unknown knob"),
+    ],
+)
+def test_bad_input_is_refused_in_a_line(tuner, arguments, message):
+    extra = [ORT] if arguments.startswith("solve") else []
+    assert message in tuner("workload", *arguments.split(), *extra, code=2).splitlines()[-1]

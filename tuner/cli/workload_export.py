@@ -1,0 +1,65 @@
+"""Writes one formulation of a workload as a plain model, with samples as the raw bytes that trtexec reads."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import yaml
+from onnx import helper
+
+from tuner.errors import TunerError
+from tuner.files import replacing, write_text
+from workloads.protocol import Problem, Tensors
+
+MODEL, CONFIG = "model.onnx", "tuner.yaml"
+# trtexec fails a loss that equals its threshold, so integers, which must be equal, get one between 0 and 1.
+_EXACT = {"accuracyAlgorithm": "lInf", "accuracyThreshold": 0.5}
+_FLOAT_ERROR = 1e-4
+
+
+def refuse_occupied(folder: Path, overwrite: bool) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise TunerError(f"--out {folder} is a file. Give the name of a folder.")
+    if folder.exists() and any(folder.iterdir()) and not overwrite:
+        raise TunerError(f"--out {folder} is not empty. Choose another folder, or add --overwrite.")
+
+
+def write_export(problem: Problem, route: Mapping[str, str], folder: Path) -> list[str]:
+    """Returns the flags that name the files, relative to the folder."""
+    model, samples = problem.graph(route), problem.samples()
+    types = {info.name: helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type) for info in model.graph.output}
+    references = [
+        {name: array.astype(types[name]) for name, array in problem.reference(sample).items()} for sample in samples
+    ]
+    _write(folder / MODEL, model.SerializeToString())
+    files = {
+        "loadInputs": [_write_raw(folder, f"input{number}", tensors) for number, tensors in enumerate(samples)],
+        "loadRefOutputs": [_write_raw(folder, f"output{number}", tensors) for number, tensors in enumerate(references)],
+    }
+    accuracy = _accuracy(references)
+    write_text(folder / CONFIG, yaml.safe_dump({"model": MODEL, **files, **accuracy}, sort_keys=False))
+    flags = [f"--onnx={MODEL}"]
+    for number in range(len(samples)):
+        flags += [f"--refPair={number}"] if len(samples) > 1 else []  # trtexec refuses it for a single pair.
+        flags += [f"--{flag}={lists[number]}" for flag, lists in files.items()]
+    return flags + [f"--{flag}={value}" for flag, value in accuracy.items()]
+
+
+def _accuracy(references: list[Tensors]) -> Mapping[str, object]:
+    """trtexec has no relative loss, so the bound is a share of the largest expected value."""
+    arrays = [array for tensors in references for array in tensors.values()]
+    if all(array.dtype.kind == "i" for array in arrays):
+        return _EXACT
+    largest = max(float(np.abs(array).max()) for array in arrays) or 1.0
+    return {"accuracyAlgorithm": "lInf", "accuracyThreshold": float(f"{_FLOAT_ERROR * largest:.1e}")}
+
+
+def _write_raw(folder: Path, stem: str, tensors: Tensors) -> str:
+    for name, array in tensors.items():
+        _write(folder / f"{stem}_{name}.bin", array.tobytes())
+    return ",".join(f"{name}:{stem}_{name}.bin" for name in tensors)
+
+
+def _write(path: Path, data: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(data)

@@ -1,0 +1,113 @@
+"""Engines for the workloads' solvers, which make a graph for each shape that they meet and run it in this process."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from routes import Knobs, parse
+from routes.route import Route
+from tuner.backends import BACKENDS
+from tuner.backends.choice import choose_backend
+from tuner.backends.protocol import Backend
+from tuner.cache.history import History
+from tuner.cache.reading import read_cache
+from tuner.errors import TunerError
+from tuner.reports.summary import Summary, summarise
+from tuner.settings import Settings
+from workloads import catalog
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+    from workloads.protocol import Engine
+
+# What a sweep's timings rested on, beside the route. Not its plugins: no workload needs one, and they are code.
+_BUILD_SETTINGS = (
+    "mem_pool_size",
+    "builder_optimization_level",
+    "no_tf32",
+    "max_aux_streams",
+    "sparsity",
+    "tactic_sources",
+)
+
+Say = Callable[[str], None]
+
+
+def _ignore(line: str) -> None:
+    pass
+
+
+class Engines:
+    """`build` is the engine factory, and `route` names the formulation to hand it."""
+
+    def __init__(self, backend_name: str, backend: Backend, route: Route, resources: ExitStack) -> None:
+        self.backend_name, self.route = backend_name, route
+        self._backend, self._resources = backend, resources
+
+    def build(self, model: ModelProto) -> Engine:
+        folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="tuner-")))
+        (folder / "model.onnx").write_bytes(model.SerializeToString())
+        (folder / "engine").mkdir()
+        built = self._backend.build(folder / "model.onnx", self.route, [], folder / "engine")
+        engine = self._backend.load(built.engine)
+        self._resources.callback(engine.close)
+        return engine.run
+
+
+@contextmanager
+def open_engines(
+    workload: str, backend_name: str, route: str | None, cache: Path | None, say: Say = _ignore
+) -> Iterator[Engines]:
+    """With the route that is given, or the cache's winner, or the default. `say` hears which back end that means."""
+    if route is not None and cache is not None:
+        raise TunerError("Give the route with --setBuildRoute or with --tuningCacheFile, not both.")
+    if cache is None:
+        settings = Settings(workload=workload, backend=backend_name, set_build_route=route)
+    else:
+        settings = _winning_settings(workload, backend_name, cache, say)
+    name, announcement = choose_backend(settings)
+    say(announcement)
+    backend = BACKENDS[name].open(replace(settings, backend=name))
+    backend.describe()
+    knobs = catalog.get(workload).knobs() + backend.knobs([]).knobs
+    with ExitStack() as resources:
+        yield Engines(name, backend, single_route(settings.set_build_route or "", knobs), resources)
+
+
+def _winning_settings(workload: str, backend_name: str, cache: Path, say: Say) -> Settings:
+    history = read_cache(cache)
+    tuned = history.settings
+    if tuned.workload != workload:
+        subject = tuned.workload or "a model"
+        raise TunerError(f"{cache} is a sweep of {subject}. Make one with `tuner run --workload {workload}`.")
+    if backend_name not in ("auto", tuned.backend):
+        raise TunerError(f"{cache} was tuned on {tuned.backend}, not on {backend_name}. Leave --backend out.")
+    summary = winner_of(history, say)
+    built_with = {name: getattr(tuned, name) for name in _BUILD_SETTINGS}
+    return Settings(workload=workload, backend=tuned.backend, set_build_route=summary.route, **built_with)
+
+
+def winner_of(history: History, say: Say) -> Summary:
+    summary = summarise(history)
+    if summary.route is None:
+        raise TunerError(f"No route in {history.path} has passed. See `tuner report`, or go on with --continue.")
+    if summary.verdict == "unconfirmed":
+        say(f"note: the pick in {history.path} is not confirmed. `tuner run --continue` times it afresh.")
+    return summary
+
+
+def single_route(text: str, knobs: Knobs) -> Route:
+    if not text.strip():
+        return Route()
+    space = parse(text, knobs)
+    if space.choices:
+        raise TunerError(
+            f"--setBuildRoute takes one value for each knob, but lists several for {next(iter(space.choices))}."
+        )
+    return space.baseline
