@@ -1,0 +1,52 @@
+"""What an engine computes: the ONNX model on the CPU, with the faults that its route brought."""
+
+import ml_dtypes
+import numpy as np
+from simulated_gpu import Fault
+
+DTYPES = {
+    "FLOAT": np.float32,
+    "HALF": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "INT8": np.int8,
+    "INT32": np.int32,
+    "INT64": np.int64,
+    "UINT8": np.uint8,
+    "BOOL": np.bool_,
+}
+_DOUBLE = 11
+
+
+class Kernel:
+    def __init__(self, header, model):
+        self._header, self._last = header, (None, None)
+        self.effect = {key: value for effect in header["effects"] for key, value in effect.items()}
+        if any(tensor["dtype"] == "BF16" for tensor in header["inputs"] + header["outputs"]):
+            from onnx.reference import ReferenceEvaluator
+
+            self._session = ReferenceEvaluator(model)
+        else:
+            import onnxruntime
+
+            options = onnxruntime.SessionOptions()
+            options.intra_op_num_threads, options.log_severity_level = 1, 4
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            self._session = onnxruntime.InferenceSession(model, options)
+
+    def evaluate(self, inputs):
+        key = [(array.shape, array.tobytes()) for array in inputs.values()]
+        if key != self._last[0]:
+            wide = {tensor["name"] for tensor in self._header["inputs"] if tensor["onnx_type"] == _DOUBLE}
+            feed = {name: array.astype(np.float64 if name in wide else array.dtype) for name, array in inputs.items()}
+            results = zip(self._header["outputs"], self._session.run(None, feed), strict=True)
+            self._last = key, {t["name"]: np.asarray(array, DTYPES[t["dtype"]]) for t, array in results}
+        return self._last[1]
+
+    def run(self, inputs):
+        if self.effect.get("fault"):
+            raise Fault("a kernel wrote out of bounds")
+        if self.effect.get("unwritten"):
+            return {}
+        error = np.nan if self.effect.get("nan") else self.effect.get("error", 0)
+        outputs = self.evaluate(inputs).items()
+        return {name: array + error if error and array.dtype.kind == "f" else array for name, array in outputs}

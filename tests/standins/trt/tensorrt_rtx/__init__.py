@@ -1,0 +1,18 @@
+"""A stand-in for TensorRT-RTX on a GPU: the same engines, with no routes and with kernels compiled late."""
+
+import tensorrt as _tensorrt
+from tensorrt import *  # noqa: F403
+
+__version__ = "1.7.1.116"
+
+
+class IBuilderConfig(_tensorrt.IBuilderConfig):
+    all_build_routes = ""
+    build_route = property(lambda self: "", lambda self, text: None)
+
+
+class Builder(_tensorrt.Builder):
+    _compiles_late = True
+
+    def create_builder_config(self):
+        return IBuilderConfig(self._logger)

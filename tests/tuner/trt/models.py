@@ -1,0 +1,103 @@
+"""Small ONNX models, each with one trait that a back end must handle."""
+
+from dataclasses import dataclass, field
+
+import ml_dtypes
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from tuner.tensors import Bounds
+
+WEIGHTS = np.random.default_rng(0).normal(size=(16, 16)).astype(np.float32)
+BATCHES = {"x": Bounds((1, 16), (4, 16), (8, 16))}
+node = helper.make_node
+
+
+def save(path, nodes, inputs, outputs, weights=None, external=False):
+    """`inputs` and `outputs` map names to (dtype, dims)."""
+
+    def values(tensors):
+        return [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), dims)
+            for name, (dtype, dims) in tensors.items()
+        ]
+
+    constants = [numpy_helper.from_array(array, name) for name, array in (weights or {}).items()]
+    graph = helper.make_graph(nodes, "graph", values(inputs), values(outputs), constants)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(model, path, save_as_external_data=external, location="weights.bin", size_threshold=0)
+    return path
+
+
+def dense(path, batch=4, names=("x", "y"), external=False):
+    nodes = [node("MatMul", [names[0], "w"], ["h"], "dense"), node("Relu", ["h"], [names[1]], "relu")]
+    inputs, outputs = ({name: ("float32", [batch, 16])} for name in names)
+    return save(path, nodes, inputs, outputs, {"w": WEIGHTS}, external)
+
+
+def dense_sample(batch=4, seed=1):
+    x = np.random.default_rng(seed).normal(size=(batch, 16)).astype(np.float32)
+    return {"x": x}, {"y": np.maximum(x @ WEIGHTS, 0)}
+
+
+def single(path, operator, dtype="float32"):
+    return save(path, [node(operator, ["x"], ["y"], "only")], {"x": (dtype, [4])}, {"y": (dtype, [4])})
+
+
+@dataclass
+class Case:
+    model: object
+    samples: list
+    """Pairs of inputs and expected outputs."""
+    profiles: list = field(default_factory=list)
+
+
+def _doubling(dtype, values):
+    def make(path):
+        x = np.array(values, dtype)
+        tensor = (dtype, list(x.shape))
+        model = save(path, [node("Add", ["in:0", "in:0"], ["y"])], {"in:0": tensor}, {"y": tensor})
+        return Case(model, [({"in:0": x}, {"y": np.asarray(x + x)})])
+
+    return make
+
+
+def _booleans(path):
+    x = np.array([True, False, True])
+    model = save(path, [node("Not", ["x"], ["y"])], {"x": ("bool", [3])}, {"y": ("bool", [3])})
+    return Case(model, [({"x": x}, {"y": ~x})])
+
+
+def _shape_input(path):
+    x = np.arange(12, dtype=np.float32)
+    inputs = {"x": ("float32", [12]), "shape": ("int64", [2])}
+    model = save(path, [node("Reshape", ["x", "shape"], ["y"])], inputs, {"y": ("float32", ["a", "b"])})
+    samples = [({"x": x, "shape": np.array(shape)}, {"y": x.reshape(shape)}) for shape in ((3, 4), (2, 6))]
+    return Case(model, samples, [{"shape": Bounds((2, 2), (3, 4), (6, 6))}])
+
+
+def _data_dependent(path):
+    model = save(path, [node("NonZero", ["x"], ["y"])], {"x": ("float32", [8])}, {"y": ("int64", [1, "found"])})
+    xs = np.array([[0, 1, 0, 2, 0, 0, 3, 0], [0] * 8, [1] * 8], np.float32)
+    return Case(model, [({"x": x}, {"y": np.array(np.nonzero(x))}) for x in xs])
+
+
+def _two_profiles(path):
+    large = {"x": Bounds((32, 16), (32, 16), (64, 16))}
+    return Case(dense(path, "batch"), [dense_sample(batch) for batch in (4, 64, 1, 32)], [BATCHES, large])
+
+
+CASES = {
+    "dynamic": lambda path: Case(dense(path, "batch"), [dense_sample(batch) for batch in (4, 8, 1)], [BATCHES]),
+    "two-profiles": _two_profiles,
+    "external-weights": lambda path: Case(dense(path, external=True), [dense_sample()]),
+    "float16": _doubling("float16", [1.5, -2]),
+    "bfloat16": _doubling(ml_dtypes.bfloat16, [1.5, -2]),
+    "int64": _doubling("int64", [1 << 40, -3]),
+    "scalar": _doubling("float32", 1.25),
+    "bool": _booleans,
+    "shape-input": _shape_input,
+    "data-dependent": _data_dependent,
+}
