@@ -73,9 +73,7 @@ def test_solve_offers_what_the_workloads_have():
 
 def test_help_imports_nothing_heavy():
     code = (
-        "import sys; from tuner.backends.ort.backend import OnnxRuntimeBackend
-from tuner.cache.reading import read_cache
-from tuner.cli.main import execute\n"
+        "import sys; from tuner.cli.main import execute\n"
         "execute(['workload', 'solve', 'transport', '--help']); execute(['bubble', '--stages=2', '--microbatches=2'])\n"
         "assert not {'numpy', 'onnx', 'scipy'} & set(sys.modules)"
     )

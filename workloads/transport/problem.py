@@ -30,8 +30,8 @@ class TransportProblem:
         return [
             {
                 "cost": dual.folded,
-                "alpha": step * random.standard_normal(dual.rows, np.float32),
-                "beta": step * random.standard_normal(dual.columns, np.float32),
+                "alpha": step * random.standard_normal([dual.rows], np.float32),
+                "beta": step * random.standard_normal([dual.columns], np.float32),
             }
             for step in _SAMPLE_STEPS
         ]
