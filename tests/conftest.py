@@ -1,4 +1,6 @@
+import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -14,3 +16,43 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public test data is not in ../shared/data")
     return folder
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capfd):
+    """Runs the `tuner` command in this process. Its workers are real."""
+    from tuner.cli.main import execute
+
+    def run(*words):
+        capfd.readouterr()
+        code = execute([str(word) for word in words])
+        return Ran(code, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def rig(tmp_path, monkeypatch):
+    """The current folder holds a model, and the scripted back end stands in for ONNX Runtime."""
+    from tests.standins.rig import Rig
+    from tests.standins.scripted import REGISTRATION
+    from tuner.backends import BACKENDS
+
+    rig = Rig(tmp_path / "rig")
+    monkeypatch.setitem(BACKENDS, "onnxruntime", REGISTRATION)
+    monkeypatch.setattr("tuner.backends.choice.is_tensorrt_installed", lambda: False)
+    monkeypatch.chdir(rig.folder)
+    for name, value in rig.environment.items():
+        monkeypatch.setenv(name, value)
+    return rig

@@ -1,7 +1,7 @@
 """The `tuner` command: finds the subcommand, and turns expected errors into a line and an exit code."""
 
-import os
 import pkgutil
+import signal
 import sys
 
 import click
@@ -63,11 +63,26 @@ def execute(arguments: list[str]) -> int:
     return BAD_INPUT
 
 
+def _stop_on_signals() -> None:
+    """SIGTERM and a hang-up stop the tuner as Ctrl-C does. A second signal does not cut short its tidying up."""
+
+    def stop(number: int, frame: object) -> None:
+        for each in stopping:
+            signal.signal(each, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    stopping = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        stopping.append(signal.SIGHUP)
+    for each in stopping:
+        signal.signal(each, stop)
+
+
 def main() -> None:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             # A terminal that cannot show ε must not cost the user a result.
             stream.reconfigure(errors="backslashreplace")
+    _stop_on_signals()
     with own_packages():
         sys.exit(execute(sys.argv[1:]))

@@ -73,7 +73,7 @@ class Number(Kind):
         except (ValueError, OverflowError):
             number = math.nan
         if self.off and number == -1:
-            return None
+            return math.inf if self.most == math.inf else None
         if not self.least <= number <= self.most or (self.whole and not number.is_integer()):
             span = f"from {self.least:g} to {self.most:g}" if self.most < 1e15 else f"of {self.least:g} or more"
             raise TunerError(f"takes a {'whole ' * self.whole}number {span}, not {value!r}.")

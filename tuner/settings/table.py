@@ -57,7 +57,7 @@ class Settings:
     knob_file: Path | None = _flag("knobFile", _FILE, "A saved knob list, in the all_build_routes format.")
     dry_run: bool = _flag("dryRun", _ON, "List the routes and build nothing.", role=_ONCE)
     seed: int = _flag("seed", _INDEX, "Seeds generated inputs and the search. Default: 0.", 0)
-    warm_start: Path | None = _flag("warmStart", _FILE, "An earlier tuning cache that guides the search.")
+    warm_start: Path | None = _flag("warmStart", _FILE, "An earlier tuning cache that guides the search.", role=_ONCE)
 
     max_trials: int | None = _flag("maxTrials", Number(whole=True, least=1, off=True), "Stop at this many routes.",
                                    role=_ADJUST)
@@ -87,9 +87,11 @@ class Settings:
     load_ref_outputs: tuple[tuple[parts.TensorFile, ...], ...] = _flag(
         "loadRefOutputs", parts.SampleFiles(), "The expected outputs of the n-th sample. Repeatable.", ())
 
-    accuracy_algorithm: str | None = _flag("accuracyAlgorithm", parts.ALGORITHM, "The loss. Default with an ε: l0.")
+    accuracy_algorithm: str | None = _flag("accuracyAlgorithm", parts.ALGORITHM, "The loss. Default with an ε: l0.",
+                                           role=_ADJUST)
     accuracy_threshold: float | None = _flag("accuracyThreshold", parts.EPSILON,
-                                             "ε: a route passes when loss ≤ ε. Default: as good as the default route.")
+                                             "ε: a route passes when loss ≤ ε. Default: as good as the default route.",
+                                             role=_ADJUST)
     atol: float | None = _flag("atol", Number("X"), "l0's absolute tolerance. Default: 1e-5.")
     rtol: float | None = _flag("rtol", Number("X"), "l0's relative tolerance. Default: 1e-5.")
     accuracy_function: parts.FunctionName | None = _flag("accuracyFunction", parts.Function(),

@@ -1,0 +1,141 @@
+"""A back end that follows a script: any route can be made fast, wrong, or fatal. It is for the model y = 2x.
+
+The script is JSON in the file that $SCRIPTED_BACKEND names. Each worker reads it afresh, so a test can change it.
+
+    knobs          {"-a": ["off", "on"]}; the first value is the default
+    rules          a list; one applies to the routes that have all the values in its "when", and may give
+                   "time" (a factor), "error" (added to y), "build" and "run" (the name of a mishap below)
+                   "only_where_x_starts" limits the error to one sample; "time_at_batch" is {"8": factor}
+    inert          knobs that leave the engine as it is
+    base_ms, noise (per run), build_noise (per build), build_seconds, engine_bytes
+    fits           how many engines fit on the device at once
+    version, device, driver, environment
+"""
+
+import errno
+import json
+import math
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from routes.knobs import Knob, Knobs
+from tuner.backends import Registration
+from tuner.backends.protocol import Built, Inspection, KnobList, Platform
+from tuner.errors import BuildError, DeviceMemoryError, EngineError
+
+VARIABLE = "SCRIPTED_BACKEND"
+REGISTRATION = Registration(f"{__name__}:ScriptedBackend", (__name__,))
+
+
+def _log(name, text):
+    with Path(os.environ[VARIABLE]).with_name(name).open("a") as log:
+        print(text, file=log)
+
+
+def _hang():
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    _log("hanging.log", f"{os.getpid()} {child.pid}")
+    time.sleep(600)
+
+
+def _flood():
+    _log("hanging.log", os.getpid())
+    while True:
+        os.write(1, b"x" * 65535 + b"\n")
+
+
+def _abort():
+    os.write(2, b"assertion failed in kernel 7\n")
+    os.abort()
+
+
+def _raise(error):
+    raise error
+
+
+MISHAPS = {
+    "segfault": lambda: os.kill(os.getpid(), signal.SIGSEGV),
+    "abort": _abort,
+    "hang": _hang,
+    "flood": _flood,
+    "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "out-of-memory": lambda: bytearray(1 << 60),
+    "exit": lambda: os._exit(0),
+    "refuse": lambda: _raise(BuildError("no tactic fits <this> layer")),
+    "engine-error": lambda: _raise(EngineError("illegal address")),
+    "disk-full": lambda: _raise(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))),
+}
+
+
+class ScriptedBackend:
+    precision_style = "onnxruntime"
+    engine_suffix = ".onnx"
+
+    def __init__(self, settings):
+        self.script = json.loads(Path(os.environ[VARIABLE]).read_text())
+        self.loaded = 0
+
+    def describe(self):
+        get = self.script.get
+        return Platform("scripted", get("version", "1"), get("device", "G1"), get("driver"), get("environment", {}))
+
+    def inspect(self, model, interface):
+        return Inspection(interface, reduced_precision=False)
+
+    def knobs(self, models):
+        knobs = Knobs(Knob(name, tuple(values), values[0]) for name, values in self.script["knobs"].items())
+        return KnobList(knobs, tuple(knobs))
+
+    def build(self, model, route, profiles, folder):
+        values = {name: route.get(name, listed[0]) for name, listed in self.script["knobs"].items()}
+        _log("builds.log", " ".join(f"{name}={value}" for name, value in route.items()))
+        time.sleep(self.script.get("build_seconds", 0))
+        for rule in self.rules(values):
+            MISHAPS.get(rule.get("build"), bool)()
+        values = {name: value for name, value in values.items() if name not in self.script.get("inert", ())}
+        identity = json.dumps([values, random.SystemRandom().gauss(0, self.script.get("build_noise", 0)) + 0.0])
+        (folder / "engine.onnx").write_text(identity.ljust(self.script.get("engine_bytes", 0)))
+        return Built(folder / "engine.onnx", identity.replace(" ", ""))
+
+    def load(self, engine):
+        if self.loaded >= self.script.get("fits", 2):
+            raise DeviceMemoryError("out of device memory")
+        self.loaded += 1
+        return ScriptedEngine(self, *json.loads(engine.read_text()))
+
+    def rules(self, values):
+        return [rule for rule in self.script.get("rules", ()) if rule.get("when", {}).items() <= values.items()]
+
+
+class ScriptedEngine:
+    method = "simulated"
+
+    def __init__(self, backend, values, luck):
+        self.backend = backend
+        self.rules = backend.rules(values)
+        factor = math.prod(rule.get("time", 1) for rule in self.rules)
+        self.milliseconds = backend.script.get("base_ms", 2.0) * factor * math.exp(luck)
+
+    def run(self, inputs):
+        outputs = 2 * inputs["x"]
+        for rule in self.rules:
+            MISHAPS.get(rule.get("run"), bool)()
+            if inputs["x"].flat[0] == rule.get("only_where_x_starts", inputs["x"].flat[0]):
+                outputs = outputs + np.float32(rule.get("error", 0))
+        return {"y": outputs}
+
+    def time(self, inputs, runs):
+        batch = str(len(inputs["x"]))
+        factor = math.prod(rule.get("time_at_batch", {}).get(batch, 1) for rule in self.rules)
+        noise = self.backend.script.get("noise", 0)
+        return [self.milliseconds * factor * random.lognormvariate(0, noise) for _ in range(runs)]
+
+    def close(self):
+        self.backend.loaded -= 1

@@ -1,0 +1,52 @@
+"""`tuner knobs`."""
+
+from dataclasses import replace
+
+import click
+
+from routes import Knobs
+from tuner.errors import TunerError, suggestion
+from tuner.progress import Progress
+from tuner.settings import Settings
+from tuner.settings.gathering import gather
+from tuner.settings.table import BACKEND_NAMES
+from tuner.sweep.space import list_knobs
+from tuner.text import printable
+
+
+def find_knobs(settings: Settings, pattern: str, progress: Progress, exact: bool = False) -> Knobs:
+    """With no back end chosen, a pattern that only TensorRT's knobs match means TensorRT."""
+    if pattern and settings.backend == "auto" and not settings.knob_file:
+        name = "-" + pattern.strip().removeprefix("-")
+        settings = replace(settings, tune_build_routes=f"{name}=*" if len(name.split()) == 1 < len(name) else None)
+    knobs, _ = list_knobs(replace(settings, tune_precision=bool(settings.model)), progress)
+    if not pattern:
+        return knobs
+    if exact and not knobs.named("-" + pattern.removeprefix("-")):
+        raise TunerError(f"No knob is named {pattern!r}.{suggestion(pattern, knobs)} `tuner knobs` takes patterns.")
+    return knobs.matching(pattern)
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("pattern", default="")
+@click.option("--backend", metavar="|".join(BACKEND_NAMES), help="auto takes TensorRT where it is installed.")
+@click.option(
+    "--model", "--onnx", metavar="FILE", help="List the knobs for this model, its precision regions included."
+)
+@click.option("--workload", metavar="NAME", help="List the knobs for this bundled workload.")
+@click.option("--knobFile", "knobFile", metavar="FILE", help="List the knobs in this saved list.")
+@click.option("--config", metavar="FILE", help="Take the model and the back end from this YAML file.")
+@click.option("--json", "as_json", is_flag=True, help="Print the all_build_routes format.")
+def command(pattern: str, config: str | None, as_json: bool, **flags: str | None) -> None:
+    """List the knobs of a back end and a model. PATTERN is a name, part of one, or a regular expression."""
+    if pattern.startswith("--"):
+        raise click.NoSuchOption(pattern)
+    given = gather({name: value for name, value in flags.items() if value is not None}, config, prefix="--")
+    knobs = find_knobs(Settings(**given), pattern, Progress())
+    if as_json:
+        click.echo(knobs.to_json())
+        return
+    for name, knob in knobs.items():
+        click.echo(printable(f"{name}={knob.allowed}  (default {knob.default})"))
+        if knob.help:
+            click.echo(f"    {printable(' '.join(knob.help.split()))}")

@@ -1,0 +1,113 @@
+"""`tuner run`."""
+
+import sys
+from contextlib import closing
+
+import click
+
+from tuner.plain import to_json
+from tuner.progress import Progress
+from tuner.settings import Settings
+from tuner.settings.arguments import FILE_ONLY, read_arguments
+from tuner.settings.gathering import gather
+from tuner.settings.kinds import Switch
+from tuner.settings.table import FLAGS
+from tuner.text import printable
+
+_SECTIONS = {
+    "model": "What to tune",
+    "tuneBuildRoutes": "Routes",
+    "maxTrials": "Budgets",
+    "tuningCacheFile": "The cache",
+    "saveEngine": "Results",
+    "shapes": "Shapes and samples",
+    "accuracyAlgorithm": "Accuracy",
+    "warmUp": "Timing",
+    "devices": "Many devices",
+    "device": "TensorRT",
+}
+_AFTER = {
+    "model": ("--config FILE", "A YAML file with these flags as its keys. Flags override it."),
+    "knobFile": ("--helpBuildRoute[=KNOB]", "Print the knobs as JSON."),
+    "loadRefOutputs": ("--refPair N", "The two flags above, where they follow, are sample N."),
+}
+
+
+class _TrtexecCommand(click.Command):
+    """Takes its words as they come, since trtexec's flags depend on their order."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if {"-h", "--help"} & set(args):
+            click.echo(ctx.get_help())
+            ctx.exit()
+        ctx.params["words"] = args
+        return []
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        rows: list[tuple[str, str]] = []
+        for flag in FLAGS.values():
+            if flag.name in _SECTIONS:
+                rows = sections[_SECTIONS[flag.name]] = []
+            if flag.name not in FILE_ONLY:
+                names = "--model, --onnx" if flag.name == "model" else f"--{flag.name}"
+                rows.append((names if isinstance(flag.kind, Switch) else f"{names} {flag.kind.metavar}", flag.help))
+            rows += [_AFTER[flag.name]] if flag.name in _AFTER else []
+        for title, listed in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(listed, col_max=34)
+
+
+def open_progress() -> Progress:
+    if not sys.stderr.isatty():
+        return Progress()
+    from tuner.live_progress import LiveProgress
+
+    return LiveProgress()
+
+
+@click.command(cls=_TrtexecCommand)
+def command(words: list[str]) -> int:
+    """Tune a model or a workload: build an engine for each route, check it, time it, and deliver the fastest.
+
+    \b
+    tuner run --model x.onnx --saveEngine best.onnx
+    tuner run --model x.onnx --tuneBuildRoutes '-kgen:tiling=[0|1|2] -copy_ppg=*' --saveEngine best.plan
+    """
+    arguments = read_arguments(words)
+    given = gather(arguments.plain, arguments.config, prefix="--")
+    settings = Settings(**given)
+    with closing(open_progress()) as progress:
+        for note in arguments.notes:
+            progress.note(note)
+        if arguments.help_build_route is not None:
+            from tuner.cli.knobs import find_knobs
+
+            text, code = find_knobs(settings, arguments.help_build_route, progress, exact=True).to_json(), 0
+        elif settings.dry_run:
+            text, code = _dry_run(settings, progress), 0
+        else:
+            from tuner.reports.summary_text import summary_text
+            from tuner.sweep.run import run_sweep
+
+            summary = run_sweep(given, progress)
+            text = to_json(summary, indent=2) if settings.json else summary_text(summary)
+            code = 1 if summary.verdict == "failed" else 0
+    click.echo(text)
+    return code
+
+
+def _dry_run(settings: Settings, progress: Progress) -> str:
+    from tuner.sweep.dry_run import dry_run
+
+    found = dry_run(settings, progress)
+    if settings.json:
+        return to_json(found, indent=2)
+    if found.search == "adaptive":
+        lines = [f"{found.count} routes over {len(found.knobs)} knobs; adaptive builds at most {found.budget}"]
+        lines += [f"{name}=[{'|'.join(values)}]" for name, values in found.knobs.items()]
+    else:
+        shown = f", of which the first {len(found.routes)} are shown" if len(found.routes) < found.count else ""
+        lines = [f"{found.count} route{'s' * (found.count != 1)}{shown}"]
+        lines += [f"[{index}]:{route}" for index, route in enumerate(found.routes)]
+    return "\n".join(map(printable, lines))

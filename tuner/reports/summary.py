@@ -1,0 +1,125 @@
+"""The outcome of a sweep: the fields that --json prints and `tune` returns."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from routes.effects import contributions
+from tuner.cache.folder import CacheFolder
+from tuner.cache.history import Entry, History
+from tuner.cache.rows import STATUSES, Result, Verdict
+from tuner.families import describe, native_route
+from tuner.sweep.shortlist import replayed_shortlist
+
+MOST_REASONS = 5
+
+
+@dataclass(frozen=True)
+class Contribution:
+    value: str
+    speedup: float
+    measured: bool
+    """Whether the winner was also tried without this change. If not, the figure is an estimate."""
+
+
+@dataclass(frozen=True)
+class Rival:
+    """The best route that did not win, as timed afresh."""
+
+    changes: str
+    speedup: float
+    interval: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Summary:
+    verdict: Verdict
+    backend: str
+    route: str | None
+    native_route: str | None
+    changes: dict[str, str]
+    speedup: float | None
+    interval: tuple[float, float] | None
+    estimate: float | None
+    """The search's own figure, for a pick that has not been timed afresh."""
+    time_ms: float | None
+    default_time_ms: float | None
+    loss: dict[str, float] | None
+    algorithm: str
+    epsilon: float
+    reference: str | None
+    shapes: dict[str, float]
+    engine: str | None
+    cache: str | None
+    trials: dict[str, int]
+    contributions: dict[str, Contribution]
+    rival: Rival | None
+    reasons: dict[str, int]
+    """The commonest reasons for which routes could not win."""
+    method: str | None
+    complete: bool
+    notes: tuple[str, ...]
+
+
+def summarise(history: History) -> Summary:
+    result = history.result or _provisional(history)
+    winner = None if result.winner is None else history.by_iter[result.winner]
+    confirmed = next((finalist for finalist in result.finalists if finalist.iter == result.winner), None)
+    rival = None if confirmed else max(result.finalists, key=lambda finalist: finalist.speedup, default=None)
+    counts = Counter(map(history.status, history.entries.values()))
+    reasons = Counter(filter(None, map(history.reason, history.entries.values())))
+    return Summary(
+        verdict=result.verdict,
+        backend=history.settings.backend,
+        route=str(winner.route) if winner else None,
+        native_route=native_route(winner.route) if winner else None,
+        changes=winner.route.changes if winner else {},
+        speedup=confirmed.speedup if confirmed else 1.0 if result.verdict == "keep-default" else None,
+        interval=confirmed.interval if confirmed else None,
+        estimate=history.speedup(winner) if winner and not history.result else None,
+        time_ms=result.time_ms,
+        default_time_ms=result.default_time_ms,
+        loss=history.loss(winner) if winner else None,
+        algorithm=history.gate.algorithm,
+        epsilon=history.gate.epsilon,
+        reference=history.header.reference,
+        shapes=result.shapes,
+        engine=_engine(history, winner) if winner else None,
+        cache=str(history.path),
+        trials={status: counts[status] for status in STATUSES},
+        contributions=_contributions(history, winner) if winner else {},
+        rival=Rival(describe(history.by_iter[rival.iter].route), rival.speedup, rival.interval) if rival else None,
+        reasons=dict(reasons.most_common(MOST_REASONS)),
+        method=result.method,
+        complete=result.complete,
+        notes=(*history.notes, *result.notes),
+    )
+
+
+def _provisional(history: History) -> Result:
+    """The pick of a sweep that has not ended, or that is being judged under another ε."""
+    default = history.passing_default
+    pick = next(iter(replayed_shortlist(history)), default)
+    if pick is None:
+        return Result(verdict="failed" if history.entries else "unconfirmed", complete=False)
+    return Result(
+        verdict="unconfirmed",
+        winner=pick.trial.iter,
+        time_ms=pick.trial.gpu_time,
+        default_time_ms=(pick.trial.default_time or default.trial.gpu_time) if default else None,
+        method=pick.trial.method,
+        complete=False,
+    )
+
+
+def _engine(history: History, winner: Entry) -> str | None:
+    saved, kept = history.settings.save_engine, CacheFolder(history.path).engine(winner.trial)
+    if history.result and saved and saved.is_file():
+        return str(saved)
+    return str(kept) if kept.is_file() else None
+
+
+def _contributions(history: History, winner: Entry) -> dict[str, Contribution]:
+    if not winner.route.changes:
+        return {}
+    found = contributions(winner.route, map(history.search_result, history.entries.values()))
+    return {name: Contribution(winner.route[name], each.speedup, each.measured) for name, each in found.items()}

@@ -1,0 +1,85 @@
+"""Putting together what a user gave, and refusing combinations that make no sense."""
+
+import os
+from pathlib import Path
+
+from tuner.accuracy.gate import check_settings
+from tuner.errors import TunerError
+from tuner.files import read_text
+from tuner.plain import Plain
+from tuner.settings import Settings
+from tuner.settings.forms import Given, read_given, relative_to
+from tuner.settings.yaml_file import read_yaml
+
+# A flag on one side replaces whatever the file has on the others.
+_ALTERNATIVES = (
+    ({"model"}, {"workload", "size", "data"}),
+    ({"size"}, {"data"}),
+    ({"tune_build_routes"}, {"tune_build_route_file"}, {"set_build_route"}),
+    ({"profiles"}, {"min_shapes", "opt_shapes", "max_shapes"}),
+    ({"devices"}, {"scheduler"}),
+)
+_EXCLUSIVE = (
+    ("model", "workload", "Give --model or --workload, not both."),
+    ("tune_build_routes", "set_build_route", "Give --tuneBuildRoutes or --setBuildRoute, not both."),
+    ("resume", "overwrite", "Give --continue or --overwrite, not both."),
+    ("devices", "scheduler", "Give --devices or --scheduler, not both."),
+    ("devices", "device", "Give --devices or --device, not both."),
+    ("scheduler", "timing_cache_file", "A cluster's workers cannot share a file. Leave out --timingCacheFile."),
+    ("workload", "tune_precision", "--tunePrecision is for your own model. A workload has -workload: knobs."),
+    ("set_build_route", "tune_precision", "--setBuildRoute searches nothing. Leave out --tunePrecision."),
+    ("skip_inference", "tune_precision", "--skipInference searches nothing. Leave out --tunePrecision."),
+    ("skip_inference", "save_route", "--saveRoute records timings, so it cannot go with --skipInference."),
+    ("profiles", "min_shapes", "Give minShapes inside each profile."),
+    ("profiles", "opt_shapes", "Give optShapes inside each profile."),
+    ("profiles", "max_shapes", "Give maxShapes inside each profile."),
+)
+_NEEDS = (
+    ("size", "workload", "--size is for a bundled workload. Give --workload NAME."),
+    ("data", "workload", "--data is for a bundled workload. A model's samples go in --loadInputs."),
+    ("save_all_engines", "save_engine", "--saveAllEngines names its files after --saveEngine. Give that too."),
+    ("retry_failed", "resume", "--retryFailed works on an earlier sweep. Give --continue too."),
+)
+
+
+def gather(plain: Plain, config: str | os.PathLike[str] | None, prefix: str = "") -> Given:
+    """Flags over the configuration file, with a route file read into its expression."""
+    given = read_given(plain, relative_to(Path.cwd()), prefix)
+    if config is not None:
+        given = _under(given, _read_config(relative_to(Path.cwd())(os.fspath(config))))
+    if route_file := given.pop("tune_build_route_file", None):
+        if given.get("tune_build_routes") is not None:
+            raise TunerError("Give --tuneBuildRoutes or --tuneBuildRouteFile, not both.")
+        given["tune_build_routes"] = read_text(route_file, "route file")
+    return given
+
+
+def _read_config(path: Path) -> Given:
+    plain = read_yaml(path, "configuration file")
+    try:
+        return read_given(plain, relative_to(path.parent))
+    except TunerError as error:
+        raise TunerError(f"{path}: {error}") from None
+
+
+def _under(flags: Given, file: Given) -> Given:
+    replaced: set[str] = set()
+    for sides in _ALTERNATIVES:
+        if any(side & flags.keys() for side in sides):
+            replaced.update(*(side for side in sides if not side & flags.keys()))
+    return {name: value for name, value in file.items() if name not in replaced} | flags
+
+
+def check_combination(settings: Settings) -> None:
+    unset = Settings()
+
+    def is_set(name: str) -> bool:
+        return bool(getattr(settings, name) != getattr(unset, name))
+
+    for first, second, message in _EXCLUSIVE:
+        if is_set(first) and is_set(second):
+            raise TunerError(message)
+    for name, needed, message in _NEEDS:
+        if is_set(name) and not is_set(needed):
+            raise TunerError(message)
+    check_settings(settings)

@@ -1,0 +1,53 @@
+"""The files that settings name, and where they are once a folder has moved."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tuner.settings.forms import map_paths
+from tuner.settings.table import FLAGS, Settings
+
+OUTPUTS = ("save_engine", "save_model", "save_route", "timing_cache_file")
+
+
+def input_paths(settings: Settings) -> dict[str, list[Path]]:
+    """The files whose content decides a sweep's results, by their role."""
+    function = settings.accuracy_function
+    named: dict[str, list[Path | None]] = {
+        "model": [settings.model],
+        "workload data": [settings.data],
+        "samples": [file.path for sample in settings.load_inputs for file in sample],
+        "references": [file.path for sample in settings.load_ref_outputs for file in sample],
+        "plugins": [*settings.static_plugins, *settings.dynamic_plugins, *settings.plugins_to_serialize],
+        "accuracy function": [function.file if function else None],
+    }
+    present = {role: [path for path in paths if path] for role, paths in named.items()}
+    return {role: paths for role, paths in present.items() if paths}
+
+
+def output_paths(settings: Settings) -> dict[str, Path]:
+    """By flag."""
+    return {f"--{FLAGS[name].name}": path for name in OUTPUTS if (path := getattr(settings, name))}
+
+
+def follow_move(settings: Settings, old: Path, new: Path) -> Settings:
+    """Settings that were stored in the folder `old` and have been found in `new`.
+
+    An input is looked for in the same place relative to the folder, and then where it was. An output may not exist yet,
+    so it moves if it lay among what moved.
+    """
+    if old == new:
+        return settings
+
+    def beside(path: Path) -> Path:
+        return Path(os.path.normpath(new / os.path.relpath(path, old)))
+
+    inputs = [path for paths in input_paths(settings).values() for path in paths]
+    followed = {path for path in inputs if beside(path) != path and os.path.exists(beside(path))}
+    root = Path(os.path.commonpath([old, *followed]))
+    outputs: dict[str, Any] = {
+        name: beside(path) for name in OUTPUTS if (path := getattr(settings, name)) and path.is_relative_to(root)
+    }
+    moved = map_paths(settings, lambda path: beside(path) if path in followed else path)
+    return replace(moved, **outputs)

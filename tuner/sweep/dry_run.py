@@ -1,0 +1,42 @@
+"""What a sweep would build."""
+
+from dataclasses import dataclass
+
+from routes import make_search
+from tuner.errors import TunerError
+from tuner.progress import Progress
+from tuner.settings import Settings
+from tuner.settings.gathering import check_combination
+from tuner.sweep.space import MOST_ROUTES_WITH_NO_BUDGET, count_text, list_knobs, plan_search
+
+SHOWN = 1000
+
+
+@dataclass(frozen=True)
+class DryRun:
+    count: int
+    """For adaptive, the size of the space."""
+    routes: list[str]
+    search: str
+    knobs: dict[str, tuple[str, ...]]
+    budget: int | None
+
+
+def dry_run(settings: Settings, progress: Progress) -> DryRun:
+    check_combination(settings)
+    plan = plan_search(settings, *list_knobs(settings, progress))
+    choices = dict(plan.space.choices)
+    if plan.search == "adaptive":
+        budget = make_search(plan.search, plan.space, settings.max_trials).budget
+        return DryRun(plan.space.size, [], plan.search, choices, budget)
+    search = make_search(plan.search, plan.space)
+    if plan.search.startswith("mixed"):
+        raise TunerError(
+            f"--dryRun cannot list the {plan.search} search, whose routes depend on timings. It needs at most "
+            f"{count_text(search.most_builds)} builds; --tuningSearch fast lists its first phase."
+        )
+    shown = min(settings.max_trials or SHOWN, search.most_builds)
+    if shown > MOST_ROUTES_WITH_NO_BUDGET:
+        raise TunerError(f"--dryRun lists at most {MOST_ROUTES_WITH_NO_BUDGET:,} routes. Lower --maxTrials.")
+    routes = [str(search.ask()) for _ in range(shown)]
+    return DryRun(search.most_builds, routes, plan.search, choices, settings.max_trials)

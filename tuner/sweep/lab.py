@@ -1,0 +1,227 @@
+"""The parent's side of the jobs: it words each request, names its files, and reads the answer."""
+
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from routes import Knobs
+from tuner.backends import BACKENDS
+from tuner.cache import fingerprint
+from tuner.errors import TunerError
+from tuner.files import sha256
+from tuner.jobs.messages import (
+    Bench,
+    BlockRequest,
+    BlockResult,
+    ExportRequest,
+    KnobOffer,
+    Prepared,
+    Setup,
+    TrialRequest,
+    TrialResult,
+)
+from tuner.plain import from_plain, to_plain
+from tuner.progress import Progress
+from tuner.settings import Settings
+from tuner.settings.forms import write_settings
+from tuner.settings.paths import input_paths
+from tuner.workers.local import LocalExecutor
+from tuner.workers.protocol import Executor, FileSet, FilesLost, Job, Outcome
+
+T = TypeVar("T")
+Engine = tuple[Path, FileSet]
+"""An engine's own file, and all the files that go with it."""
+
+_PRELOAD = ("tuner.jobs.trial", "tuner.jobs.block")
+_TICK_SECONDS = 0.25
+
+
+@contextmanager
+def open_lab(settings: Settings, work: Path, progress: Progress) -> Iterator["Lab"]:
+    """`settings.backend` is no longer auto, and `work` is an empty folder that the lab may fill."""
+    with ExitStack() as stack:
+        lab = Lab(settings, stack.enter_context(closing(LocalExecutor(work))), work, progress)
+        lab.survey()
+        if (settings.devices or settings.scheduler) and not settings.dry_run:
+            from tuner.cluster.opening import open_cluster
+
+            lab.executor.close()
+            lab.executor = stack.enter_context(closing(open_cluster(settings, work, progress)))
+        yield lab
+
+
+class Lab:
+    prepared: Prepared
+    knobs: Knobs
+
+    def __init__(self, settings: Settings, executor: Executor, work: Path, progress: Progress) -> None:
+        self.settings, self.executor, self.work, self.progress = settings, executor, work, progress
+        self.files: dict[str, FileSet] = {}
+        self._trial_files: dict[str, FileSet] = {}
+        self._stamps: dict[Path, tuple[object, str]] = {}
+
+    def survey(self) -> None:
+        """Hash the user's files."""
+        if not input_paths(self.settings):
+            return
+        self.progress.begin("Reading the files")
+        job = self._job("survey:run", write_settings(self.settings), {})
+        self.files = self._answer(self.run(job), dict[str, FileSet])
+        read_by_trials = input_paths(replace(self.settings, load_inputs=(), load_ref_outputs=())).values()
+        self._trial_files = {str(path): self.files[str(path)] for paths in read_by_trials for path in paths}
+        for files in self._trial_files.values():
+            for name, sha in files.hashes.items():
+                self._stamps[Path(files.folder, name)] = _stamp(Path(files.folder, name)), sha
+
+    def list_knobs(self) -> KnobOffer:
+        self.progress.begin("Listing the knobs")
+        return self._answer(self.run(self._job("prepare:list_knobs", self._setup(), self.files)), KnobOffer)
+
+    def require(self, known: fingerprint.Fingerprint) -> None:
+        """Use only workers that are like the sweep's own."""
+        prefix = "environment variable "
+        expected = {
+            "version": known["back end version"],
+            "device": known["device"],
+            "environment": {name.removeprefix(prefix): text for name, text in known.items() if name.startswith(prefix)},
+        }
+        self.executor.require(self._job("prepare:describe", self._trial_setup(), self._trial_files), expected)
+
+    def prepare(self) -> None:
+        self.progress.begin("Preparing samples, references and knobs")
+        folder = self.work / "prepared"
+        outcome = self.run_and_fetch(self._job("prepare:run", self._setup(), self.files), folder)
+        self.prepared = self._answer(outcome, Prepared)
+        self.knobs = read_offer(self.prepared.offer)
+        self.require(self.fingerprint())
+        self._trial_files[str(folder)] = FileSet(str(folder), outcome.files)
+        self._bench = Bench(self._trial_setup(), self.prepared.plan, str(folder))
+        for note in self.prepared.notes:
+            self.progress.note(note)
+
+    def fingerprint(self) -> fingerprint.Fingerprint:
+        files = fingerprint.of_files(self.settings, self.files)
+        return files | fingerprint.of_platform(self.prepared.platform, self.knobs)
+
+    def trial_job(
+        self,
+        route: Mapping[str, str],
+        against: Engine | None,
+        time_limit: float | None,
+        known: str = "",
+        usual_ms: float | None = None,
+        seed: int = 0,
+    ) -> Job:
+        request = TrialRequest(self._bench, dict(route), str(against[0]) if against else None, known, usual_ms, seed)
+        return self._job("trial:run", request, self._with(against), time_limit)
+
+    def trial_result(self, outcome: Outcome) -> TrialResult:
+        """Raises TunerError for a failure that is not the route's."""
+        self._check_files_unchanged()
+        if outcome.state in ("crashed", "timed-out"):
+            return TrialResult(outcome.state, outcome.error)
+        return self._answer(outcome, TrialResult)
+
+    def block(
+        self,
+        engine: Engine,
+        against: Engine | None,
+        pairs: int,
+        time_limit: float | None,
+        samples: tuple[int, ...] = (),
+        check: bool = False,
+        seed: int = 0,
+    ) -> BlockResult:
+        """Time an engine afresh, on the search's sample unless others are given."""
+        other = str(against[0]) if against else None
+        request = BlockRequest(
+            self._bench, str(engine[0]), other, pairs, samples or (self._bench.plan.timed,), check, seed
+        )
+        outcome = self.run(self._job("block:run", request, self._with(engine, against), time_limit))
+        self.executor.discard(outcome)
+        if outcome.state in ("crashed", "timed-out"):
+            return BlockResult(outcome.error)
+        return self._answer(outcome, BlockResult)
+
+    def export(self, route: Mapping[str, str]) -> Engine:
+        """The ONNX model that a route is built from."""
+        self._check_files_unchanged()
+        folder = self.work / "export"
+        job = self._job("export:run", ExportRequest(self._bench, dict(route)), self._trial_files)
+        outcome = self.run_and_fetch(job, folder)
+        if name := self._answer(outcome, str):
+            return folder / name, FileSet(str(folder), outcome.files)
+        assert self.settings.model
+        return self.settings.model, self.files[str(self.settings.model)]
+
+    def next_outcome(self) -> tuple[int, Outcome] | None:
+        """The next job to end, or None after a moment."""
+        ended = self.executor.wait(_TICK_SECONDS)
+        if ended is None:
+            self.progress.tick()
+        return ended
+
+    def run(self, job: Job) -> Outcome:
+        """Run one job while no other is out."""
+        self.executor.submit(job)
+        while (ended := self.next_outcome()) is None:
+            pass
+        return ended[1]
+
+    def run_and_fetch(self, job: Job, folder: Path) -> Outcome:
+        """Also bring its files into `folder`, if it ends well."""
+        while (outcome := self.run(job)).state == "done":
+            shutil.rmtree(folder, ignore_errors=True)
+            try:
+                self.executor.fetch(outcome, folder)
+            except FilesLost:
+                continue
+            break
+        self.executor.discard(outcome)
+        return outcome
+
+    def _setup(self) -> Setup:
+        return Setup(write_settings(self.settings), BACKENDS[self.settings.backend])
+
+    def _trial_setup(self) -> Setup:
+        # Preparation has turned the sample files, which may be thousands, into its own.
+        settings = replace(self.settings, load_inputs=(), load_ref_outputs=(), tune_build_routes=None)
+        return Setup(write_settings(settings), BACKENDS[self.settings.backend])
+
+    def _with(self, *engines: Engine | None) -> dict[str, FileSet]:
+        return self._trial_files | {str(engine[0]): engine[1] for engine in engines if engine}
+
+    def _job(self, name: str, request: object, inputs: dict[str, FileSet], time_limit: float | None = None) -> Job:
+        preload = () if self.settings.dry_run else (*_PRELOAD, *BACKENDS[self.settings.backend].preload)
+        return Job(f"tuner.jobs.{name}", to_plain(request), dict(inputs), time_limit, preload, self.settings.verbose)
+
+    @staticmethod
+    def _answer(outcome: Outcome, kind: type[T]) -> T:
+        if outcome.state == "refused":
+            raise TunerError(outcome.error)
+        if outcome.state != "done":
+            raise TunerError(f"A worker {outcome.error}. Run with --verbose to see all that it printed.")
+        return from_plain(outcome.result, kind)
+
+    def _check_files_unchanged(self) -> None:
+        for path, (stamp, sha) in self._stamps.items():
+            if (now := _stamp(path)) != stamp:
+                if now is None or sha256(path) != sha:
+                    raise TunerError(f"{path} has changed during the sweep. Put it back and --continue.")
+                self._stamps[path] = now, sha
+
+
+def read_offer(offer: KnobOffer) -> Knobs:
+    return Knobs.from_json(offer.knobs) if '"option"' in offer.knobs else Knobs()
+
+
+def _stamp(path: Path) -> object:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

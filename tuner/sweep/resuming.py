@@ -1,0 +1,144 @@
+"""Deciding what an existing cache means for this invocation: resume it, set it aside, or refuse."""
+
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from msgspec import structs
+
+from routes.route import Route
+from tuner.cache import fingerprint
+from tuner.cache.history import History
+from tuner.cache.reading import EmptyCacheError, read_cache
+from tuner.cache.rows import Prior, Row
+from tuner.errors import TunerError
+from tuner.settings import Settings
+from tuner.settings.forms import Given, write_settings
+from tuner.settings.table import Role
+
+SUFFIX = ".tuning.jsonl"
+MOST_PRIOR_ROUTES = 2000
+_AFRESH = "start afresh with --overwrite or another --tuningCacheFile"
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """At most one of the three is set."""
+
+    resumed: History | None = None
+    imported: History | None = None
+    is_finished: bool = False
+
+
+def cache_path(settings: Settings) -> Path:
+    if settings.tuning_cache_file:
+        return settings.tuning_cache_file.resolve()
+    if name := settings.model.stem if settings.model else settings.workload:
+        return Path(Path(name).name + SUFFIX).resolve()
+    if not settings.resume:
+        raise TunerError("Say what to tune: --model FILE, --workload NAME or --config FILE.")
+    found = list(Path.cwd().glob("*" + SUFFIX))
+    if len(found) != 1:
+        raise TunerError(f"There are {len(found)} tuning caches in this folder. Name one with --tuningCacheFile.")
+    return found[0].resolve()
+
+
+def foreign_history(path: Path, settings: Settings) -> History | None:
+    """The cache, if trtexec wrote it and it is to be continued. The sweep then goes on in a file beside it."""
+    if not (settings.resume and path.is_file()):
+        return None
+    with path.open("rb") as file:
+        if b'"format_version"' in file.readline(1 << 25):
+            return None
+    history = _read(path)
+    return history if history and history.is_foreign else None
+
+
+def continuation_of(foreign: Path) -> Path:
+    return foreign.with_name(foreign.name + SUFFIX)
+
+
+def find_earlier(path: Path, settings: Settings, foreign: History | None) -> Earlier:
+    try:
+        history = _read(path)
+    except TunerError:
+        if settings.overwrite and _starts_like_a_cache(path):
+            return Earlier()
+        raise
+    if settings.resume:
+        if history is None and foreign is None and not (settings.model or settings.workload):
+            raise TunerError(f"There is no sweep in {path} to continue. Check the path, or give the whole command.")
+        return Earlier(resumed=history, imported=None if history else foreign)
+    if history is None or settings.overwrite or not history.entries:
+        return Earlier()
+    if history.result is None:
+        raise TunerError(
+            f"{path} holds an unfinished sweep of {len(history.entries)} routes. "
+            "Resume it with --continue, or discard it with --overwrite."
+        )
+    return Earlier(is_finished=True)
+
+
+def _read(path: Path) -> History | None:
+    try:
+        return read_cache(path) if path.exists() else None
+    except EmptyCacheError:
+        return None
+
+
+def _starts_like_a_cache(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'"format_version"' in file.read(200)
+
+
+def resumed_settings(history: History, given: Given) -> Settings:
+    """The stored settings under this invocation's. Files may have moved: the fingerprint judges their content."""
+    stored = history.settings
+    merged = replace(stored, **{name: value for name, value in given.items() if (name, value) != ("backend", "auto")})
+    if merged.tuning_search is None:
+        merged = replace(merged, tuning_search=stored.tuning_search)
+    if _tokens(merged.tune_build_routes) == _tokens(stored.tune_build_routes):
+        merged = replace(merged, tune_build_routes=stored.tune_build_routes)
+    then, now = (write_settings(each, lambda _: "file", [Role.SWEEP]) for each in (stored, merged))
+    if changed := [f"--{name}" for name in then | now if then.get(name) != now.get(name)]:
+        raise TunerError(
+            f"Cannot continue {history.path} with a different {', '.join(changed)}. "
+            f"Give only --continue, --tuningCacheFile and budgets, or {_AFRESH}."
+        )
+    return merged
+
+
+def _tokens(expression: str | None) -> list[str]:
+    return [word for line in (expression or "").splitlines() for word in line.partition("#")[0].split()]
+
+
+def check_fingerprint(history: History, now: fingerprint.Fingerprint, whole: bool) -> None:
+    """Without `whole`, only the parts in `now` are compared."""
+    then = history.header.fingerprint
+    if changed := fingerprint.changes(then if whole else {name: then[name] for name in now if name in then}, now):
+        raise TunerError(
+            f"Cannot continue {history.path}, as these have changed: {'; '.join(changed)}. "
+            f"Put them back, or {_AFRESH} (--warmStart can learn from this one)."
+        )
+
+
+def imported_rows(foreign: History) -> list[Row]:
+    return [structs.replace(entry.trial, build_route=str(entry.route)) for entry in foreign.entries.values()]
+
+
+def prior_row(path: Path) -> Prior:
+    """It is stored in the new cache, so that resuming does not depend on the old one."""
+    earlier = read_cache(path)
+    results = [earlier.search_result(entry) for entry in earlier.entries.values()]
+    if len(results) > MOST_PRIOR_ROUTES:
+        results.sort(key=lambda result: (bool(result[0].changes), result[2] > 1, result[1] or float("inf")))
+    return Prior(
+        baseline=str(earlier.baseline),
+        results=[(str(Route(route.changes)), time, share) for route, time, share in results[:MOST_PRIOR_ROUTES]],
+    )
+
+
+def resume_command(path: Path, settings: Settings) -> str:
+    place = [f"--devices={','.join(map(str, settings.devices))}"] if settings.devices else []
+    place += [f"--scheduler={settings.scheduler}"] if settings.scheduler else []
+    return shlex.join(["tuner", "run", "--continue", "--tuningCacheFile", str(path), *place])

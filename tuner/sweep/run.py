@@ -1,0 +1,156 @@
+"""One invocation of `tuner run`, from what the user gave to the history that holds its verdict."""
+
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from msgspec import structs
+
+from routes import parse
+from routes.space import Space
+from tuner.backends.choice import choose_backend
+from tuner.cache import fingerprint, writing
+from tuner.cache.folder import CacheFolder
+from tuner.cache.history import History
+from tuner.cache.rows import Adjusted
+from tuner.errors import TunerError
+from tuner.progress import Progress
+from tuner.reports.summary import Summary, summarise
+from tuner.settings import Settings
+from tuner.settings.forms import Given
+from tuner.settings.gathering import check_combination
+from tuner.sweep import resuming
+from tuner.sweep.confirming import decide
+from tuner.sweep.delivery import check_outputs, deliver
+from tuner.sweep.lab import Lab, open_lab
+from tuner.sweep.searching import SearchLoop
+from tuner.sweep.space import check_size, is_single, plan_search, search_name
+from tuner.sweep.trials import Trials
+
+
+def run_sweep(given: Given, progress: Progress) -> Summary:
+    started = time.monotonic()
+    asked = Settings(**given)
+    path = resuming.cache_path(asked)
+    if is_single(asked) and not asked.tuning_cache_file:
+        # One build must not displace the sweep that found its route.
+        with tempfile.TemporaryDirectory(prefix="tuner-") as folder:
+            history = _Invocation(given, Path(folder).resolve() / path.name, None, progress, started).run()
+            engine = str(asked.save_engine) if asked.save_engine else None
+            summary = summarise(history)
+            return replace(summary, cache=None, engine=summary.engine and engine)
+    foreign = resuming.foreign_history(path, asked)
+    if foreign:
+        path = resuming.continuation_of(path)
+        progress.note(f"trtexec's cache is left as it is. The sweep goes on in {path}.")
+    invocation = _Invocation(given, path, foreign, progress, started)
+    try:
+        return summarise(invocation.run())
+    except KeyboardInterrupt:
+        invocation.say_how_to_resume()
+        raise
+
+
+class _Invocation:
+    def __init__(self, given: Given, path: Path, foreign: History | None, progress: Progress, started: float) -> None:
+        self._given, self._asked, self._foreign = given, Settings(**given), foreign
+        self._folder = CacheFolder(path)
+        self._progress, self._started = progress, started
+        self._trials: Trials | None = None
+
+    def run(self) -> History:
+        if self._folder.cache.is_dir():
+            raise TunerError(f"--tuningCacheFile {self._folder.cache} is a folder. Give the name of a file.")
+        with self._folder.claimed():
+            earlier = resuming.find_earlier(self._folder.cache, self._asked, self._foreign)
+            settings = self._settings(earlier.resumed or earlier.imported)
+            with open_lab(settings, self._folder.work, self._progress) as lab:
+                check_outputs(settings, self._folder.cache, lab.files)
+                history, space = self._resume(lab, earlier.resumed) if earlier.resumed else self._start(lab, earlier)
+                self._trials = Trials(lab, history, self._folder)
+                self._finish(self._trials, space)
+        return history
+
+    def say_how_to_resume(self) -> None:
+        self._progress.close()
+        if trials := self._trials:
+            best = next(iter(trials.finalists), trials.history.passing_default)
+            if best and trials.has_engine(best):
+                self._progress.say(f"Best engine so far, not yet confirmed: {self._folder.engine(best.trial)}")
+        if self._trials or (self._asked.resume and self._folder.cache.exists()):
+            self._progress.say(f"Interrupted. To resume: {resuming.resume_command(self._folder.cache, self._asked)}")
+        else:
+            self._progress.say("Interrupted before the first build. Run the same command again.")
+
+    def _settings(self, earlier: History | None) -> Settings:
+        settings = resuming.resumed_settings(earlier, self._given) if earlier else self._asked
+        check_combination(settings)
+        backend, announcement = choose_backend(settings)
+        self._progress.say(announcement)
+        if settings.knob_file:
+            self._progress.note("--knobFile is for --dryRun and `tuner knobs`. A sweep uses TensorRT's live list.")
+        return replace(settings, backend=backend, tuning_search=search_name(settings))
+
+    def _start(self, lab: Lab, earlier: resuming.Earlier) -> tuple[History, Space]:
+        settings, path = lab.settings, self._folder.cache
+        rows = resuming.imported_rows(earlier.imported) if earlier.imported else []
+        if settings.warm_start:
+            rows.append(resuming.prior_row(settings.warm_start))
+            if settings.tuning_search != "adaptive":
+                self._progress.note("--warmStart guides only the adaptive search. Add --tuningSearch adaptive.")
+        lab.prepare()
+        plan = plan_search(settings, lab.knobs, lab.prepared.offer.searched)
+        check_size(settings, plan)
+        if earlier.imported and (then := earlier.imported.header.tuner_version) not in ("", lab.knobs.version):
+            raise TunerError(
+                f"trtexec made that cache with tuner version {then}, and this TensorRT has {lab.knobs.version}. "
+                "Start a new sweep; --warmStart can learn from the old one."
+            )
+        header = writing.make_header(path, settings, plan.space, plan.expression, lab.prepared, lab.fingerprint())
+        if earlier.imported:
+            header = structs.replace(header, notes=header.notes + earlier.imported.header.notes)
+            for note in header.notes:
+                self._progress.note(note)
+        if earlier.is_finished:
+            self._progress.note(f"The earlier sweep is set aside as {self._folder.set_aside()}.")
+        return writing.create(path, header, rows), plan.space
+
+    def _resume(self, lab: Lab, history: History) -> tuple[History, Space]:
+        resuming.check_fingerprint(history, fingerprint.of_files(lab.settings, lab.files), whole=False)
+        lab.require(history.header.fingerprint)
+        lab.prepare()
+        resuming.check_fingerprint(history, lab.fingerprint(), whole=True)
+        if (driver := lab.prepared.platform.driver) != history.header.driver:
+            self._progress.note(f"The driver was {history.header.driver} and is now {driver}. Ratios still compare.")
+        space = parse(history.header.tuning_expr, lab.knobs)
+        if space.baseline != history.baseline:
+            raise TunerError(f"The header of {history.path} is damaged: its default route does not fit its expression.")
+        stored = writing.stored_settings(lab.settings)
+        check_size(lab.settings, replace(plan_search(lab.settings, lab.knobs, ()), space=space))
+        if stored != writing.stored_settings(history.settings):
+            writing.append(history, Adjusted(settings=stored, folder=str(history.path.parent)))
+        self._progress.say(f"Continuing {history.path}, which has {len(history.entries)} routes.")
+        return history, space
+
+    def _finish(self, trials: Trials, space: Space) -> None:
+        history, settings = trials.history, trials.lab.settings
+        # Routes that share a baseline compare and hash without being spelled out.
+        is_complete = SearchLoop(trials, replace(space, baseline=history.baseline), self._started).run()
+        result = history.result
+        winner = history.by_iter[result.winner] if result and result.winner is not None else None
+        if result is None or result.verdict == "unconfirmed" or (winner and not trials.has_engine(winner)):
+            result = structs.replace(decide(trials, is_single(settings)), complete=is_complete or is_single(settings))
+            writing.append(history, result)
+        if result.winner is None:
+            return
+        winner = history.by_iter[result.winner]
+        self._progress.begin("Writing the results")
+        if settings.save_engine:
+            deliver(trials.engine(winner), settings.save_engine)
+        if settings.save_model:
+            deliver(trials.lab.export(winner.route), settings.save_model)
+        if settings.save_route:
+            from tuner.check.route_file import save_route
+
+            save_route(history, settings.save_route)

@@ -1,0 +1,117 @@
+"""The ask, build, tell loop, within its budgets."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterable
+
+from routes import make_search
+from routes.route import Route
+from routes.space import Space
+from tuner.cache.history import Entry, History
+from tuner.families import describe
+from tuner.progress import Standing, TrialLine
+from tuner.sweep.confirming import seconds_to_confirm
+from tuner.sweep.trials import Trials
+
+FAILURES_BEFORE_HEALTH_CHECK = 3
+_MOST_FAILURES_BETWEEN_CHECKS = 24
+
+
+def trial_line(history: History, entry: Entry) -> TrialLine:
+    speedup = history.speedup(entry)
+    return TrialLine(entry.trial.iter, history.status(entry), speedup, describe(entry.route), history.reason(entry))
+
+
+class SearchLoop:
+    def __init__(self, trials: Trials, space: Space, started: float) -> None:
+        """`started` is when this invocation did, on the monotonic clock."""
+        self._trials, self._history, self._lab = trials, trials.history, trials.lab
+        settings = self._lab.settings
+        name = self._history.header.searching_algorithm
+        self._search = make_search(name, space, settings.max_trials, settings.seed, self._history.prior)
+        self._most_builds = make_search(name, space).most_builds
+        self._total = min(self._search.most_builds, self._search.budget or self._search.most_builds)
+        self._deadline = None if settings.tuning_time_out is None else started + settings.tuning_time_out
+        retries = [entry.route for entry in self._history.entries.values() if entry.failed and settings.retry_failed]
+        self._waiting = deque(retries if self._history.default else [self._history.baseline, *retries])
+        self._out: dict[int, tuple[Route, float]] = {}
+        self._durations: deque[float] = deque(maxlen=50)
+        self._patience = FAILURES_BEFORE_HEALTH_CHECK
+        self._tell(self._history.told.values())
+
+    def run(self) -> bool:
+        """Whether the search had nothing more to ask, as opposed to running out of budget."""
+        while True:
+            must_check = len(self._history.failures_in_a_row) >= self._patience
+            if must_check and not self._out:
+                self._trials.check_health()
+                self._patience = min(2 * self._patience, _MOST_FAILURES_BETWEEN_CHECKS)
+            elif must_check or not self._submit():
+                if not self._out:
+                    return self._is_complete()
+                if self._time_left() <= 0:
+                    self._lab.executor.cancel()
+                    return False
+                self._collect()
+
+    def _submit(self) -> bool:
+        # Until a route has run there is no engine to time others beside, and until the default has, no ε.
+        is_ready = self._history.anchor is not None and self._history.default is not None
+        if len(self._out) >= (self._lab.executor.slots() if is_ready else 1):
+            return False
+        if self._durations and self._time_left() < statistics.median(self._durations):
+            return False
+        asked = self._waiting.popleft() if self._waiting else self._search.ask()
+        if asked is None:
+            return False
+        route = self._history.baseline.with_changes(asked)
+        self._out[self._lab.executor.submit(self._trials.job(route))] = route, time.monotonic()
+        others = f" and {len(self._out) - 1} more" if len(self._out) > 1 else ""
+        self._lab.progress.begin(f"Trying {describe(route)}{others}")
+        return True
+
+    def _collect(self) -> None:
+        if (ended := self._lab.next_outcome()) is None:
+            return
+        route, submitted = self._out.pop(ended[0])
+        entry = self._trials.record(route, ended[1])
+        if entry is None:
+            self._waiting.appendleft(route)
+            return
+        self._durations.append(time.monotonic() - submitted)
+        self._tell([self._history.told[route]])
+        if not entry.failed:
+            self._patience = FAILURES_BEFORE_HEALTH_CHECK
+        self._lab.progress.finished(trial_line(self._history, entry), self._standing())
+        if route == self._history.baseline and (reason := self._history.reason(entry)):
+            fault = "fails" if entry.failed else "itself misses ε"
+            self._lab.progress.note(f"The default route {fault}, so no speed-up can be claimed: {reason}")
+
+    def _tell(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            route, ratio, share = self._history.search_result(entry)
+            twin = self._history.by_iter.get(entry.trial.twin) if entry.trial.twin is not None else None
+            same_as = twin.route if twin else None
+            self._search.tell(route, ratio, share, stderr=entry.trial.ratio_error, same_as=same_as)
+
+    def _time_left(self) -> float:
+        """For searching. The first trial of an invocation always ends, so that retrying one command gets somewhere."""
+        budget = self._lab.settings.tuning_time_out
+        if self._deadline is None or budget is None or not self._durations:
+            return float("inf")
+        return self._deadline - time.monotonic() - min(seconds_to_confirm(self._trials), budget / 2)
+
+    def _is_complete(self) -> bool:
+        done = len(self._history.entries)
+        if self._search.budget is not None and done >= self._search.budget:
+            return done >= self._most_builds
+        return not self._waiting and self._search.ask() is None
+
+    def _standing(self) -> Standing:
+        done = len(self._history.entries)
+        total = max(self._total, done)
+        left = (total - done) * statistics.fmean(self._durations) / self._lab.executor.slots()
+        best = next(iter(self._trials.finalists), None)
+        line = trial_line(self._history, best) if best else None
+        return Standing(done, total, max(0.0, min(left, self._time_left())), line)

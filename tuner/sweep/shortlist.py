@@ -1,0 +1,42 @@
+"""Which few routes are worth keeping an engine for, and timing afresh at the end."""
+
+import math
+from collections.abc import Iterable
+
+from tuner.cache.history import Entry, History
+
+FINALISTS = 3
+_WORTH_CONFIRMING = 1.01
+
+
+def shortlist(history: History, entries: Iterable[Entry]) -> list[Entry]:
+    """The fastest routes that pass, one for each engine, with the simplest of those as fast within noise among them."""
+    default = history.passing_default
+    slowest = default.ratio / _WORTH_CONFIRMING if default else math.inf
+    simplest_of: dict[object, Entry] = {}
+    for entry in sorted(
+        (entry for entry in entries if entry.ratio < slowest and history.passes(entry)), key=_simplicity
+    ):
+        simplest_of.setdefault(entry.trial.identity or entry.route, entry)
+    ranked = sorted(simplest_of.values(), key=lambda entry: entry.ratio)
+    if len(ranked) <= FINALISTS:
+        return ranked
+    simplest = min((entry for entry in ranked if _ties(entry, ranked[0])), key=_simplicity)
+    return ranked[:FINALISTS] if simplest in ranked[:FINALISTS] else [*ranked[: FINALISTS - 1], simplest]
+
+
+def replayed_shortlist(history: History) -> list[Entry]:
+    """As a sweep arrives at it, a trial at a time, so that it names the engines which that sweep kept."""
+    kept: list[Entry] = []
+    for entry in history.entries.values():
+        kept = shortlist(history, [*kept, entry])
+    return kept
+
+
+def _simplicity(entry: Entry) -> tuple[int, float, int]:
+    return len(entry.route.changes), entry.ratio, entry.trial.iter
+
+
+def _ties(entry: Entry, best: Entry) -> bool:
+    noise = math.hypot(entry.trial.ratio_error or 0, best.trial.ratio_error or 0)
+    return entry.ratio - best.ratio <= max(0.01 * best.ratio, 2 * noise)

@@ -1,0 +1,95 @@
+"""From settings and a knob list to the routes to search."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from routes import Knobs, RouteError, make_search, parse
+from routes.expression import literal_names
+from routes.space import Space
+from tuner.backends.choice import choose_backend
+from tuner.errors import TunerError
+from tuner.families import PRECISION
+from tuner.files import read_text
+from tuner.progress import Progress
+from tuner.settings import Settings
+
+MOST_ROUTES_WITH_NO_BUDGET = 100_000
+
+
+@dataclass(frozen=True)
+class Plan:
+    space: Space
+    expression: str
+    search: str
+
+
+def is_single(settings: Settings) -> bool:
+    return settings.set_build_route is not None or settings.skip_inference
+
+
+def search_name(settings: Settings) -> str:
+    if is_single(settings):
+        return "fast"
+    return settings.tuning_search or ("adaptive" if settings.tune_build_routes is None else "fast")
+
+
+def plan_search(settings: Settings, knobs: Knobs, searched: Sequence[str]) -> Plan:
+    """`searched` are the knobs that make up the space where there is no expression."""
+    expression = settings.tune_build_routes
+    if expression is not None and not literal_names(expression):
+        raise TunerError("The route expression names no knob. Give one such as '-a=[on|off]', or leave it out.")
+    if is_single(settings):
+        expression = settings.set_build_route or expression or ""
+    elif expression is None:
+        expression = " ".join(f"{name}=*" for name in searched)
+    space = parse(expression, knobs)
+    if settings.tune_precision:
+        regions = [name for name in searched if name.startswith(PRECISION) and name not in space.baseline]
+        expression = "\n".join([expression, " ".join(f"{name}=*" for name in regions)]).rstrip()
+        space = parse(expression, knobs)
+    if is_single(settings) and space.choices:
+        flag = "--skipInference" if settings.set_build_route is None else "--setBuildRoute"
+        raise TunerError(f"{flag} builds one route, so give {next(iter(space.choices))} one value, not a list.")
+    return Plan(space, expression, search_name(settings))
+
+
+def check_size(settings: Settings, plan: Plan) -> None:
+    search = make_search(plan.search, plan.space)
+    has_budget = search.budget or settings.max_trials or settings.tuning_time_out is not None
+    if not has_budget and search.most_builds > MOST_ROUTES_WITH_NO_BUDGET:
+        raise TunerError(
+            f"The {plan.search} search would need up to {count_text(search.most_builds)} builds, over the limit of "
+            f"{MOST_ROUTES_WITH_NO_BUDGET:,} with no budget. Give --maxTrials or --tuningTimeOut, or use "
+            "--tuningSearch adaptive."
+        )
+
+
+def count_text(count: int) -> str:
+    return f"{count:,}" if count < 10**15 else f"about 2^{count.bit_length() - 1}"
+
+
+def list_knobs(settings: Settings, progress: Progress) -> tuple[Knobs, Sequence[str]]:
+    """The knobs, and those of them in the default space, with no build and no need of a GPU."""
+    if settings.knob_file:
+        from tuner.backends.trt.knobs import UNSAFE
+
+        try:
+            knobs = Knobs.from_json(read_text(settings.knob_file, "knob list"))
+        except RouteError as error:
+            raise TunerError(f"{settings.knob_file}: {error}") from None
+        return knobs, [name for name, knob in knobs.items() if not knob.open_ended and name not in UNSAFE]
+    from tuner.sweep.lab import open_lab, read_offer
+
+    settings = replace(settings, dry_run=True, load_inputs=(), load_ref_outputs=())
+    backend, announcement = choose_backend(settings)
+    progress.say(announcement)
+    with (
+        tempfile.TemporaryDirectory(prefix="tuner-") as work,
+        open_lab(replace(settings, backend=backend), Path(work), progress) as lab,
+    ):
+        offer = lab.list_knobs()
+    for note in offer.notes:
+        progress.note(note)
+    return read_offer(offer), offer.searched

@@ -1,0 +1,165 @@
+"""Running routes and recording them: the engine is on the disk before its row, and losers go only after it."""
+
+import math
+import shutil
+import statistics
+from collections import deque
+
+from routes.route import Route
+from tuner.cache.folder import CacheFolder
+from tuner.cache.history import Entry, History
+from tuner.cache.rows import HealthCheck, Trial
+from tuner.cache.writing import append
+from tuner.errors import TunerError
+from tuner.families import describe
+from tuner.files import sync
+from tuner.sweep.delivery import deliver
+from tuner.sweep.lab import Engine, Lab
+from tuner.sweep.shortlist import shortlist
+from tuner.sweep.trial_row import trial_row
+from tuner.workers.protocol import FilesLost, Job, Outcome
+
+LEAST_TIME_LIMIT = 60.0
+TIME_LIMIT_FACTOR = 10
+FIRST_TIME_LIMIT = 6 * 3600.0
+"""Until some route has run, there is nothing to derive a limit from."""
+
+
+class Trials:
+    def __init__(self, lab: Lab, history: History, folder: CacheFolder) -> None:
+        self.lab, self.history, self.folder = lab, history, folder
+        stored = (history.by_iter.get(number) for number in sorted(folder.stored()))
+        self._kept = [entry for entry in stored if entry and self._is_current(entry) and folder.holds(entry.trial)]
+        self._default_times: deque[float] = deque(maxlen=101)
+        self._prune()
+
+    @property
+    def finalists(self) -> list[Entry]:
+        """Among the routes whose engines are at hand."""
+        return shortlist(self.history, self._kept)
+
+    @property
+    def usual_ms(self) -> float | None:
+        """What the default has been taking lately. Times from before a resume may be another machine's."""
+        return statistics.median(self._default_times) if self._default_times else None
+
+    @property
+    def time_limit(self) -> float | None:
+        chosen = self.lab.settings.trial_time_out
+        if chosen is not None:
+            return chosen if math.isfinite(chosen) else None
+        anchor = self.history.entries.get(self.history.anchor) if self.history.anchor is not None else None
+        if anchor is None or anchor.trial.trial_time is None:
+            return FIRST_TIME_LIMIT
+        # The first route was timed alone, so its trial says nothing of how long paired timing takes.
+        settings = self.lab.settings
+        timing = settings.duration + settings.warm_up / 1000
+        return max(LEAST_TIME_LIMIT, TIME_LIMIT_FACTOR * (anchor.trial.trial_time + timing))
+
+    def has_engine(self, entry: Entry) -> bool:
+        return entry in self._kept
+
+    def engine(self, entry: Entry) -> Engine:
+        return self.folder.engine(entry.trial), self.folder.file_set(entry.trial)
+
+    def at_hand(self, route: Route) -> Entry:
+        """A route that has worked before, built, checked and timed again if its engine has gone."""
+        entry = self.history.entries[route]
+        if self.has_engine(entry):
+            return entry
+        self.lab.progress.note(f"The engine of trial {entry.trial.iter} is not at hand, so it is built again.")
+        return self.run(route)
+
+    def job(self, route: Route) -> Job:
+        """While no other job is out, this may first have to restore the engine that routes are timed beside."""
+        history = self.history
+        anchor = history.anchor
+        against = None if anchor is None or route == anchor else self.engine(self.at_hand(anchor))
+        known = "" if route in history.entries else f" {' '.join(history.by_identity)} "
+        seed = self.lab.settings.seed + history.next_iter
+        return self.lab.trial_job(route, against, self.time_limit, known, self.usual_ms, seed)
+
+    def run(self, route: Route) -> Entry:
+        while True:
+            job = self.job(route)
+            self.lab.progress.begin(f"Trying {describe(route)}")
+            if entry := self.record(route, self.lab.run(job)):
+                return entry
+
+    def record(self, route: Route, outcome: Outcome) -> Entry | None:
+        """None where the engine was lost on its way here, so that the route must run again."""
+        try:
+            result = self.lab.trial_result(outcome)
+            if result.failure and route == self.history.anchor:
+                raise self.sick(result.error)
+            trial = trial_row(self.history, route, result, outcome)
+            self._store_engine(Entry(route, trial), outcome)
+        except FilesLost:
+            return None
+        finally:
+            self.lab.executor.discard(outcome)
+        append(self.history, trial)
+        entry = self.history.entries[route]
+        if self.folder.engine_folder(trial).exists():
+            self._kept.append(entry)
+        self._prune()
+        if result.timing:
+            self._default_times.append(result.timing.default_ms)
+        for note in trial.notes:
+            self.lab.progress.note(note)
+        return entry
+
+    def replace(self, trial: Trial) -> None:
+        """Record that a route has turned out worse than its trial said."""
+        append(self.history, trial)
+        self._prune()
+
+    def check_health(self) -> None:
+        """After a run of failures, find out whether the routes or the machine are to blame."""
+        assert self.history.anchor is not None
+        self.lab.progress.begin("Trying the default again, after a run of failures")
+        outcome = self.lab.run(self.lab.trial_job(self.history.anchor, None, self.time_limit))
+        self.lab.executor.discard(outcome)
+        result = self.lab.trial_result(outcome)
+        if result.failure:
+            raise self.sick(result.error)
+        append(self.history, HealthCheck(passed=True))
+
+    def sick(self, reason: str | None) -> TunerError:
+        """The error that stops a sweep on a sick machine. The latest failures are struck out first."""
+        blamed = len(self.history.failures_in_a_row)
+        if blamed:
+            append(self.history, HealthCheck(passed=False))
+        again = f", and the {blamed} route{'s' * (blamed > 1)} that just failed will run again" if blamed else ""
+        return TunerError(
+            f"The default worked before and now fails: {reason}\n"
+            f"That points to the machine, not the routes. Once it is mended, --continue{again}."
+        )
+
+    def _store_engine(self, entry: Entry, outcome: Outcome) -> None:
+        history, settings = self.history, self.lab.settings
+        if entry.failed:
+            return
+        is_reference = history.anchor is None or entry.route in (history.anchor, history.baseline)
+        others = [kept for kept in self._kept if kept.route != entry.route]
+        if not (is_reference or settings.save_all_engines or entry in shortlist(history, [*others, entry])):
+            return
+        folder = self.folder.engine_folder(entry.trial)
+        shutil.rmtree(folder, ignore_errors=True)
+        self.lab.executor.fetch(outcome, folder)
+        sync(folder)
+        sync(self.folder.path)
+        if settings.save_all_engines and settings.save_engine:
+            name = f"{settings.save_engine.name}.iter{entry.trial.iter}"
+            deliver(self.engine(entry), settings.save_engine.with_name(name))
+
+    def _is_current(self, entry: Entry) -> bool:
+        return self.history.entries.get(entry.route) is entry
+
+    def _prune(self) -> None:
+        history = self.history
+        self._kept = [entry for entry in self._kept if self._is_current(entry)]
+        finalists = self.finalists
+        needed = (history.anchor, history.baseline)
+        self._kept = [entry for entry in self._kept if entry in finalists or entry.route in needed]
+        self.folder.keep_only([entry.trial.iter for entry in self._kept])

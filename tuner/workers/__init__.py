@@ -1,0 +1,1 @@
+"""Where jobs run: each in a process of its own, so that a crash or a hang costs one job."""

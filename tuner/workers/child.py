@@ -1,0 +1,76 @@
+"""One job, from inside its own process."""
+
+import errno
+import os
+import pkgutil
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TextIO
+
+from tuner.errors import TunerError
+from tuner.files import sha256
+from tuner.plain import Plain, to_json
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job as one machine runs it."""
+
+    function: str
+    request: Plain
+    folder: str
+    """Does not exist yet. The job's output folder and its scratch folder go inside."""
+    moved: dict[str, str]
+    """The local copy of each input that came from another machine."""
+    time_limit: float | None
+    verbose: bool
+
+
+@dataclass(frozen=True)
+class Workplace:
+    out: Path
+    scratch: Path
+    moved: dict[str, str]
+    channel: TextIO
+
+    def locate(self, path: str | Path) -> Path:
+        return Path(self.moved.get(str(path), path))
+
+    def stage(self, doing: str) -> None:
+        """Say what the job is doing, so that a crash report can."""
+        print(to_json({"stage": doing}), file=self.channel, flush=True)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Libraries in C++ pass the reason on as text, and may be wrapped by our own errors."""
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return True
+    return any(os.strerror(code) in str(error) for code in _DISK_ERRORS)
+
+
+def perform(order: Order, channel: TextIO) -> None:
+    place = Workplace(Path(order.folder, "out"), Path(order.folder, "scratch"), order.moved, channel)
+    try:
+        place.out.mkdir(parents=True)
+        place.scratch.mkdir()
+        os.environ["TMPDIR"] = str(place.scratch)  # so that a killed library leaves nothing in /tmp
+        result = pkgutil.resolve_name(order.function)(order.request, place)
+        files = {str(path.relative_to(place.out)): sha256(path) for path in place.out.rglob("*") if path.is_file()}
+        message = to_json({"state": "done", "result": result, "files": dict(sorted(files.items()))})
+    except BaseException as error:
+        message = to_json(_failure(error, place))
+    print(message, file=channel, flush=True)
+
+
+def _failure(error: BaseException, place: Workplace) -> Plain:
+    if is_disk_full(error):
+        reason = getattr(error, "strerror", None) or error
+        return {"state": "refused", "error": f"Cannot write in {place.out.parents[1]}: {reason}. Free some space."}
+    if isinstance(error, TunerError) or type(error).__name__ in ("RouteError", "WorkloadError"):
+        return {"state": "refused", "error": str(error)}
+    traceback.print_exception(error)
+    reason = "out of memory" if isinstance(error, MemoryError) else f"{type(error).__name__}: {error}"
+    return {"state": "crashed", "error": reason[:2000]}
