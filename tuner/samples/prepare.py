@@ -29,8 +29,6 @@ def prepare_samples(
     supplied: Sequence[tuple[Tensors, Tensors]] | None = None,
 ) -> SamplePlan:
     """`supplied` is a workload's inputs, each with its NumPy reference."""
-    if supplied is not None and (settings.load_inputs or settings.load_ref_outputs):
-        raise TunerError("A workload brings its own samples. Give it your data with --data, not --loadInputs.")
     if settings.load_ref_outputs and not settings.load_inputs and interface.inputs:
         raise TunerError("--loadRefOutputs needs the inputs that gave those outputs. Add --loadInputs.")
     check_output_names(settings, [spec.name for spec in interface.outputs])

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.tuner.samples.test_formats import TYPES
+from tests.tuner.samples.cases import TYPES
 from tuner.accuracy.losses import measure
 from tuner.samples.elements import dtype_named
 from tuner.settings.compound import ALGORITHMS

@@ -20,6 +20,11 @@ from tuner.samples.store import read_inputs, read_references
 from tuner.settings import Settings
 from tuner.settings.forms import read_settings
 
+TYPES = [
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (4, 8, 16, 32, 64)),
+    *("bool", "float16", "float32", "float64", "bfloat16", "complex64", "complex128", "object"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn"),
+]
 node = helper.make_node
 
 

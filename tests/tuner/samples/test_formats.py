@@ -9,17 +9,12 @@ from onnx import TensorProto, numpy_helper
 from polygraphy.comparator import IterationResult, RunResults
 from polygraphy.json import save_json
 
-from tests.tuner.samples.cases import node, prepare, ramp, refusal, save_model, save_samples, two_outputs, unary
+from tests.tuner.samples.cases import TYPES, node, prepare, ramp, refusal, save_model, save_samples, two_outputs, unary
 from tuner.errors import TunerError
 from tuner.samples import formats
 from tuner.samples.elements import dtype_named
 from tuner.samples.sources import sample_files
 
-TYPES = [
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (4, 8, 16, 32, 64)),
-    *("bool", "float16", "float32", "float64", "bfloat16", "complex64", "complex128", "object"),
-    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn"),
-]
 ODD_NAMES = ["onnx::Conv_1", "/model/a/../in:0", "a,b [0]", "入力 é", "x*", "it's", "x.npy", "lst", "values", "n" * 300]
 
 

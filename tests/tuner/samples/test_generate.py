@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.tuner.samples.cases import node, prepare, ramp, refusal, save_model, two_outputs, unary
-from tests.tuner.samples.test_formats import TYPES
+from tests.tuner.samples.cases import TYPES, node, prepare, ramp, refusal, save_model, two_outputs, unary
 
 INDICES = ("int64", [200])
 
