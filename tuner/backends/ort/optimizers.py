@@ -17,7 +17,7 @@ GELU_OPTIMIZER = "GeluApproximation"
 
 _REPORT = re.compile(r"GraphTransformer (\w+) modified: ([01])")
 # The runtime needs these, and runs them even when told not to.
-_COMPULSORY = {
+COMPULSORY = {
     "CastFloat16Transformer",
     "EnsureUniqueDQForNodeUnit",
     "MemcpyTransformer",
@@ -28,8 +28,8 @@ _COMPULSORY = {
 def firing(models: Sequence[Path]) -> list[str]:
     """The optimisers that change any of the models or, given none, all that the runtime has."""
     if not models:
-        return sorted({name for name, _ in _reports(_smallest_model())} - _COMPULSORY)
-    return sorted({name for model in models for name, fired in _reports(model) if fired == "1"} - _COMPULSORY)
+        return sorted({name for name, _ in _reports(_smallest_model())} - COMPULSORY)
+    return sorted({name for model in models for name, fired in _reports(model) if fired == "1"} - COMPULSORY)
 
 
 def _reports(model: Path | bytes) -> list[tuple[str, str]]:
