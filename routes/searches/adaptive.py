@@ -1,6 +1,10 @@
-"""`adaptive`: test many values in each build, and let models of time, loss and failure choose the next."""
+"""`adaptive`: test many values in each build, and let models of time, loss and failure choose the next.
 
-from collections.abc import Callable, Iterable
+It screens with group tests, refines by expected improvement, and closes with routes that hold only what helps. Each
+proposal is worked out afresh from the results, so that a resumed search goes on exactly as the original would.
+"""
+
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -8,15 +12,19 @@ from routes.route import Route
 from routes.searches.base import Outcome, Search
 from routes.space import Space
 from routes.surrogate.beliefs import Beliefs, most_telling
-from routes.surrogate.encoding import Encoding, Flags, Levels
+from routes.surrogate.encoding import Encoding, Levels
 from routes.surrogate.proposals import WORTHWHILE, Proposals
 from routes.surrogate.warm_start import read_prior
 
-_SCREENING_SHARE = 0.5
+_SCREENING_PER_VALUE = 0.5
+_SCREENING_SHARE = 0.8
 _CLOSING_SHARE = 0.05
-_NOTHING_LEFT = 0.0003
-_NOTHING_HIDDEN = 0.005
 _CHECK_EVERY = 8
+_CHANGE_COST = 0.0003  # Keeps values that neither help nor teach out of a route.
+_NOTHING_EXPECTED = 0.0005
+_NOTHING_HIDDEN = 0.01
+_PATIENCE = 16
+_MOST_PENDING = 64
 
 
 class Adaptive(Search):
@@ -33,65 +41,61 @@ class Adaptive(Search):
         return min(self._limit, self._space.reachable)
 
     def _propose(self) -> Route | None:
-        baseline = self._space.baseline
+        baseline, encoding = self._space.baseline, self._encoding
         for opening in (baseline, baseline.with_changes(self._earlier_winner)):
             if self._is_new(opening):
                 return opening
-        if not self._encoding.features:
+        if not encoding.features:
             return None
-        row = self._choose()
-        return None if row is None else baseline.with_changes(self._encoding.changes(row))
-
-    def _choose(self) -> Levels | None:
-        encoding = self._encoding
         told = list(self._results.items())
-        kept = [told[place] for place in most_telling([result for _, result in told])]
+        kept = [told[place] for place in most_telling(list(self._results.values()))]
         seen = [(route.changes, result) for route, result in kept if encoding.covers(route.changes)]
-        pending = encoding.rows(route.changes for route in list(self._out)[-64:])
+        pending = encoding.rows(route.changes for route in list(self._out)[-_MOST_PENDING:])
         beliefs = Beliefs(encoding, seen, self._hints, pending)
         spent = len(told) + len(self._out)
-        rng = np.random.default_rng([self._seed, spent])
-        salt = rng.integers(2**62, size=len(encoding.sizes))
-        used = set((np.vstack([beliefs.rows, pending]) @ salt).tolist())
-
-        def is_new(rows: Levels) -> Flags:
-            return np.array([key not in used for key in (rows @ salt).tolist()])
-
-        proposals = Proposals(beliefs, is_new, rng)
+        proposals = Proposals(beliefs, np.vstack([beliefs.rows, pending]), np.random.default_rng([self._seed, spent]))
         while True:
-            row = self._next(beliefs, proposals, spent, is_new)
-            if row is None or self._is_new(self._space.baseline.with_changes(encoding.changes(row))):
-                return row
-            used.add(int(row @ salt))
+            wishes = self._wishes(beliefs, proposals, spent)
+            row = next((row for row in wishes if row is not None and proposals.is_new(row)), None)
+            if row is None:
+                return None
+            if self._is_new(route := baseline.with_changes(encoding.changes(row))):
+                return route
+            proposals.avoid(row)  # In a long sweep the models do not hold every route.
 
-    def _next(
-        self, beliefs: Beliefs, proposals: Proposals, spent: int, is_new: Callable[[Levels], Flags]
-    ) -> Levels | None:
+    def _wishes(self, beliefs: Beliefs, proposals: Proposals, spent: int) -> Iterator[Levels | None]:
+        """Routes in order of preference. The search ends when none of them is new."""
         if not beliefs.sound.any():
-            return proposals.safest()
+            yield proposals.safest()
+            return
         left = self._limit - spent
-        closing = left <= max(2, _CLOSING_SHARE * self._limit) and beliefs.passed.any()
-        if closing:
-            if left == 1 and is_new((row := proposals.trimmed_winner())[None])[0]:
-                return row
-            if is_new(proposals.favourite[None])[0]:
-                return proposals.favourite
-            return proposals.most_promising(WORTHWHILE)[0]
-        hidden = proposals.hidden_gains.sum() > _NOTHING_HIDDEN
-        if spent < _SCREENING_SHARE * len(self._encoding.features) and hidden:
-            if (
-                spent % _CHECK_EVERY == 0
-                and proposals.favourite_s_lead > 3 * beliefs.time.noise
-                and is_new(proposals.favourite[None])[0]
-            ):
-                return proposals.favourite
-            if (row := proposals.group_test()) is not None:
-                return row
-        row, gain = proposals.most_promising()
-        if row is not None and (gain > _NOTHING_LEFT or hidden or not beliefs.passed.any()):
-            return row
+        if beliefs.passed.any() and left <= max(min(2, spent // 4), _CLOSING_SHARE * self._limit):
+            if left > 1:
+                yield proposals.favourite
+            yield from _leaner_routes(beliefs, proposals)
+            yield proposals.most_promising(WORTHWHILE)[0]
+        gains_hidden = proposals.hidden_gains.sum() > _NOTHING_HIDDEN
+        screening = min(_SCREENING_PER_VALUE * len(self._encoding.features), _SCREENING_SHARE * self._limit)
+        if gains_hidden and spent < screening:
+            # A sweep may be cut short at any time, so what has been learnt is cashed in now and then.
+            if spent % _CHECK_EVERY == 0 and proposals.lead_of_favourite() > 2 * beliefs.time.noise:
+                yield proposals.favourite
+            yield proposals.group_test()
+        row, expected = proposals.most_promising(_CHANGE_COST)
+        if expected > _NOTHING_EXPECTED or not _has_stalled(beliefs):
+            yield row
         if beliefs.passed.any():
-            for row in (proposals.favourite, proposals.trimmed_winner()):
-                if is_new(row[None])[0]:
-                    return row
-        return None
+            yield from _leaner_routes(beliefs, proposals)
+
+
+def _leaner_routes(beliefs: Beliefs, proposals: Proposals) -> Iterator[Levels]:
+    yield proposals.trimmed_winner(WORTHWHILE)
+    yield proposals.favourite
+    yield proposals.trimmed_winner(max(WORTHWHILE, beliefs.time.noise))
+
+
+def _has_stalled(beliefs: Beliefs) -> bool:
+    """Whether the latest builds have found nothing faster beyond noise. The models alone are too easily convinced."""
+    times = np.where(beliefs.passed, beliefs.log_times, np.inf)
+    earlier = times[:-_PATIENCE].min(initial=np.inf)
+    return bool(earlier < times.min() + max(WORTHWHILE, beliefs.time.noise))

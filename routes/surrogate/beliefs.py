@@ -10,6 +10,7 @@ from routes.searches.base import Result
 from routes.surrogate import losses, times
 from routes.surrogate.encoding import Encoding, Floats, Levels
 from routes.surrogate.failures import FailureModel
+from routes.surrogate.sparse import Hint
 
 Observation = tuple[Mapping[str, str], Result]  # A route's changes, and what came of them.
 _MOST_RESULTS = 240
@@ -18,19 +19,17 @@ _HARMLESS_LOSS = 0.1
 
 @dataclass
 class Hints:
-    """Per feature: the likely size of its effect on time and on loss, how far to trust each, and its risk of failing."""
+    """What an earlier sweep suggests of each feature's time, loss and risk of failing."""
 
-    time: Floats
-    time_trust: Floats
-    loss: Floats
-    loss_trust: Floats
+    time: Hint
+    loss: Hint
     blame: Floats
 
     @classmethod
     def none(cls, encoding: Encoding) -> "Hints":
         count = len(encoding.features)
-        time, loss = np.zeros((count, times.COMPONENTS)), np.zeros((count, losses.COMPONENTS))
-        return cls(time, np.zeros(count), loss, np.zeros(count), np.zeros(count))
+        time, loss = (Hint(np.zeros((count, model.COMPONENTS)), np.zeros(count)) for model in (times, losses))
+        return cls(time, loss, np.zeros(count))
 
 
 class Beliefs:
@@ -42,6 +41,7 @@ class Beliefs:
         self.rows = encoding.rows(changes for changes, _ in seen)
         self.times, self.losses, self._stderrs = np.array([result[:3] for result in self._results]).reshape(-1, 3).T
         self.ran = np.isfinite(self.times)
+        self.log_times = np.log(self.times) - np.log(self.times[self.ran][0] if self.ran.any() else 1)
         self.sound = self.ran & (self.losses <= losses.RUINOUS)
         self.passed = self.ran & (self.losses <= 1)
 
@@ -51,31 +51,31 @@ class Beliefs:
 
     @cached_property
     def time(self) -> times.TimeModel:
-        hints, trust = self._hints.time.copy(), self._hints.time_trust.copy()
+        hint = Hint(self._hints.time.membership.copy(), self._hints.time.trust.copy())
         # Values whose change left the engine as it was did nothing, at least beside the route's other values.
         for row, result in zip(self.rows, self._results, strict=True):
             if result.same_as is not None and self.encoding.covers(twin := result.same_as.changes):
                 both = self.encoding.design(np.vstack([row, self.encoding.rows([twin])]))
                 inert = both[0] != both[1]
-                hints[inert], trust[inert] = np.eye(times.COMPONENTS)[0], 0.98
-        ran = self.ran
-        return times.TimeModel(
-            self.encoding, self.rows[ran], self.times[ran], self._stderrs[ran], hints, trust, self._pending
-        )
+                hint.membership[inert], hint.trust[inert] = np.eye(times.COMPONENTS)[0], 0.98
+        errors = np.minimum(self._stderrs[self.ran] / self.times[self.ran], 1)
+        model = times.TimeModel(self.encoding, self.rows[self.ran], self.log_times[self.ran], errors, hint)
+        if len(self._pending):
+            model.expect(self._pending, model.noise)
+        return model
 
     @cached_property
     def loss(self) -> losses.LossModel | None:
-        rows, lost, hints = self.rows[self.sound], self.losses[self.sound], self._hints
-        if not len(lost) or (np.ptp(lost) < _HARMLESS_LOSS and lost.max() <= 1 and not hints.loss_trust.any()):
+        lost, hint = self.losses[self.sound], self._hints.loss
+        if not len(lost) or (np.ptp(lost) < _HARMLESS_LOSS and lost.max() <= 1 and not hint.trust.any()):
             return None
-        fits = [losses.LossModel(self.encoding, rows, lost, hints.loss, hints.loss_trust, power) for power in (1, 2)]
-        return max(fits, key=lambda fit: fit.score)
+        return losses.LossModel(self.encoding, self.rows[self.sound], lost, hint)
 
     def predict(self, rows: Levels) -> tuple[Floats, Floats, Floats, Floats]:
         """Per route: mean and deviation of log time, and the log chances that it works and that it is accurate."""
         design = self.encoding.design(rows)
         accurate = -np.logaddexp(0, -1.7 * self.loss.margin(design)) if self.loss else np.zeros(len(rows))
-        return *self.time.predict(design), -self.failure.hazard(rows), accurate
+        return *self.time.predict(design), -self.failure.hazard(rows, design), accurate
 
 
 def most_telling(results: Sequence[Result]) -> list[int]:

@@ -42,12 +42,13 @@ class Encoding:
 
     def design(self, rows: Levels) -> Floats:
         """A column per feature: 1 where the route has it."""
-        return np.equal(rows[:, self.knob], self.level).astype(np.float64)
+        design: Floats = (rows.take(self.knob, axis=1) == self.level).astype(np.float64)
+        return design
 
-    def random_rows(self, count: int, density: Floats | float, rng: np.random.Generator) -> Levels:
-        """Routes in which each knob is changed with probability `density`."""
-        shape = count, len(self.sizes)
-        return rng.integers(1, self.sizes, shape) * (rng.random(shape) < density)
+    def random_rows(self, densities: Floats, rng: np.random.Generator) -> Levels:
+        """A route per density, in which each knob is changed with that probability."""
+        shape = len(densities), len(self.sizes)
+        return rng.integers(1, self.sizes, shape) * (rng.random(shape) < densities[:, None])
 
 
 def _places(values: tuple[str, ...]) -> Floats | None:
@@ -55,4 +56,4 @@ def _places(values: tuple[str, ...]) -> Floats | None:
     if len(values) < 3 or not all(value.isdecimal() for value in values):
         return None
     ordered = {value: rank for rank, value in enumerate(sorted(values, key=lambda value: (len(value), value)))}
-    return np.array([ordered[value] for value in values]) / (len(values) - 1)
+    return np.array([ordered[value] / (len(values) - 1) for value in values])

@@ -20,7 +20,7 @@ class FailureModel:
         features = self._offsets[encoding.knob] + encoding.level
         held = self._held(rows, int(encoding.sizes.sum()))
         good, bad = held[~failed], held[failed]
-        suspect = ~good.any(axis=0)
+        suspect: Flags = good.sum(axis=0) == 0
         unexplained = bad[~(bad & suspect).any(axis=1)]
         self._pairs, pair_prior = _suspect_pairs(good, unexplained[-_LATEST_UNEXPLAINED:])
         self._leak = (len(unexplained) + 0.1) / (len(unexplained) + len(good) + 10)
@@ -36,13 +36,19 @@ class FailureModel:
             rate = (blame[features][tried].sum() + _RATE_PRIOR_VALUES * usual) / (tried.sum() + _RATE_PRIOR_VALUES)
         self.blame: Floats = blame[features]
         hazards = -np.log1p(-np.minimum(blame, 0.999))
-        self._hazards, self._pair_hazards = hazards[: len(suspect)], hazards[len(suspect) :]
+        self._hazards, self._pair_hazards = hazards[features], hazards[len(suspect) :]
+        self._knob, self._width = encoding.knob, len(suspect)
+        self._default_blame = blame[self._offsets]
 
-    def hazard(self, rows: Levels) -> Floats:
+    def hazard(self, rows: Levels, design: Floats) -> Floats:
         """Minus the log of each route's chance to work, apart from failures that no choice avoids."""
-        total: Floats = self._hazards[rows + self._offsets].sum(axis=1)
+        total: Floats = design @ self._hazards
+        if culprits := self._default_blame.sum():
+            # The baseline's failure is certain, so a route that keeps all of its suspects has no chance.
+            kept = culprits - design @ self._default_blame[self._knob]
+            total -= max(culprits, 1) * np.log1p(-0.999 * kept / max(culprits, 1))
         if len(self._pair_hazards):
-            held = self._held(rows, len(self._hazards))
+            held = self._held(rows, self._width)
             total += (held[:, self._pairs[0]] & held[:, self._pairs[1]]) @ self._pair_hazards
         return total
 

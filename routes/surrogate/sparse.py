@@ -13,48 +13,58 @@ from scipy.linalg import lapack
 
 from routes.surrogate.encoding import Floats, Levels
 
-_DAMPING = 0.5
+_SETTLING_ROUNDS = 6  # Until the effects are roughly right, what they miss is not noise.
+_STEP = 0.3
+_MOST_KEPT = 0.6
 _GLOBAL_PRIOR_FEATURES = 40.0  # The prior shares count as this many features when the true shares are learnt,
 _FAMILY_PRIOR_FEATURES = 8.0  # and the learnt shares as this many within one family of knobs.
 _NOISE_PRIOR_RESULTS = 2.0
 
 
 @dataclass(frozen=True)
+class Hint:
+    """Outside knowledge: per feature, the chance of each component of the mixture, and how far to trust that."""
+
+    membership: Floats
+    trust: Floats
+
+
+@dataclass(frozen=True)
 class Mixture:
-    """The prior of an effect. `trust` is how far each feature's `hints` at its component replace the usual `shares`."""
+    """The prior of an effect. The components' true `shares` are learnt, overall and for each family of features."""
 
     means: Floats
     spreads: Floats
     shares: Floats
     family: Levels
-    hints: Floats
-    trust: Floats
+    hint: Hint
 
 
-@dataclass
 class Noise:
     """A part of what the features leave unexplained: a covariance of known shape, and a size that is learnt."""
 
-    shape: Floats
-    usual: float
-    variance: float
+    def __init__(self, usual: float, start: float, shape: Floats | None = None) -> None:
+        self.usual, self.variance = usual, start**2
+        self.shape = np.zeros(()) if shape is None else shape
 
 
 def whitener(covariance: Floats) -> Floats:
     """The inverse of the Cholesky factor."""
     factor, failed = lapack.dpotrf(covariance, lower=True)
     if failed:  # Rounding alone can do this, where variances differ by many orders of magnitude.
-        return whitener(covariance + np.diag(1e-9 * np.diag(covariance)) * 1e3)
+        return whitener(covariance + np.diag(1e-6 * np.diag(covariance)))
     inverse: Floats = lapack.dtrtri(factor, lower=True, overwrite_c=True)[0]
     return inverse
 
 
 class SparseFit:
-    """Effects of the columns of `design` on `target`. `known` is the covariance that needs no learning."""
+    """Effects of the columns of `design` on `target`, beside a constant whose prior variance is `level_variance`."""
 
-    def __init__(self, design: Floats, target: Floats, known: Floats, prior: Mixture) -> None:
-        self.design, self.target, self._known, self._prior = design, target, known, prior
-        self._members = np.equal.outer(np.arange(prior.family.max() + 1), prior.family).astype(np.float64)
+    def __init__(self, design: Floats, target: Floats, errors: Floats, level_variance: float, prior: Mixture) -> None:
+        self.design, self.target, self.level_variance, self._prior = design, target, level_variance, prior
+        self._rounds = 0
+        self._known = level_variance + np.diag(errors)
+        self._cells = (prior.family[:, None] * len(prior.shares) + np.arange(len(prior.shares))).ravel()
         self._shares = np.tile(prior.shares, (design.shape[1], 1))
         self._update_posterior(np.zeros(design.shape[1]), np.full(design.shape[1], 1e6 * prior.spreads.max() ** 2))
         self.site_mean, self.site_variance = self.mean, self.variance
@@ -79,7 +89,8 @@ class SparseFit:
             self._update_posterior(said_mean, said_variance)
             self._update_sites(said_mean, said_variance)
             self._update_shares()
-            for noise in noises:
+            self._rounds += 1
+            for noise in noises if self._rounds > _SETTLING_ROUNDS else ():
                 explained = noise.variance**2 * (weights @ noise.shape @ weights)
                 freedom = noise.variance * np.vdot(inverse, noise.shape)
                 learnt = (explained + _NOISE_PRIOR_RESULTS * noise.usual**2) / (freedom + _NOISE_PRIOR_RESULTS)
@@ -87,7 +98,7 @@ class SparseFit:
 
     def _update_posterior(self, said_mean: Floats, said_variance: Floats) -> None:
         prior = self._prior
-        shares = self._shares + prior.trust[:, None] * (prior.hints - self._shares)
+        shares = self._shares + prior.hint.trust[:, None] * (prior.hint.membership - self._shares)
         total = said_variance[:, None] + prior.spreads**2
         gap = said_mean[:, None] - prior.means
         fit = gap * gap / total
@@ -102,14 +113,16 @@ class SparseFit:
 
     def _update_sites(self, said_mean: Floats, said_variance: Floats) -> None:
         # A two-humped posterior can be wider than any site could make it; its mean is still matched.
-        kept = np.minimum(self.variance / said_variance, 0.9)
-        variance = said_variance * kept / (1 - kept)
-        mean = self.mean + (self.mean - said_mean) * kept / (1 - kept)
-        self.site_mean = mean + _DAMPING * (self.site_mean - mean)
-        self.site_variance = variance + _DAMPING * (self.site_variance - variance)
+        kept = np.minimum(self.variance / said_variance, _MOST_KEPT)
+        variance = self.site_variance ** (1 - _STEP) * (said_variance * kept / (1 - kept)) ** _STEP
+        mean = self.mean + (self.mean - said_mean) * variance / said_variance
+        # All sites move at once, and each would explain a surprising result alone. Long steps make the fit diverge.
+        reach = np.sqrt(self.site_variance)
+        self.site_mean = self.site_mean + np.clip(_STEP * (mean - self.site_mean), -reach, reach)
+        self.site_variance = variance
 
     def _update_shares(self) -> None:
-        counts = self._members @ self.membership
+        counts = np.bincount(self._cells, self.membership.ravel()).reshape(-1, self.membership.shape[1])
         overall = counts.sum(axis=0) + _GLOBAL_PRIOR_FEATURES * self._prior.shares
         others = (counts + _FAMILY_PRIOR_FEATURES * overall / overall.sum())[self._prior.family] - self.membership
         self._shares = np.maximum(others / others.sum(axis=1, keepdims=True), 1e-9)

@@ -8,6 +8,7 @@ from routes.errors import RouteError
 from routes.searches.base import Outcome, checked_result
 from routes.surrogate.beliefs import Beliefs, Hints, most_telling
 from routes.surrogate.encoding import Encoding
+from routes.surrogate.sparse import Hint
 
 _TRUST = 0.7  # Another device or version may differ, so no effect is ruled out.
 
@@ -40,10 +41,10 @@ def read_prior(encoding: Encoding, prior: Iterable[Outcome]) -> tuple[Hints, dic
     earlier = Beliefs(wider, seen, Hints.none(wider), wider.rows([]))
     columns = [wider.columns[feature] for feature in encoding.features]
     design = wider.design(earlier.rows)[:, columns]
-    hints.time, hints.time_trust = earlier.time.fit.membership[columns], _TRUST * design[earlier.ran].any(axis=0)
+    hints.time = Hint(earlier.time.fit.membership[columns], _TRUST * design[earlier.ran].max(axis=0))
     hints.blame = _TRUST * earlier.failure.blame[columns]
     if earlier.loss:
-        hints.loss, hints.loss_trust = earlier.loss.fit.membership[columns], _TRUST * design[earlier.sound].any(axis=0)
+        hints.loss = Hint(earlier.loss.fit.membership[columns], _TRUST * design[earlier.sound].max(axis=0))
     if not earlier.passed.any():
         return hints, {}
     winner = seen[int(np.where(earlier.passed, earlier.times, np.inf).argmin())][0]
