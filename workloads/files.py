@@ -14,7 +14,8 @@ from workloads.errors import WorkloadError
 from workloads.protocol import Array
 
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
-_COMMENT = re.compile(r"#.*|^\s*%.*")
+# A spreadsheet's error, such as #DIV/0!, stands for a lost number and is no comment.
+_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*|^\s*%.*")
 _SHOWN_CHARACTERS = 60
 
 

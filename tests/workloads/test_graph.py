@@ -99,7 +99,9 @@ def test_the_online_form_fits_where_the_edge_list_does_not(monkeypatch):
 
 
 def test_a_text_file_is_undirected_and_keeps_its_ids(tmp_path):
-    (tmp_path / "edges.csv").write_bytes(b"\xef\xbb\xbf# a comment\r\nsource,target\r\n70,5\r\n5,70\r\n900\t5\r\n")
+    (tmp_path / "edges.csv").write_bytes(
+        b"\xef\xbb\xbf# a comment\r\nsource,target\r\n70,5\r\n5,70\r\n9.000000000000000000e+02\t5.0\r\n"
+    )
     file = read(tmp_path / "edges.csv", ("sum",))
     assert file.labels.tolist() == [5, 70, 900]
     assert [file.structure.neighbours(node).tolist() for node in range(3)] == [[1, 2], [0], [0]]
@@ -126,6 +128,9 @@ def test_a_file_with_one_layers_inputs_tunes_that_layer(tmp_path):
         ("1 2\n3\n", "line 2"),
         ("1 2\n3 4 0.5\n", "line 2"),
         ("1 -2", "line 1"),
+        ("1 2.5", "line 1"),
+        ("1;2.000", "line 1"),
+        ("1,2\n#DIV/0!,3", "line 2"),
         ("1 2\na b", "line 2"),
     ],
 )

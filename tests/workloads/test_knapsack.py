@@ -72,7 +72,7 @@ def test_large_values_stay_exact(base, shift):
     assert value(instance, how=route(shift=shift)) == 2 * base + 6
 
 
-@pytest.mark.parametrize("most_weight", [10**9, 10**25])
+@pytest.mark.parametrize("most_weight", [10**6, 10**9, 10**25])
 def test_a_capacity_too_fine_for_a_row_is_still_exact(most_weight):
     for instance in tiny_instances(60, most_value=10**20, most_weight=most_weight):
         assert value(instance) == best_by_enumeration(instance), instance
@@ -117,6 +117,13 @@ def test_hirschberg_needs_a_fraction_of_the_table():
 )
 def test_the_checkpointing_form(arguments, expected, method):
     assert choose_saved(*arguments, method) == expected
+
+
+def test_the_methods_agree_on_runtimes_with_all_their_digits():
+    draw = random.Random(0)
+    sizes, runtimes = [draw.randint(1, 900) / 10_000 for _ in range(30)], [draw.random() for _ in range(30)]
+    first, *others = (choose_saved(sizes, runtimes, 0.5, method, plain_factory, QUICK) for method in EXACT)
+    assert others == [first, first]
 
 
 def test_checkpointing_never_exceeds_the_budget():

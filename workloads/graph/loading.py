@@ -1,19 +1,24 @@
 """Reads a user's graph: a text list of edges, or an `.npz` that may also hold the features."""
 
+import re
+from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from workloads.errors import WorkloadError
-from workloads.files import Archive, read_lines
+from workloads.files import Archive, Line, read_lines
 from workloads.graph.layers import AXES, INPUTS, input_names
 from workloads.graph.structure import Structure
 from workloads.memory import require_memory
 from workloads.protocol import Array, Tensors
 
 _LARGEST_ID = 2**31 - 2
-_LONGEST_LABEL = 18
+_LARGEST_LABEL = 2**63 - 1
+# numpy.savetxt writes 7 as 7.000000000000000000e+00. In 7.000 the point may mark thousands, so that is refused.
+_LABEL = re.compile(r"(?!\d+\.\d{3}$)\d{1,19}(\.\d{0,30})?([eE]\+?\d{1,2})?")
+_EDGE = "an edge is two node ids, whole numbers from 0 up."
 _BYTES_A_NODE = 1024
 
 
@@ -31,16 +36,23 @@ def read(path: Path, layers: tuple[str, ...]) -> GraphFile:
 def _read_text(path: Path) -> GraphFile:
     ends: list[int] = []
     for position, line in enumerate(read_lines(path)):
-        whole = [field.isascii() and field.isdigit() and len(field) <= _LONGEST_LABEL for field in line.fields]
         if position == 0 and len(line.fields) == 2 and all(field[:1].isalpha() for field in line.fields):
             continue  # Column names.
-        if whole != [True, True]:
-            raise line.error("an edge is two node ids, whole numbers from 0 up.")
-        ends += map(int, line.fields)
+        if len(line.fields) != 2:
+            raise line.error(_EDGE)
+        ends += (_label(line, field) for field in line.fields)
     if not ends:
         raise WorkloadError(f"{path} has no edges. Write two node ids on each line.")
     labels, numbered = np.unique(ends, return_inverse=True)
     return GraphFile(Structure.from_edges(numbered[::2], numbered[1::2], len(labels), both_ways=True), labels, {})
+
+
+def _label(line: Line, field: str) -> int:
+    if _LABEL.fullmatch(field):
+        number = Decimal(field)
+        if number <= _LARGEST_LABEL and number == int(number):
+            return int(number)
+    raise line.error(_EDGE)
 
 
 def _read_archive(archive: Archive, layers: tuple[str, ...]) -> GraphFile:

@@ -15,7 +15,8 @@ SUFFIX = ".json"
 _KEYS = ("memory", "runtime", "max_memory")
 _QUANTUM = Fraction(1, 10_000)  # PyTorch's, for memory given as a share of the total.
 _FEWEST_QUANTA, _MOST_QUANTA = 1_000, 1_000_000
-_VALUE_RANGE = 2**62
+_VALUE_RANGE = 2**48  # Runtimes are scaled to integers that float64, and so the ILP solver, still adds exactly.
+_LARGEST = 1e300
 
 
 class Budget:
@@ -70,6 +71,6 @@ def _amounts(name: str, numbers: Sequence[float]) -> list[Fraction]:
 
 
 def _amount(name: str, number: object) -> Fraction:
-    if isinstance(number, bool) or not isinstance(number, Real) or not 0 <= float(str(number)) < math.inf:
+    if isinstance(number, bool) or not isinstance(number, Real) or number < 0 or not number < _LARGEST:
         raise WorkloadError(f"{name} is {number!r:.60}. It must be a finite number, 0 or more.")
     return Fraction(str(number))

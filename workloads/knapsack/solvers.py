@@ -32,7 +32,8 @@ def solve(instance: Instance, factory: EngineFactory | None, route: Mapping[str,
         taken = _greedy(small)
     elif method == "ilp":
         taken = _integer_programme(small)
-    elif small.capacity >= WIDEST_ROW:
+    elif small.capacity >= min(WIDEST_ROW, max(2 ** len(useful), _SMALL_TABLE_CELLS)):
+        # A row would be too wide, or far longer than the list of all choices.
         taken = _undominated(small)
     else:
         weights, values = np.array(small.weights), np.array(small.values, small.value_type())
