@@ -13,7 +13,7 @@ from tuner.backends.choice import choose_backend
 from tuner.cache import fingerprint, writing
 from tuner.cache.folder import CacheFolder
 from tuner.cache.history import History
-from tuner.cache.rows import Adjusted
+from tuner.cache.rows import Adjusted, Prior
 from tuner.errors import TunerError
 from tuner.progress import Progress
 from tuner.reports.summary import Summary, summarise
@@ -29,7 +29,8 @@ from tuner.sweep.space import check_size, is_single, plan_search, search_name
 from tuner.sweep.trials import Trials
 
 
-def run_sweep(given: Given, progress: Progress) -> Summary:
+def run_sweep(given: Given, progress: Progress, prior: Prior | None = None) -> Summary:
+    """`prior` guides a new sweep as --warmStart does."""
     started = time.monotonic()
     asked = Settings(**given)
     path = resuming.cache_path(asked)
@@ -44,7 +45,7 @@ def run_sweep(given: Given, progress: Progress) -> Summary:
     if foreign:
         path = resuming.continuation_of(path)
         progress.note(f"trtexec's cache is left as it is. The sweep goes on in {path}.")
-    invocation = _Invocation(given, path, foreign, progress, started)
+    invocation = _Invocation(given, path, foreign, progress, started, prior)
     try:
         return summarise(invocation.run())
     except KeyboardInterrupt:
@@ -53,10 +54,18 @@ def run_sweep(given: Given, progress: Progress) -> Summary:
 
 
 class _Invocation:
-    def __init__(self, given: Given, path: Path, foreign: History | None, progress: Progress, started: float) -> None:
+    def __init__(
+        self,
+        given: Given,
+        path: Path,
+        foreign: History | None,
+        progress: Progress,
+        started: float,
+        prior: Prior | None = None,
+    ) -> None:
         self._given, self._asked, self._foreign = given, Settings(**given), foreign
         self._folder = CacheFolder(path)
-        self._progress, self._started = progress, started
+        self._progress, self._started, self._prior = progress, started, prior
         self._trials: Trials | None = None
 
     def run(self) -> History:
@@ -95,6 +104,8 @@ class _Invocation:
     def _start(self, lab: Lab, earlier: resuming.Earlier) -> tuple[History, Space]:
         settings, path = lab.settings, self._folder.cache
         rows = resuming.imported_rows(earlier.imported) if earlier.imported else []
+        if self._prior:
+            rows.append(self._prior)
         if settings.warm_start:
             rows.append(resuming.prior_row(settings.warm_start))
             if settings.tuning_search != "adaptive":
@@ -153,4 +164,4 @@ class _Invocation:
         if settings.save_route:
             from tuner.check.route_file import save_route
 
-            save_route(history, settings.save_route)
+            save_route(history, space, settings.save_route)
