@@ -1,5 +1,4 @@
 import contextlib
-import json
 import subprocess
 import sys
 
@@ -8,6 +7,7 @@ import onnx
 import pytest
 
 from tests.conftest import ROOT
+from tests.standins.trt_setup import simulated
 from tuner.backends.ort.backend import OnnxRuntimeBackend
 from tuner.cache.reading import read_cache
 from tuner.cli.main import execute
@@ -33,13 +33,12 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def tuner(capsys):
+def tuner(cli):
     def run(*arguments, code=0):
         """The JSON that is printed, or the error where the exit code is 2."""
-        actual = execute([*map(str, arguments), "--json"])
-        out, err = capsys.readouterr()
-        assert actual == code, err
-        return err if code == 2 else json.loads(out)
+        ran = cli(*arguments, "--json")
+        assert ran.code == code, ran.err
+        return ran.err if code == 2 else ran.json
 
     return run
 
@@ -54,12 +53,11 @@ def sweep(tmp_path_factory):
     return cache
 
 
-def test_list_gives_every_workload_and_knob(tuner, capsys):
+def test_list_gives_every_workload_and_knob(tuner, cli):
     listed = tuner("workload", "list")["workloads"]
     assert [entry["name"] for entry in listed] == list(catalog.NAMES)
     assert listed[0]["knobs"]["-workload:control"] == {"values": ["loop", "scan"], "default": "loop"}
-    assert execute(["workload", "list"]) == 0
-    assert "-workload:passes=[fused|multi|tiled]" in capsys.readouterr().out
+    assert "-workload:passes=[fused|multi|tiled]" in cli("workload", "list").out
 
 
 def test_solve_offers_what_the_workloads_have():
@@ -125,10 +123,17 @@ def test_each_config_tunes_its_workload(tuner, name):
     assert result["cache"].endswith(f"{name}.tuning.jsonl")
 
 
-def test_knapsack(tuner, capsys):
+def test_knapsack(tuner, cli):
     assert tuner(*KNAPSACK, ORT) == {"value": 23, "weight": 11, "items": [1, 3], "backend": "onnxruntime", "route": ""}
-    assert execute([*KNAPSACK, ORT, "--method=greedy"]) == 0
-    assert capsys.readouterr().out.startswith("value: 16\nweight: 6\nitems: 0 1\n")
+    assert cli(*KNAPSACK, ORT, "--method=greedy").out.startswith("value: 16\nweight: 6\nitems: 0 1\n")
+
+
+def test_solving_on_the_tensorrt_stand_in(tuner):
+    with simulated():
+        result = tuner(*KNAPSACK, "--backend=tensorrt", "--setBuildRoute=-builder:optimization_level=4")
+        assert (result["value"], result["backend"]) == (23, "tensorrt")
+        result = tuner("workload", "solve", "transport", "line.npz", "--eta=0.01", "--backend=tensorrt")
+        assert result["gradient_norm"] <= 1e-8
 
 
 def test_large_values_are_printed_exactly(tuner, folder):
