@@ -10,6 +10,8 @@ BUILDER = "-builder:"
 ORT = "-ort:"
 PRECISION = "-precision:"
 WORKLOAD = "-workload:"
+THREADING = tuple(ORT + name for name in ("threads", "spinning", "parallel_branches", "dynamic_block_base"))
+"""The knobs whose effect depends on what else the CPU is doing."""
 
 
 def is_native(name: str) -> bool:

@@ -6,6 +6,7 @@ from tuner.errors import EngineError
 from tuner.jobs.messages import BlockRequest, BlockResult
 from tuner.jobs.stage import Stage
 from tuner.plain import Plain, from_plain
+from tuner.timing.cpu_load import cpu_use
 from tuner.timing.estimate import Pair
 from tuner.workers.child import Workplace
 
@@ -20,10 +21,11 @@ def run(plain: Plain, place: Workplace) -> BlockResult:
             place.stage("checking the outputs")
             accuracy = stage.check() if request.check else None
             place.stage("timing")
+            before = cpu_use()
             pairs = tuple(_time(stage, request, sample) for sample in request.samples)
         except EngineError as error:
             return BlockResult(str(error))
-        return BlockResult(None, pairs, accuracy, stage.method)
+        return BlockResult(None, pairs, accuracy, stage.method, cpu_use().since(before))
 
 
 def _time(stage: Stage, request: BlockRequest, sample: int) -> tuple[Pair, ...]:

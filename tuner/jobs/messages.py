@@ -1,6 +1,6 @@
 """What the parent asks of workers, and what they answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner.accuracy.result import Checked
@@ -10,6 +10,7 @@ from tuner.plain import Plain
 from tuner.samples.plan import SamplePlan
 from tuner.settings import Settings
 from tuner.settings.forms import read_given
+from tuner.timing.cpu_load import CpuUse
 from tuner.timing.estimate import Estimate, Pair
 from tuner.timing.pairing import Effort
 from tuner.workers.child import Workplace
@@ -104,6 +105,7 @@ class BlockResult:
     """For each sample. An engine with no other beside it gives one pair, of its own time twice."""
     accuracy: Checked | None = None
     method: str | None = None
+    cpu_use: CpuUse = field(default_factory=CpuUse)
 
 
 @dataclass(frozen=True)

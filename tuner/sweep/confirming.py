@@ -7,12 +7,13 @@ from msgspec.structs import replace
 
 from tuner.cache.history import Entry
 from tuner.cache.rows import Confirmed, Result, Verdict
-from tuner.families import describe
+from tuner.families import THREADING, describe
 from tuner.jobs.messages import BlockResult, effort_of
 from tuner.sweep.shortlist import FINALISTS, replayed_shortlist
 from tuner.sweep.trial_row import failed, judged
 from tuner.sweep.trials import Trials
 from tuner.timing.confirm import BLOCKS, Decision, Finalist, confirm, pairs_per_block
+from tuner.timing.cpu_load import CpuUse, busy_share
 from tuner.timing.estimate import Pair, estimate
 from tuner.timing.pairing import SAMPLE_MS
 
@@ -66,6 +67,7 @@ class _Confirmation:
         self._pairs = pairs_per_block(effort_of(self._lab.settings), default_ms)
         self._next_block_at = 0.0
         self._methods: dict[Entry, str | None] = {}
+        self._cpu_use: list[CpuUse] = []
 
     def run(self) -> Result:
         if not self._finalists and self._default is None:
@@ -120,6 +122,7 @@ class _Confirmation:
             again = judged(history, entry.route, again, result.accuracy)
         else:
             self._methods[entry] = result.method
+            self._cpu_use.append(result.cpu_use)
             return result
         self._lab.progress.note(f"Trial {entry.trial.iter} failed on a second look: {again.error_message}")
         trials.replace(again)
@@ -153,9 +156,19 @@ class _Confirmation:
         if decision.verdict != "faster":
             doubt = f"{describe(pick.route)} could not be confirmed: {decision.doubt}."
             return replace(result, notes=(doubt,) if decision.doubt else ())
+        load = self._load_warning(pick)
+        if load and self._lab.settings.tune_build_routes is None:
+            advice = "If you deploy under such load, name that knob in --tuneBuildRoutes."
+            return replace(result, verdict="unconfirmed", notes=(f"{load[0]} {advice}",))
         shapes, warnings = self._other_shapes(pick)
         shapes = {self._history.header.timed_shapes: finding.speedup} | shapes
-        return replace(result, winner=pick.trial.iter, time_ms=time_ms, shapes=shapes, notes=warnings)
+        return replace(result, winner=pick.trial.iter, time_ms=time_ms, shapes=shapes, notes=load + warnings)
+
+    def _load_warning(self, pick: Entry) -> tuple[str, ...]:
+        knob = next((name for name in pick.route.changes if name in THREADING), None)
+        if knob is None or (share := busy_share(self._cpu_use)) is None:
+            return ()
+        return (f"Other programs took {share:.0%} of the CPU, so {knob}={pick.route[knob]} may win only under load.",)
 
     def _other_shapes(self, winner: Entry) -> tuple[dict[str, float], tuple[str, ...]]:
         plan = self._lab.prepared.plan
