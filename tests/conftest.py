@@ -29,8 +29,23 @@ class Ran:
         return json.loads(self.out)
 
 
+@pytest.fixture(scope="session")
+def _warm_host():
+    from tests.standins.warm_host import Host, WarmHost
+
+    host = WarmHost({"PYTHONPATH": str(ROOT)})
+    yield host
+    Host.close(host)
+
+
 @pytest.fixture
-def cli(capfd):
+def warm_workers(_warm_host, monkeypatch):
+    """Sweeps in this process share one preloaded helper."""
+    monkeypatch.setattr("tuner.workers.local.Host", lambda: _warm_host)
+
+
+@pytest.fixture
+def cli(capfd, warm_workers):
     """Runs the `tuner` command in this process. Its workers are real."""
     from tuner.cli.main import execute
 
@@ -43,7 +58,7 @@ def cli(capfd):
 
 
 @pytest.fixture
-def rig(tmp_path, monkeypatch):
+def rig(tmp_path, monkeypatch, warm_workers):
     """The current folder holds a model, and the scripted back end stands in for ONNX Runtime."""
     from tests.standins.rig import Rig
     from tests.standins.scripted import REGISTRATION

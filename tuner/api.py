@@ -12,7 +12,7 @@ from tuner.own_packages import own_packages
 from tuner.tensors import Runner
 
 StrPath = str | os.PathLike[str]
-_PLAN_STARTS = (b"ftrt", b"ptrt")
+_ENGINE_STARTS = {b"ftrt": "tensorrt", b"ptrt": "tensorrt", b"vtrt": "tensorrt-rtx"}
 
 
 class _Fields(dict[str, Any]):
@@ -78,13 +78,10 @@ def load_engine(
 
 
 def _backend_of(engine: Path) -> str:
-    from importlib.util import find_spec
-
     try:
         with engine.open("rb") as file:
             start = file.read(4)
     except OSError as error:
         raise TunerError(f"Cannot read the engine {engine}: {error.strerror}. Check the path.") from None
-    if start not in _PLAN_STARTS and (start[:1] == b"\x08" or engine.suffix not in (".plan", ".engine", ".trt")):
-        return "onnxruntime"
-    return "tensorrt-rtx" if find_spec("tensorrt_rtx") and not find_spec("tensorrt") else "tensorrt"
+    is_plan = engine.suffix in (".plan", ".engine", ".trt") and not start.startswith(b"\x08")  # as ONNX files do
+    return _ENGINE_STARTS.get(start, "tensorrt" if is_plan else "onnxruntime")

@@ -29,11 +29,11 @@ class Arguments:
     notes: list[str] = field(default_factory=list)
 
 
-def read_arguments(words: Sequence[str], skip_unsupported: bool = False) -> Arguments:
+def read_arguments(words: Sequence[str]) -> Arguments:
     arguments = Arguments()
     groups: dict[str, _Groups] = {"profile": {}, "refPair": {}}
     current: dict[str, int] = {}
-    for name, value in _flags(list(words), arguments.notes, skip_unsupported):
+    for name, value in _flags(list(words), arguments.notes):
         if name in _GROUPS:
             if not value.isdecimal() or len(value) > 6:
                 raise TunerError(f"--{name} takes an index from 0, not {value!r}.")
@@ -52,7 +52,7 @@ def read_arguments(words: Sequence[str], skip_unsupported: bool = False) -> Argu
     return arguments
 
 
-def _flags(words: list[str], notes: list[str], skip_unsupported: bool) -> list[tuple[str, str]]:
+def _flags(words: list[str], notes: list[str]) -> list[tuple[str, str]]:
     """Each flag under its own name, with its value."""
     found = []
     words.reverse()
@@ -64,7 +64,7 @@ def _flags(words: list[str], notes: list[str], skip_unsupported: bool) -> list[t
         name, has_value, value = word[2:].partition("=")
         flag = _FLAGS.get(name)
         if flag is None and name not in _EXTRAS:
-            notes.append(_note_or_refusal(name, skip_unsupported))
+            notes.append(_note_or_refusal(name))
             continue
         follows = bool(words) and not words[-1].startswith("--")
         if has_value:
@@ -79,11 +79,9 @@ def _flags(words: list[str], notes: list[str], skip_unsupported: bool) -> list[t
     return found
 
 
-def _note_or_refusal(name: str, skip_unsupported: bool) -> str:
+def _note_or_refusal(name: str) -> str:
     if name in trtexec.NO_EFFECT:
         return trtexec.NO_EFFECT[name]
-    if skip_unsupported:
-        return f"trtexec ran with --{name}, which the tuner does not have."
     near = suggestion(f"--{name}", [f"--{known}" for known in (*_FLAGS, *_EXTRAS)])
     raise TunerError(trtexec.explain(name) or f"Unknown flag --{name[:200]}.{near or ' See `tuner run --help`.'}")
 

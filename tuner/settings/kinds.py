@@ -69,7 +69,7 @@ class Number(Kind):
 
     def read(self, value: Any, locate: Locate) -> float | None:
         try:
-            number = float(as_text(value))
+            number = float(as_text(value).lower().replace(".inf", "inf"))  # YAML's spelling
         except (ValueError, OverflowError):
             number = math.nan
         if self.off and number == -1:

@@ -1,0 +1,187 @@
+"""Routes that kill their workers, sick machines, signals and full disks."""
+
+import errno
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.standins.rig import on, wait_until
+from tuner import files
+from tuner.sweep import trials
+from tuner.timing.cpu_load import busy_share, cpu_use
+
+ALL = "--tuneBuildRoutes=-.*=*"
+TEN_KNOBS = {f"-k{n}": ["off", "on"] for n in range(10)}
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("when", "mishap", "status", "reason"),
+    [
+        ("build", "segfault", "crashed", "SIGSEGV) while building"),
+        ("run", "segfault", "crashed", "SIGSEGV) while checking"),
+        ("build", "abort", "crashed", "assertion failed in kernel 7"),
+        ("build", "killed", "crashed", "out of memory"),
+        ("build", "out-of-memory", "crashed", "out of memory"),
+        ("build", "exit", "crashed", "exited with code 0"),
+        ("run", "engine-error", "crashed", "illegal address"),
+        ("build", "refuse", "build-failed", "no tactic fits"),
+    ],
+)
+def test_a_fatal_route_is_recorded_with_its_reason_and_the_sweep_goes_on(rig, cli, when, mishap, status, reason):
+    rig.script(on("-c", **{when: mishap}), on("-a", time=0.5))
+    assert cli(*rig.sweep(ALL, "--json")).json["changes"] == {"-a": "on"}
+    row = rig.rows("trial")[1]
+    assert (row["status"], row["crash"], row["gpu_time"]) == (status, True, None)
+    assert reason in row["error_message"]
+
+
+@pytest.mark.parametrize("mishap", ["hang", "flood"])
+def test_defect_09_report_09_an_endless_build_is_stopped_with_all_it_started(rig, cli, monkeypatch, mishap):
+    monkeypatch.setattr(trials, "LEAST_TIME_LIMIT", 1.0)
+    monkeypatch.setattr(trials, "TIME_LIMIT_FACTOR", 3)
+    rig.script(on("-a", build=mishap))
+    assert cli(*rig.sweep(ALL, "--json")).json["trials"]["timed-out"] == 1
+    assert rig.cache.stat().st_size < 20_000
+    pids = [int(pid) for pid in rig.log("hanging")[0].split()]
+    wait_until(lambda: all(not psutil.pid_exists(pid) or is_gone(psutil.Process(pid)) for pid in pids))
+
+
+@pytest.mark.parametrize(
+    ("number", "mishap"), [(signal.SIGINT, "hang"), (signal.SIGTERM, "flood"), (signal.SIGKILL, "hang")]
+)
+def test_report_09_a_signal_leaves_no_worker_and_a_sweep_that_resumes(rig, cli, number, mishap):
+    rig.script(on("-c", time=0.5), on("-b", build=mishap))
+    tuner = rig.start(*rig.sweep(ALL))
+    wait_until(lambda: rig.log("hanging"))
+    family = psutil.Process(tuner.pid).children(recursive=True)
+    refused = cli(*rig.sweep(ALL, "--continue"))
+    assert (refused.code, "Another tuner" in refused.err) == (2, True)
+    # Schedulers signal every process of a job, not only the first.
+    for process in [tuner, *family] if number == signal.SIGTERM else [tuner]:
+        process.send_signal(number)
+    _, said = tuner.communicate(timeout=30)
+    assert len(family) >= 2
+    wait_until(lambda: all(map(is_gone, family)))
+    if number != signal.SIGKILL:
+        assert tuner.returncode == 130
+        assert f"tuner run --continue --tuningCacheFile {rig.cache}" in said
+        assert '"-c": "on"' in Path(said.split("not yet confirmed: ")[1].splitlines()[0]).read_text()
+    rig.script(on("-c", time=0.5))
+    summary = cli("run", "--continue", "--json").json
+    assert (summary["changes"], summary["trials"]["ok"]) == ({"-c": "on"}, 4)
+
+
+def test_a_sick_machine_stops_the_sweep_and_its_victims_run_again(rig, cli):
+    rig.script(on("-k5", time=0.5), knobs=TEN_KNOBS)
+    cli(*rig.sweep(ALL, "--maxTrials=3"))
+    rig.script({"build": "segfault"}, knobs=TEN_KNOBS)
+    stopped = cli("run", "--continue", "--maxTrials=100")
+    assert (stopped.code, "the machine, not the routes" in stopped.err) == (2, True)
+    rig.script(on("-k5", time=0.5), knobs=TEN_KNOBS)
+    summary = cli("run", "--continue", "--json").json
+    assert (summary["changes"], summary["trials"]["ok"], summary["trials"]["crashed"]) == ({"-k5": "on"}, 11, 0)
+
+
+def test_a_run_of_bad_routes_on_a_healthy_machine_is_blamed_on_them_until_a_retry(rig, cli):
+    rig.script(*(on(f"-k{n}", build="refuse") for n in range(5, 10)), knobs=TEN_KNOBS)
+    assert cli(*rig.sweep(ALL, "--json")).json["trials"]["build-failed"] == 5
+    assert [row["passed"] for row in rig.rows("health-check")] == [True]
+    rig.script(on("-k7", time=0.5), knobs=TEN_KNOBS)
+    assert cli("run", "--continue", "--json").json["verdict"] == "keep-default"
+    builds = len(rig.builds)
+    summary = cli("run", "--continue", "--retryFailed", "--json").json
+    assert (summary["changes"], summary["trials"]["ok"], len(rig.builds)) == ({"-k7": "on"}, 11, builds + 5)
+
+
+@pytest.mark.parametrize("second_look", [{"run": "segfault"}, {"error": 1}])
+def test_a_finalist_that_fails_on_a_second_look_is_not_delivered(rig, cli, second_look):
+    rig.script(on("-a", time=0.5), on("-b", time=0.8))
+    cli(*rig.sweep(ALL))
+    rig.cache.write_text("".join(rig.cache.read_text().splitlines(keepends=True)[:-1]))
+    rig.script(on("-a", time=0.5, **second_look), on("-b", time=0.8))
+    assert cli("run", "--continue", "--json").json["changes"] == {"-b": "on"}
+
+
+def test_a_disk_that_fills_during_a_build_is_not_blamed_on_the_route(rig, cli):
+    rig.script(on("-b", build="disk-full"))
+    ran = cli(*rig.sweep(ALL))
+    assert (ran.code, "No space left" in ran.err) == (2, True)
+    assert [row["status"] for row in rig.rows("trial")] == ["ok", "ok"]
+
+
+def test_a_row_that_does_not_fit_leaves_the_cache_whole(rig, cli):
+    cli(*rig.sweep(ALL, "--maxTrials=2"))
+    limit = rig.cache.stat().st_size + 1500
+    tuner = rig.start(
+        *rig.sweep("--continue", "--maxTrials=9"),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
+    )
+    _, said = tuner.communicate()
+    assert (tuner.returncode, "Cannot write" in said, "Traceback" in said) == (2, True, False)
+    assert rig.rows() and rig.cache.read_text().endswith("\n")
+    assert cli("run", "--continue", "--json").json["trials"]["ok"] == 4
+
+
+def test_defect_20_a_failed_delivery_is_an_error_and_spares_the_old_engine(rig, cli, monkeypatch):
+    def copy_half(source, target):
+        Path(target).write_text("hal")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    Path("best.onnx").write_text("shipped")
+    with monkeypatch.context() as patch:
+        patch.setattr(files.shutil, "copyfile", copy_half)
+        ran = cli(*rig.sweep(ALL, "--saveEngine=best.onnx"))
+    assert (ran.code, Path("best.onnx").read_text(), list(rig.folder.glob(".*"))) == (2, "shipped", [])
+    assert cli("run", "--continue").code == 0
+    assert (Path("best.onnx").read_text() != "shipped", len(rig.builds)) == (True, 4)
+
+
+def test_a_model_that_changes_during_the_sweep_stops_it(rig, cli, monkeypatch):
+    record = trials.Trials.record
+
+    def record_then_edit(self, route, outcome):
+        entry = record(self, route, outcome)
+        rig.model.write_bytes(rig.model.read_bytes().replace(b"doubler", b"doubled"))
+        return entry
+
+    monkeypatch.setattr(trials.Trials, "record", record_then_edit)
+    ran = cli(*rig.sweep(ALL))
+    assert (ran.code, "has changed during the sweep" in ran.err, len(rig.rows("trial"))) == (2, True, 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says what other programs take")
+def test_programs_that_compete_for_the_cpu_are_noticed():
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    hog = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        before = cpu_use()
+        time.sleep(0.6)
+        assert busy_share([cpu_use().since(before)]) is not None
+    finally:
+        hog.kill()
+        hog.wait()
+        os.sched_setaffinity(0, allowed)
+
+
+def test_fewer_threads_that_win_under_load_are_claimed_only_if_asked_for(rig, cli, monkeypatch):
+    monkeypatch.setattr("tuner.sweep.confirming.busy_share", lambda spells: 0.5)
+    rig.script({"when": {"-ort:threads": "1"}, "time": 0.5}, knobs={"-ort:threads": ["auto", "1"]})
+    unasked = cli(*rig.sweep("--json")).json
+    assert (unasked["verdict"], unasked["changes"], unasked["speedup"]) == ("unconfirmed", {}, None)
+    asked = cli(*rig.sweep("--tuneBuildRoutes=-ort:threads=*", "--json")).json
+    assert (asked["verdict"], "only under load" in asked["notes"][-1]) == ("faster", True)

@@ -1,0 +1,141 @@
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.standins.rig import on, write_doubler
+
+ALL = "--tuneBuildRoutes=-.*=*"
+MIXED = (ALL, "--tuningSearch=mixed")
+GAINS = (on("-a", time=0.8), on("-c", time=0.9))
+BEST = {"-a": "on", "-c": "on"}
+
+
+def drop_last_row(cache):
+    cache.write_text("".join(cache.read_text().splitlines(keepends=True)[:-1]))
+
+
+def test_defect_17_one_command_starts_resumes_and_reprints(rig, cli):
+    rig.script(*GAINS)
+    command = rig.sweep(*MIXED, "--continue", "--saveEngine=best.onnx", "--json")
+    first = cli(*command, "--maxTrials=2").json
+    assert (first["changes"], first["complete"]) == ({"-c": "on"}, False)
+    second = cli(*command, "--maxTrials=50").json
+    assert (second["changes"], second["complete"]) == (BEST, True)
+    cache, engine = rig.cache.read_bytes(), Path("best.onnx").read_bytes()
+    Path("best.onnx").unlink()
+    assert cli(*command).json == second
+    assert (rig.cache.read_bytes(), Path("best.onnx").read_bytes(), len(rig.builds)) == (cache, engine, 5)
+
+
+def test_the_time_limit_counts_per_invocation_and_each_gets_somewhere(rig, cli):
+    rig.script(*GAINS)
+    for done in (1, 2, 3):
+        summary = cli(*rig.sweep(*MIXED, "--continue", "--tuningTimeOut=0", "--json")).json
+        assert (summary["trials"]["ok"], summary["complete"]) == (done, False)
+    assert cli("run", "--continue", "--tuningTimeOut=-1", "--json").json["changes"] == BEST
+
+
+def test_the_time_limit_ends_a_trial_in_flight_without_blaming_it(rig, cli):
+    rig.script(on("-c", build="hang"))
+    summary = cli(*rig.sweep(ALL, "--tuningTimeOut=3", "--json")).json
+    assert (summary["verdict"], sum(summary["trials"].values()), summary["complete"]) == ("keep-default", 1, False)
+
+
+def test_defect_12_report_02_a_sweep_resumes_from_any_folder(rig, cli, monkeypatch, tmp_path):
+    np.arange(4, dtype=np.float32).tofile("x.bin")
+    cli("run", "--model=model.onnx", ALL, "--loadInputs=x:x.bin", "--saveEngine=out/e", "--maxTrials=1", "--warmUp=0")
+    shutil.rmtree("out")
+    monkeypatch.chdir(tmp_path)
+    assert cli("run", "--continue", "--tuningCacheFile", rig.cache).code == 0
+    assert (rig.folder / "out/e").is_file() and not Path("out").exists()
+
+
+def test_a_moved_folder_with_touched_files_resumes(rig, cli, tmp_path):
+    rig.script(*GAINS)
+    project = tmp_path / "project"
+    (project / "models").mkdir(parents=True)
+    write_doubler(project / "models/m.onnx")
+    places = [f"--model={project}/models/m.onnx", f"--tuningCacheFile={project}/runs/c", f"--saveEngine={project}/e"]
+    cli("run", *places, *MIXED, "--maxTrials=2", "--warmUp=0", "--duration=0")
+    moved = project.rename(tmp_path / "moved")
+    os.utime(moved / "models/m.onnx", (1, 1))
+    summary = cli("run", "--continue", f"--tuningCacheFile={moved}/runs/c", "--maxTrials=9", "--json").json
+    assert (summary["changes"], summary["engine"], len(rig.builds)) == (BEST, str(moved / "e"), 5)
+    assert not project.exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda rig: write_doubler(rig.model, doc="retrained"), "model"),
+        (lambda rig: np.save("x.npy", np.full((1, 4), 3, np.float32)), "samples"),
+        (lambda rig: rig.script(version="2"), "back end version (1, now 2)"),
+        (lambda rig: rig.script(device="G2"), "device (G1, now G2)"),
+        (lambda rig: rig.script(environment={"__LUNOWUD": "-x"}), "environment variable __LUNOWUD"),
+        (lambda rig: rig.script(knobs={"-a": ["on", "off"]}), "knob list"),
+    ],
+)
+def test_defect_10_report_10_a_changed_fingerprint_is_refused_by_name(rig, cli, change, named):
+    np.save("x.npy", np.arange(4, dtype=np.float32).reshape(1, 4))
+    cli(*rig.sweep(ALL, "--loadInputs=x:x.npy", "--maxTrials=1"))
+    before = rig.cache.read_bytes()
+    change(rig)
+    ran = cli("run", "--continue", "--maxTrials=9")
+    assert (ran.code, rig.cache.read_bytes()) == (2, before)
+    assert f"have changed: {named}" in ran.err
+
+
+def test_a_new_driver_earns_only_a_note_but_a_new_expression_is_refused(rig, cli):
+    rig.script(driver="580")
+    cli(*rig.sweep(ALL, "--maxTrials=1"))
+    rig.script(driver="590")
+    assert "different --tuneBuildRoutes" in cli("run", "--continue", "--tuneBuildRoutes=-a=*").err
+    ran = cli("run", "--continue", "--maxTrials=9")
+    assert (ran.code, "driver was 580 and is now 590" in ran.err) == (0, True)
+
+
+def test_defect_11_a_new_run_never_destroys_a_cache(rig, cli):
+    rig.script(*GAINS)
+    cli(*rig.sweep(ALL))
+    finished = rig.cache.read_bytes()
+    assert "set aside" in cli(*rig.sweep(ALL)).err
+    assert Path("model.tuning.1.jsonl").read_bytes() == finished
+    assert cli("run", "--continue", "--tuningCacheFile=model.tuning.1.jsonl").code == 0
+    assert len(rig.builds) == 8
+    drop_last_row(rig.cache)
+    unfinished = rig.cache.read_bytes()
+    refused = cli(*rig.sweep(ALL))
+    assert (refused.code, rig.cache.read_bytes()) == (2, unfinished)
+    assert "--continue" in refused.err and "--overwrite" in refused.err
+    assert (cli(*rig.sweep("--tuneBuildRoutes=-typo=1", "--overwrite")).code, rig.cache.read_bytes()) == (2, unfinished)
+    assert (cli(*rig.sweep(ALL, "--overwrite")).code, len(rig.rows("trial"))) == (0, 4)
+
+
+@pytest.mark.parametrize("harm", [shutil.rmtree, lambda folder: [f.write_text("?") for f in folder.rglob("*.onnx")]])
+def test_kept_engines_that_are_gone_or_altered_are_built_checked_and_timed_again(rig, cli, harm):
+    rig.script(on("-a", time=0.8))
+    cli(*rig.sweep(ALL, "--saveEngine=best.onnx"))
+    harm(rig.engines)
+    rig.script(on("-a", time=0.5))
+    summary = cli("run", "--continue", "--json").json
+    assert (summary["speedup"], summary["trials"]["ok"], len(rig.builds)) == (pytest.approx(2), 4, 6)
+
+
+def test_another_epsilon_judges_the_routes_again_and_builds_only_the_new_pick(rig, cli):
+    rig.script(on("-a", time=0.5, error=0.1))
+    assert cli(*rig.sweep(ALL, "--accuracyAlgorithm=lInf", "--accuracyThreshold=0.01", "--json")).json["changes"] == {}
+    summary = cli("run", "--continue", "--accuracyThreshold=0.2", "--json").json
+    assert (summary["verdict"], summary["epsilon"], len(rig.builds)) == ("faster", 0.2, 5)
+    assert cli("run", "--continue", "--accuracyThreshold=0.01", "--json").json["verdict"] == "keep-default"
+
+
+def test_a_newer_format_is_refused_and_left_alone(rig, cli):
+    text = json.dumps({"kind": "header", "format_version": 2}) + "\n"
+    rig.cache.write_text(text)
+    for extra in ([], ["--continue"]):
+        ran = cli(*rig.sweep(ALL, *extra))
+        assert (ran.code, "Upgrade the tuner" in ran.err, rig.cache.read_text()) == (2, True, text)
