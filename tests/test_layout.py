@@ -1,0 +1,61 @@
+"""Imports go one way, the public surface stays small, and the parent stays light."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+import routes
+import tuner
+from tests.conftest import ROOT
+
+MAY_IMPORT_WORKLOADS = ("tuner/cli/", "tuner/jobs/source.py")
+
+
+def imports(package):
+    """Each file of a package, with each top-level module that it imports."""
+    for path in (ROOT / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+                yield from ((path.relative_to(ROOT).as_posix(), name.partition(".")[0]) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("package", "forbidden"),
+    [
+        ("routes", "tuner workloads onnx onnxruntime tensorrt time datetime os subprocess multiprocessing threading"),
+        ("workloads", "tuner onnxruntime tensorrt"),
+        ("tuner", "torch pickle"),
+    ],
+)
+def test_imports_go_one_way(package, forbidden):
+    found = list(imports(package))
+    assert found
+    assert [pair for pair in found if pair[1] in {"tests", "scripts", *forbidden.split()}] == []
+
+
+def test_only_the_model_source_and_the_command_line_import_workloads():
+    importers = {path for path, module in imports("tuner") if module == "workloads"}
+    assert importers and all(path.startswith(MAY_IMPORT_WORKLOADS) for path in importers), importers
+
+
+def test_the_public_names_are_the_released_ones():
+    assert sorted(routes.__all__) == ["Knobs", "RouteError", "make_search", "parse"]
+    assert sorted(tuner.__all__) == ["TunerError", "load_engine", "tune"]
+
+
+@pytest.mark.parametrize(
+    ("words", "absent"),
+    [
+        (["--help"], "numpy rich yaml onnx onnxruntime"),
+        (["run", "--workload=knapsack", "--size=small", "--maxTrials=1", "--backend=onnxruntime"], "onnx onnxruntime"),
+    ],
+)
+def test_the_parent_process_loads_nothing_heavy(tmp_path, words, absent):
+    code = f"import sys; from tuner.cli.main import execute; assert execute({words}) == 0; print(*sys.modules)"
+    ran = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
+    loaded = set(ran.stdout.splitlines()[-1].split())
+    assert "tuner" in loaded
+    assert not loaded & {*absent.split(), "dask", "distributed", "tensorrt", "cuda"}
