@@ -1,10 +1,12 @@
 """Small ONNX models, each with one trait that a back end must handle."""
 
+import shutil
 from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
 import onnx
+from markupsafe import _speedups as small_library
 from onnx import helper, numpy_helper
 
 from tuner.tensors import Bounds
@@ -52,6 +54,12 @@ class Case:
     samples: list
     """Pairs of inputs and expected outputs."""
     profiles: list = field(default_factory=list)
+
+
+def plugin(folder, operator):
+    """A library that, to the stand-in, provides the operator, and a model that needs it."""
+    library = shutil.copy(small_library.__file__, folder / f"lib{operator}.so")
+    return library, Case(single(folder / "plugin.onnx", operator), [])
 
 
 def _doubling(dtype, values):

@@ -1,22 +1,15 @@
 """Operators that only a plugin knows. To the stand-in, any shared library libNAME.so provides NAME."""
 
 import contextlib
-import shutil
 
 import numpy as np
 import pytest
-from markupsafe import _speedups
 
 from tests.tuner.trt import models
 from tuner.errors import EngineError, TunerError
 from tuner.model import read_interface
 
 X = np.arange(4, dtype=np.float32)
-
-
-def plugin(folder, operator):
-    library = shutil.copy(_speedups.__file__, folder / f"lib{operator}.so")
-    return library, models.Case(models.single(folder / "plugin.onnx", operator), [])
 
 
 def doubles(backend, path):
@@ -31,7 +24,7 @@ def test_standard_plugins_are_initialised(backend, build, tmp_path):
 
 @pytest.mark.parametrize("flag", ["staticPlugins", "dynamicPlugins", "setPluginsToSerialize"])
 def test_a_users_plugin_is_loaded_to_inspect_build_and_run(backend, build, flag, tmp_path):
-    library, case = plugin(tmp_path, f"From_{flag}")
+    library, case = models.plugin(tmp_path, f"From_{flag}")
     interface = read_interface(case.model)
     with pytest.raises(TunerError, match=f"From_{flag} node 'only'.* --staticPlugins or --dynamicPlugins"):
         backend().inspect(case.model, interface)
@@ -40,7 +33,7 @@ def test_a_users_plugin_is_loaded_to_inspect_build_and_run(backend, build, flag,
 
 
 def test_only_a_serialised_plugin_travels_with_the_engine(backend, build, tmp_path):
-    library, case = plugin(tmp_path, "Travelling")
+    library, case = models.plugin(tmp_path, "Travelling")
     with pytest.raises(EngineError, match="Cannot find plugin: Travelling"):
         backend().load(build(case=case, dynamicPlugins=library).engine)
     stored = build(case=case, dynamicPlugins=library, setPluginsToSerialize=library)

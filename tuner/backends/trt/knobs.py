@@ -1,7 +1,6 @@
 """TensorRT's own knobs, live or bundled, the `-builder:` knobs, and which of them are worth a search."""
 
 import mmap
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import resources
@@ -9,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from routes import Knobs, RouteError
+from routes.expression import literal_names
 from routes.knobs import Knob
 from tuner.backends.protocol import KnobList
 from tuner.backends.trt.library import Edition, Library
 from tuner.errors import TunerError
-from tuner.files import read_text
 from tuner.settings import Settings
 
 BUNDLED_NOTE = "No working TensorRT here, so its knobs come from the bundled 11.3 list. Yours may differ."
@@ -50,11 +49,9 @@ UNSAFE = frozenset(
     }
 )
 
-# Knobs whose names match the pattern act only on a model with one of these operators.
-_SUBJECTS = {
-    "attention": (re.compile(r"mha"), (b"Softmax", b"Attention", b"\x22\x03Exp")),
-    "deconvolution": (re.compile(r"deconv"), (b"ConvTranspose",)),
-}
+# Knobs whose names hold the word act only on a model with one of these operators.
+# "Exp" comes with its field's tag and length, to tell it from Expand.
+_SUBJECTS = {"mha": (b"Softmax", b"Attention", b"\x22\x03Exp"), "deconv": (b"ConvTranspose",)}
 
 
 def bundled_knobs() -> Knobs:
@@ -98,8 +95,8 @@ def list_knobs(
     obeyed = [knob for name, knob in builder_knobs(settings).items() if not edition.is_rtx or name in _RTX_KNOBS]
     knobs = native + Knobs(obeyed)
     left_out = {*UNSAFE, *flag_values(settings)}
-    for pattern, operators in _SUBJECTS.values():
-        names = list(filter(pattern.search, native))
+    for word, operators in _SUBJECTS.items():
+        names = [name for name in native if word in name]
         if names and models and not any(_may_hold(model, operators) for model in models):
             left_out.update(names)
     searched = tuple(name for name, knob in knobs.items() if not knob.open_ended and name not in left_out)
@@ -117,11 +114,7 @@ def _may_hold(model: Path, operators: Sequence[bytes]) -> bool:
 
 def refuse_native_knobs(settings: Settings) -> None:
     """For TensorRT-RTX, where "unknown knob" would not say why."""
-    text = f"{settings.tune_build_routes or ''}\n{settings.set_build_route or ''}\n"
-    if settings.tune_build_route_file:
-        text += read_text(settings.tune_build_route_file, "route file")
-    native = bundled_knobs()
-    names = [word.partition("=")[0] for line in text.splitlines() for word in line.partition("#")[0].split()]
+    names, native = literal_names(settings.tune_build_routes or settings.set_build_route or ""), bundled_knobs()
     if asked := next((name for name in names if name in native), "--knobFile" if settings.knob_file else None):
         raise TunerError(
             f"TensorRT-RTX has no knobs of its own and drops build routes silently, so {asked} would do nothing. "

@@ -13,7 +13,7 @@ from tensorrt import _enums as enums
 from tensorrt._base import Bound, IPluginRegistry, operator_of, start
 from tensorrt._network import INetworkDefinition
 
-MAGIC = b"stand-in plan"
+MAGIC = b"ftrt stand-in"
 _CACHE_MAGIC = b"stand-in timing cache\n"
 
 
