@@ -1,0 +1,84 @@
+"""What a check finds. The codes and field names are what --json prints, so none may change."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+Verdict = Literal["pass", "inconclusive", "regression", "error"]
+_MILDEST_FIRST: tuple[Verdict, ...] = ("pass", "inconclusive", "regression", "error")
+
+CODES: dict[str, Verdict] = {
+    "knob-gone": "regression",
+    "build-failed": "regression",
+    "crashed": "regression",
+    "timed-out": "regression",
+    "inaccurate": "regression",
+    "speedup-fell": "regression",
+    "slower-than-shipped": "regression",
+    "default-caught-up": "pass",
+    "timing-unclear": "inconclusive",
+    "failed-once": "inconclusive",
+    "default-failed": "inconclusive",
+    "shipped-unusable": "error",
+    "machine-fault": "error",
+    "cannot-check": "error",
+    "retune-failed": "error",
+}
+
+
+@dataclass(frozen=True)
+class Reason:
+    code: str
+    message: str
+
+    @property
+    def verdict(self) -> Verdict:
+        return CODES[self.code]
+
+
+@dataclass(frozen=True)
+class Retuned:
+    verdict: str
+    route: str | None
+    speedup: float | None
+    interval: tuple[float, float] | None
+    updated: bool
+
+
+@dataclass
+class Report:
+    """On one route file. A check fills it as it goes, so that an error loses nothing that was found before it."""
+
+    file: str
+    tolerance: float
+    reasons: list[Reason] = field(default_factory=list)
+    backend: str | None = None
+    route: str | None = None
+    recorded_speedup: float | None = None
+    speedup: float | None = None
+    interval: tuple[float, float] | None = None
+    against: str | None = None
+    against_speedup: float | None = None
+    against_interval: tuple[float, float] | None = None
+    loss: dict[str, float] | None = None
+    rule: str | None = None
+    changed: list[str] = field(default_factory=list)
+    builds: int = 0
+    seconds: float = 0.0
+    retune: Retuned | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        return worst(reason.verdict for reason in self.reasons)
+
+    def add(self, code: str, message: str) -> None:
+        self.reasons.append(Reason(code, message))
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=_MILDEST_FIRST.index, default="pass")
+
+
+def exit_code(reports: Sequence[Report], strict: bool) -> int:
+    verdict = worst(report.verdict for report in reports)
+    return {"pass": 0, "inconclusive": int(strict), "regression": 1, "error": 2}[verdict]

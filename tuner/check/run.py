@@ -1,0 +1,116 @@
+"""Checking one route file, from its path to its report."""
+
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+
+from routes import Knobs, RouteError
+from routes.errors import suggestion
+from routes.route import Route
+from tuner.backends.choice import choose_backend
+from tuner.cache import fingerprint
+from tuner.check.examination import Examination
+from tuner.check.findings import Report
+from tuner.check.retune import retune
+from tuner.check.route_file import RouteFile, read_route, with_driver
+from tuner.check.workshop import LabWorkshop
+from tuner.errors import TunerError
+from tuner.files import sha256
+from tuner.progress import Progress
+from tuner.samples.plan import DEFAULT_ROUTE
+from tuner.settings.forms import Given
+from tuner.settings.paths import input_paths
+from tuner.sweep.lab import Engine, open_lab
+from tuner.workers.protocol import FileSet
+
+
+@dataclass(frozen=True)
+class Options:
+    tolerance: float
+    overrides: Given
+    """Settings for this invocation, which a rewritten route file does not keep."""
+    retune: bool = False
+    update: bool = False
+
+
+def check_file(path: Path, against: Path | None, options: Options, progress: Progress) -> Report:
+    """An expected error becomes a reason in the report, so that other files are still checked."""
+    started = time.monotonic()
+    report = Report(str(path), options.tolerance, against=str(against) if against else None)
+    progress.say(f"Checking {path}")
+    step = "cannot-check"
+    try:
+        recorded = read_route(path)
+        report.backend, report.route = recorded.settings.backend, str(recorded.route)
+        report.recorded_speedup, report.rule = recorded.measured.speedup, recorded.gate.describe()
+        knobs = _examine(recorded, _shipped(against) if against else None, options, report, progress)
+        verdicts = {reason.verdict for reason in report.reasons}
+        if options.retune and "regression" in verdicts:
+            step = "retune-failed"
+            report.retune = retune(recorded, knobs, options.overrides, path if options.update else None, progress)
+    except (TunerError, RouteError) as error:
+        report.add(step, str(error))
+    report.seconds = round(time.monotonic() - started, 2)
+    return report
+
+
+def files_read(path: Path) -> list[Path]:
+    """A route file and the files that it names. What is wrong with it is reported when it is checked."""
+    try:
+        return [path, *chain(*input_paths(read_route(path).settings).values())]
+    except TunerError:
+        return [path]
+
+
+def _examine(
+    recorded: RouteFile, shipped: Engine | None, options: Options, report: Report, progress: Progress
+) -> Knobs:
+    settings = replace(recorded.settings, **options.overrides)
+    # Preparation calibrates, and lists the knobs that calibration brings, only where an expression calls for it.
+    settings = replace(settings, tune_build_routes=f"{settings.tune_build_routes or ''}\n{recorded.route}")
+    report.backend = choose_backend(settings)[0]
+    with (
+        tempfile.TemporaryDirectory(prefix="tuner-") as work,
+        open_lab(replace(settings, backend=report.backend), Path(work).resolve(), progress) as lab,
+    ):
+        lab.prepare()
+        now = with_driver(lab.fingerprint(), lab.prepared.platform.driver)
+        report.changed = fingerprint.changes(recorded.fingerprint, now)
+        for name, value in dict.fromkeys((*recorded.route.items(), *recorded.default.items())):
+            if problem := _gone(name, value, lab.knobs):
+                report.add("knob-gone", problem)
+        if not report.reasons:
+            default = Route(_spelled(recorded.default, lab.knobs))
+            current = replace(
+                recorded, default=default, route=default.with_changes(_spelled(recorded.route, lab.knobs))
+            )
+            examination = Examination(current, LabWorkshop(lab, recorded.measured.trial_seconds), report)
+            examination.run(shipped, DEFAULT_ROUTE in lab.prepared.plan.reference)
+        return lab.knobs
+
+
+def _gone(name: str, value: str, knobs: Knobs) -> str | None:
+    knob = knobs.named(name)
+    if knob is None:
+        return f"There is no knob {name} any more.{suggestion(name, knobs)}"
+    if knob.spelling(value) is None:
+        return f"{name} does not take {value} any more. It takes {knob.allowed}."
+    return None
+
+
+def _spelled(route: Route, knobs: Knobs) -> dict[str, str]:
+    """As the back end spells it, since it might silently ignore `ON`."""
+    found = ((knobs.named(name), value) for name, value in route.items())
+    return {knob.name: knob.spelling(value) or value for knob, value in found if knob}
+
+
+def _shipped(path: Path) -> Engine:
+    engine = path.absolute()
+    if not engine.is_file():
+        raise TunerError(f"--against {path} is not a file. Give the engine that was last shipped.")
+    try:
+        return engine, FileSet(str(engine.parent), {engine.name: sha256(engine)})
+    except OSError as error:
+        raise TunerError(f"Cannot read --against {path}: {error.strerror}.") from None

@@ -1,0 +1,39 @@
+"""What the two comparisons of speed, with the default and with the shipped engine, mean together."""
+
+import math
+
+from tuner.check.falls import Fall
+from tuner.check.findings import Reason, Report
+
+
+def timing_reasons(speed: Fall | None, versus: Fall | None, report: Report) -> list[Reason]:
+    """`speed` is the fall of the speed-up, and `versus` that of the route's speed from the shipped engine's."""
+    tolerance = report.tolerance
+    own, shipped = (fall.standing(tolerance) if fall else None for fall in (speed, versus))
+    allowed = f"the tolerance of {100 * tolerance:g}%"
+    reasons = []
+    if speed and own != "held":
+        change = f"The speed-up was {report.recorded_speedup:.3f}× and is now {report.speedup:.3f}×"
+        if own == "fell" and shipped == "held":
+            advice = "the route is as fast as the shipped engine, so the default has caught up. Tune again"
+            reasons.append(Reason("default-caught-up", f"{change}, but {advice}."))
+        elif own == "fell":
+            hint = "" if versus else " If the default may have caught up, --against ENGINE can tell."
+            reasons.append(Reason("speedup-fell", f"{change}: a fall beyond {allowed}.{hint}"))
+        elif shipped != "held":
+            reasons.append(Reason("timing-unclear", f"{change}. {_doubt(speed, allowed)}"))
+    if versus and shipped != "held":
+        change = f"The route runs at {report.against_speedup:.3f}× the shipped engine's speed"
+        if shipped == "fell":
+            reasons.append(Reason("slower-than-shipped", f"{change}: a fall beyond {allowed}."))
+        else:
+            reasons.append(Reason("timing-unclear", f"{change}. {_doubt(versus, allowed)}"))
+    return reasons
+
+
+def _doubt(fall: Fall, allowed: str) -> str:
+    least, most = (-math.expm1(min(-fall.size - side * 2 * fall.error, 100)) for side in (-1, 1))
+    return (
+        f"Given how timings and builds vary, the fall may be anything from {max(least, 0):.0%} to {most:.0%}, "
+        f"against {allowed}."
+    )

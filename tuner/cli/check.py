@@ -1,0 +1,103 @@
+"""`tuner check`."""
+
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import click
+
+from tuner.cli.run import open_progress
+from tuner.errors import TunerError
+from tuner.files import check_writable, write_text
+from tuner.settings.forms import read_given, relative_to
+from tuner.text import printable
+
+_FILE = click.Path(path_type=Path, readable=False)
+
+
+def _tolerance(context: click.Context, parameter: click.Parameter, text: str) -> float:
+    try:
+        number = float(text.strip().removesuffix("%"))
+    except ValueError:
+        number = -1.0
+    share = number / 100 if "%" in text or number >= 1 else number
+    if not 0 <= share < 1:
+        raise TunerError(f"--tolerance takes a share below 100%, such as 5% or 0.05, not {text!r}.")
+    return share
+
+
+@click.command()
+@click.argument("files", metavar="ROUTE_FILE...", nargs=-1, required=True, type=_FILE)
+@click.option("--tolerance", default="5%", callback=_tolerance, metavar="SHARE", help="The fall allowed. Default: 5%.")
+@click.option("--against", multiple=True, type=_FILE, metavar="ENGINE", help="The engine last shipped. One per file.")
+@click.option("--strict", is_flag=True, help="Exit with 1 where the check cannot tell.")
+@click.option("--retune", is_flag=True, help="After a regression, run a short search from the recorded route.")
+@click.option("--update", is_flag=True, help="Rewrite the route file with what --retune finds.")
+@click.option("--maxTrials", "maxTrials", metavar="N", help="The most routes that --retune tries. Default: 24.")
+@click.option("--tuningTimeOut", "tuningTimeOut", metavar="SECONDS", help="The time for each --retune.")
+@click.option("--trialTimeOut", "trialTimeOut", metavar="SECONDS", help="The time for one build.")
+@click.option("--device", metavar="N", help="The GPU to use. Default: 0.")
+@click.option("--junit", type=_FILE, metavar="FILE", help="Also write JUnit XML.")
+@click.option("--markdown", type=_FILE, metavar="FILE", help="Also write Markdown.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document in place of the text.")
+@click.option("--verbose", is_flag=True, help="Show what the back end prints.")
+def command(
+    files: tuple[Path, ...],
+    tolerance: float,
+    against: tuple[Path, ...],
+    strict: bool,
+    retune: bool,
+    update: bool,
+    junit: Path | None,
+    markdown: Path | None,
+    as_json: bool,
+    **flags: object,
+) -> int:
+    """Rebuild the routes that `tuner run --saveRoute` recorded, and check that they are still accurate and fast.
+
+    Exits with 0 for a pass or an inconclusive check, 1 for a regression, and 2 where a file could not be checked.
+    """
+    from tuner.check import writing
+    from tuner.check.findings import exit_code
+    from tuner.check.run import Options, check_file
+
+    for name, given in {"update": update, **{name: flags[name] for name in ("maxTrials", "tuningTimeOut")}}.items():
+        if given and not retune:
+            raise TunerError(f"--{name} is for the search that follows a regression. Give --retune too.")
+    if against and len(against) != len(files):
+        raise TunerError(f"Give --against once for each route file, in their order: {len(files)}, not {len(against)}.")
+    overrides = read_given({name: value for name, value in flags.items() if value}, relative_to(Path.cwd()), "--")
+    options = Options(tolerance, overrides, retune, update)
+    _check_outputs({"--junit": junit, "--markdown": markdown}, files, against, update)
+
+    with closing(open_progress()) as progress:
+        shipped: Sequence[Path | None] = against or [None] * len(files)
+        reports = [check_file(path, engine, options, progress) for path, engine in zip(files, shipped, strict=True)]
+    click.echo(writing.as_json(reports) if as_json else writing.as_text(reports))
+    for reason in (reason for report in reports for reason in report.reasons if reason.verdict == "error"):
+        click.echo(f"error: {printable(reason.message)}", err=True)
+    if junit:
+        write_text(junit, writing.as_junit(reports, strict))
+    if markdown:
+        write_text(markdown, writing.as_markdown(reports))
+    return exit_code(reports, strict)
+
+
+def _check_outputs(
+    outputs: dict[str, Path | None], files: Sequence[Path], against: Sequence[Path], update: bool
+) -> None:
+    from tuner.check.run import files_read
+
+    taken = {os.path.realpath(path): "an input" for file in files for path in files_read(file)}
+    taken |= {os.path.realpath(path): "an input" for path in against}
+    for flag, path in outputs.items():
+        if path:
+            real = os.path.realpath(path)
+            if real in taken:
+                raise TunerError(f"{flag} {path} is also {taken[real]}, which it would replace. Choose another path.")
+            taken[real] = flag
+            check_writable(path, flag)
+    for file in files if update else ():
+        if file.is_file():
+            check_writable(file, "--update")
