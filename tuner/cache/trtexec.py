@@ -1,21 +1,37 @@
 """Reading the caches that trtexec writes, as if they were ours."""
 
+import json
+import math
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from routes.route import Route
 from tuner.backends.trt.knobs import bundled_knobs
 from tuner.cache.history import History
-from tuner.cache.rows import FORMAT_VERSION, Duration, Header, Row, Status, Trial
+from tuner.cache.rows import FORMAT_VERSION, Header, Row, Status, Trial
 from tuner.cache.writing import stored_settings
+from tuner.errors import TunerError
+from tuner.plain import Plain
 from tuner.settings import Settings
 from tuner.settings.arguments import read_arguments
-from tuner.settings.forms import read_given, relative_to
+from tuner.settings.forms import Given, field_of, read_given, relative_to
+from tuner.settings.trtexec import NO_EFFECT
+
+# The flags that we lack and can go on without: they shape what trtexec prints or how it times, not the engine.
+_HARMLESS = re.compile(
+    "--(dump.*|export.*|avgRuns|percentile|timeDeserialize|timeRefit|monitorMemory|sleepTime|idleTime|threads"
+    "|noBuilderCache|noCompilationCache|profilingVerbosity|nvtxMode)"
+)
+_REPLACED = ("--tuneBuildRoutes", "--tuneBuildRouteFile", "--tuningCacheFile", "--continue")
+_SEARCHES = {"exhaustive": "full", "mixedfast": "mixed-fast"}
+_UNPAIRED = "trtexec measured its routes once each and not in pairs, so small differences are noise."
+_UNCHECKED = "trtexec had no references, so it checked no route's accuracy."
+_LAST_SAMPLE = "trtexec records the loss of the last sample only, not the worst."
 
 
 class _Header(msgspec.Struct):
@@ -26,7 +42,8 @@ class _Header(msgspec.Struct):
     searching_algorithm: str = "fast"
     command_line: str = ""
     default_build_route: str = ""
-    files: dict[str, Any] = {}
+    """Every knob's default, whatever the expression fixes."""
+    files: dict[str, Any] | None = None
     argv: list[str] = []
 
 
@@ -35,50 +52,119 @@ class _Row(msgspec.Struct):
     crash: bool = False
     error_message: str | None = None
     accuracy_loss: dict[str, float | None] | None = None
-    gpu_time: Duration | None = None
+    """null is how its JSON library writes NaN and infinity."""
+    gpu_time: float | None = None
 
 
 def open_history(path: Path, fields: dict[str, Any]) -> tuple[History, Callable[[bytes], Row | None]]:
     """The history before any row, and the function that reads each."""
     theirs = msgspec.convert(fields, _Header, strict=False)
-    settings, notes = _settings(theirs, path.parent)
-    theirs.default_build_route = str(_baseline(theirs))
+    settings = _settings(theirs, path.parent)
+    _, lacking = _read_argv(theirs.argv, path.parent)
+    samples = len(settings.load_ref_outputs)
+    notes = [_UNPAIRED, *[_UNCHECKED] * (samples == 0), *[_LAST_SAMPLE] * (samples > 1)]
+    notes += [f"trtexec ran with {', '.join(lacking)}, which the tuner does not take."] if lacking else []
     header = Header(
-        **msgspec.structs.asdict(theirs),
+        **asdict(replace(theirs, default_build_route=str(_baseline(theirs)), files=theirs.files or {})),
         format_version=FORMAT_VERSION,
         settings=stored_settings(settings),
         folder=str(path.parent),
         fingerprint={"back end": "tensorrt"},
-        reference="files" if settings.load_ref_outputs else None,
-        notes=("trtexec measured these routes once each and not in pairs, so small differences are noise.", *notes),
+        reference="files" if samples else None,
+        timed_shapes=settings.shapes or settings.opt_shapes or "",
+        notes=tuple(notes),
     )
     history = History(path, header)
     history.is_foreign = True
-    return history, lambda line: _trial(msgspec.json.decode(line, type=_Row, strict=False), history)
+    return history, lambda line: _trial(msgspec.convert(json.loads(line), _Row, strict=False), history)
 
 
-def _settings(theirs: _Header, folder: Path) -> tuple[Settings, list[str]]:
-    arguments = read_arguments(theirs.argv[1:], skip_unsupported=True)
-    plain = arguments.plain | {"tuneBuildRoutes": theirs.tuning_expr, "tuneBuildRouteFile": None, "backend": "tensorrt"}
-    fallbacks = {
-        "model": theirs.files.get("onnx"),
-        "saveEngine": theirs.files.get("save_engine"),
-        "tuningSearch": {"exhaustive": "full"}.get(search := theirs.searching_algorithm.lower(), search),
-        "accuracyThreshold": theirs.accuracy_parameter.get("epsilon"),
+def continued_rows(foreign: History, settings: Settings) -> list[Row]:
+    """The rows with which a sweep under `settings` goes on from trtexec's."""
+    _, lacking = _read_argv(foreign.header.argv, foreign.path.parent)
+    if needed := [flag for flag in lacking if not _HARMLESS.fullmatch(flag)]:
+        raise TunerError(
+            f"Cannot continue {foreign.path}: trtexec ran with {', '.join(needed)}, which the tuner does not take, so "
+            "it would tune other engines. Continue it with trtexec, or start a new sweep with --warmStart on it."
+        )
+    algorithm = foreign.gate.algorithm
+    foreign.adjust(settings)
+    if foreign.gate.algorithm != algorithm and any(entry.trial.accuracy_loss for entry in foreign.entries.values()):
+        raise one_algorithm_error(algorithm, foreign.gate.algorithm)
+    # The first route that ran is built again for others to be timed beside, so let that be the default.
+    entries = sorted(foreign.entries.values(), key=lambda entry: entry.route != foreign.baseline)
+    unit = next((entry.ratio for entry in entries if not entry.failed), 1.0)
+    return [
+        replace(
+            entry.trial,
+            build_route=str(entry.route),
+            status=foreign.status(entry),
+            error_message=foreign.reason(entry) or "",
+            ratio=None if entry.failed else entry.ratio / unit,
+        )
+        for entry in entries
+    ]
+
+
+def one_algorithm_error(recorded: str, asked: str) -> TunerError:
+    return TunerError(
+        f"trtexec recorded only the {recorded} loss of its routes, not {asked}. "
+        f"Give --accuracyAlgorithm={recorded}, or run a new sweep, which records every algorithm."
+    )
+
+
+def _read_argv(argv: list[str], folder: Path) -> tuple[Given, list[str]]:
+    """The settings in trtexec's command line, and the flags that we cannot read."""
+    words, lacking = [], []
+    for word in argv[1:]:
+        flag = word.partition("=")[0]
+        if flag in _REPLACED or flag[2:] in NO_EFFECT:
+            continue
+        if flag == "--refPair" or field_of(flag):
+            words.append(word)
+        else:
+            lacking.append(flag)
+    try:
+        plain = read_arguments(words).plain
+    except TunerError:
+        return {}, ["a command line"]
+    given, refused = _read_each(plain, folder)
+    return given, [*dict.fromkeys(lacking), *refused]
+
+
+def _read_each(plain: Plain, folder: Path) -> tuple[Given, list[str]]:
+    """A value that only trtexec takes must not keep a report from being read."""
+    given: Given = {}
+    refused = []
+    for name, value in plain.items():
+        try:
+            given |= read_given({name: value}, relative_to(folder))
+        except TunerError:
+            refused.append(f"--{name}={value}")
+    return given, refused
+
+
+def _settings(theirs: _Header, folder: Path) -> Settings:
+    """The command line comes first, as the header's own ε has been through float32."""
+    files, epsilon = theirs.files or {}, theirs.accuracy_parameter.get("epsilon") or 0
+    search = re.sub("[-_]", "", theirs.searching_algorithm.lower())
+    stated = {
+        "model": files.get("onnx"),
+        "saveEngine": files.get("save_engine"),
+        "tuningSearch": _SEARCHES.get(search, search),
+        "accuracyAlgorithm": theirs.accuracy_algorithm,
+        "accuracyThreshold": epsilon if epsilon > 0 else None,
     }
-    plain = {key: value for key, value in fallbacks.items() if value} | plain
-    if "accuracyThreshold" in plain:
-        plain.setdefault("accuracyAlgorithm", theirs.accuracy_algorithm)
-    else:
-        plain.pop("accuracyAlgorithm", None)
-    settings = Settings(**read_given(plain, relative_to(folder)))
-    return replace(settings, tuning_cache_file=None), arguments.notes
+    given = _read_each(stated, folder)[0] | _read_argv(theirs.argv, folder)[0]
+    if not given.get("accuracy_threshold"):
+        given |= {"accuracy_algorithm": None, "accuracy_threshold": None}
+    return Settings(**given | {"tune_build_routes": theirs.tuning_expr, "backend": "tensorrt"})
 
 
 def _baseline(theirs: _Header) -> Route:
     """The expression's fixed values, and the default of each knob that it varies."""
     defaults = {name: knob.default for name, knob in bundled_knobs().items()}
-    defaults |= Route.parse(theirs.default_build_route)
+    defaults |= re.findall(r"([^\s=]+)=(\S+)", theirs.default_build_route)
     terms = Route.parse(re.sub(r"\[[^\[\]]*\]", lambda found: "".join(found[0].split()), theirs.tuning_expr))
     return Route(
         {
@@ -89,18 +175,37 @@ def _baseline(theirs: _Header) -> Route:
 
 
 def _trial(row: _Row, history: History) -> Trial:
-    time = None if row.crash else row.gpu_time or None
-    status: Status = "crashed" if time is None else "inaccurate" if row.error_message else "ok"
+    time = row.gpu_time if not row.crash and row.gpu_time and 1e-9 <= row.gpu_time <= 1e9 else None
     first = history.told[history.anchor].trial.gpu_time if history.anchor is not None else time
-    losses = {name: float("nan") if loss is None else loss for name, loss in (row.accuracy_loss or {}).items()}
+    status, message, losses = _judge(row, history.settings) if time else (*_failure(row), None)
     return Trial(
         iter=history.next_iter,  # trtexec 11.1 counts each phase from 0
         build_route=row.build_route,
         crash=time is None,
-        error_message=row.error_message or ("" if time else "trtexec recorded no time"),
-        accuracy_loss=losses or None,
+        error_message=message,
+        accuracy_loss=losses,
         gpu_time=time,
         status=status,
-        ratio=min(max(time / first, 1e-30), 1e30) if time and first else None,
+        ratio=time / first if time and first else None,
         imported=True,
     )
+
+
+def _failure(row: _Row) -> tuple[Status, str]:
+    if (row.error_message or "").startswith("missing tuning result file"):
+        return "build-failed", "trtexec got no result from the build, and recorded no reason"
+    return "crashed", row.error_message or "trtexec recorded no time"
+
+
+def _judge(row: _Row, settings: Settings) -> tuple[Status, str, dict[str, float] | None]:
+    """Of a loss that is too large, trtexec says only that its child process failed."""
+    losses = {name: math.nan if loss is None else loss for name, loss in (row.accuracy_loss or {}).items()}
+    epsilon = settings.accuracy_threshold or math.inf
+    if any(map(math.isnan, losses.values())):
+        return "inaccurate", "its loss is not a number, which fails under any ε", losses
+    if not row.error_message:
+        return "ok", "", losses or None
+    if any(loss >= epsilon * (1 - 1e-6) for loss in losses.values()):
+        return "inaccurate", f"its {settings.accuracy_algorithm} loss is above ε", losses
+    # These losses are not the worst, so no other ε may admit the route on their word.
+    return "inaccurate", f"trtexec rejected it for a reason that it did not record: {row.error_message}", None

@@ -4,13 +4,11 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from msgspec import structs
-
 from routes.route import Route
 from tuner.cache import fingerprint
 from tuner.cache.history import History
 from tuner.cache.reading import EmptyCacheError, read_cache
-from tuner.cache.rows import Prior, Row
+from tuner.cache.rows import Prior
 from tuner.errors import TunerError
 from tuner.settings import Settings
 from tuner.settings.forms import Given, write_settings
@@ -120,10 +118,6 @@ def check_fingerprint(history: History, now: fingerprint.Fingerprint, whole: boo
             f"Cannot continue {history.path}, as these have changed: {'; '.join(changed)}. "
             f"Put them back, or {_AFRESH} (--warmStart can learn from this one)."
         )
-
-
-def imported_rows(foreign: History) -> list[Row]:
-    return [structs.replace(entry.trial, build_route=str(entry.route)) for entry in foreign.entries.values()]
 
 
 def prior_row(path: Path) -> Prior:

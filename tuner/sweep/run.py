@@ -10,7 +10,7 @@ from msgspec import structs
 from routes import parse
 from routes.space import Space
 from tuner.backends.choice import choose_backend
-from tuner.cache import fingerprint, writing
+from tuner.cache import fingerprint, trtexec, writing
 from tuner.cache.folder import CacheFolder
 from tuner.cache.history import History
 from tuner.cache.rows import Adjusted, Prior
@@ -94,7 +94,8 @@ class _Invocation:
 
     def _settings(self, earlier: History | None) -> Settings:
         settings = resuming.resumed_settings(earlier, self._given) if earlier else self._asked
-        check_combination(settings)
+        # A stored --atol stays with the recorded l0 losses when the sweep goes on under another algorithm.
+        check_combination(replace(settings, atol=self._asked.atol, rtol=self._asked.rtol))
         backend, announcement = choose_backend(settings)
         self._progress.say(announcement)
         if settings.knob_file:
@@ -103,7 +104,7 @@ class _Invocation:
 
     def _start(self, lab: Lab, earlier: resuming.Earlier) -> tuple[History, Space]:
         settings, path = lab.settings, self._folder.cache
-        rows = resuming.imported_rows(earlier.imported) if earlier.imported else []
+        rows = trtexec.continued_rows(earlier.imported, settings) if earlier.imported else []
         if self._prior:
             rows.append(self._prior)
         if settings.warm_start:

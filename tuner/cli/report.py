@@ -1,0 +1,43 @@
+"""`tuner report`."""
+
+from pathlib import Path
+
+import click
+
+from tuner.plain import to_json
+from tuner.settings.compound import ALGORITHM
+from tuner.settings.forms import read_given, relative_to
+from tuner.text import printable
+
+
+@click.command()
+@click.argument("cache")
+@click.option("--accuracyThreshold", "accuracyThreshold", metavar="EPS", help="Pick again under this ε, with no build.")
+@click.option("--accuracyAlgorithm", "accuracyAlgorithm", metavar=ALGORITHM.metavar, help="Pick again under this loss.")
+@click.option("--html", metavar="FILE", help="Also write one self-contained page with charts.")
+@click.option("--csv", metavar="FILE", help="Also write the trials as a table.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document in place of the text.")
+def command(cache: str, html: str | None, csv: str | None, as_json: bool, **rule: str | None) -> int:
+    """Rank the routes in a tuning cache, and group the failures by reason.
+
+    The sweep may be finished, interrupted or running, and the cache may be trtexec's. It is never changed.
+    """
+    from tuner.cache.reading import read_cache
+    from tuner.reports.destinations import check_destinations
+    from tuner.reports.page import write_page
+    from tuner.reports.repick import pick_again
+    from tuner.reports.report import Report
+    from tuner.reports.report_text import report_text
+    from tuner.reports.trial_table import write_csv
+
+    locate = relative_to(Path.cwd())
+    given = read_given(rule, locate, prefix="--")
+    history = read_cache(locate(cache))
+    paths = {flag: locate(text) for flag, text in {"--html": html, "--csv": csv}.items() if text is not None}
+    check_destinations(history, paths)
+    report = Report(history, pick_again(history, given["accuracy_algorithm"], given["accuracy_threshold"]))
+    for flag, path in paths.items():
+        (write_page if flag == "--html" else write_csv)(report, path)
+        click.echo(printable(f"Wrote {path}."), err=True)
+    click.echo(to_json(report.fields(), indent=2) if as_json else report_text(report))
+    return 1 if report.summary.verdict == "failed" else 0

@@ -1,0 +1,100 @@
+"""The geometry of the page's charts, in percent of the plot, so that they fit any width without shrinking text."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from routes.effects import Effect
+from tuner.reports.axes import LinearAxis, LossAxis, Ticks
+from tuner.reports.ranking import Ranked
+from tuner.reports.report import Report
+
+_CROWDED = 500
+
+
+@dataclass(frozen=True)
+class Dot:
+    x: float
+    y: float
+    route: Ranked
+
+
+@dataclass(frozen=True)
+class Plot:
+    x_ticks: Ticks
+    y_ticks: Ticks
+    dots: list[Dot]
+    steps: list[tuple[float, float]]
+    """The corners of a staircase."""
+    level: float
+    """Where the speed is 1."""
+    is_crowded: bool
+    limit: float | None = None
+    """Where ε is."""
+
+
+@dataclass(frozen=True)
+class Bar:
+    effect: Effect
+    passed: int
+    zero: float
+    end: float
+
+
+def speed_against_loss(report: Report) -> Plot | None:
+    losses = {each: each.worst for each in report.routes if each.speed and each.worst is not None}
+    if not losses:
+        return None
+    epsilon = report.history.gate.epsilon if report.has_one_rule else 1.0
+    axis = LossAxis([*losses.values(), epsilon])
+    return _plot(report, losses, lambda each: axis.place(losses[each]), axis.ticks, report.front, axis.place(epsilon))
+
+
+def best_so_far(report: Report) -> Plot | None:
+    timed = sorted((each for each in report.routes if each.speed), key=lambda each: each.position)
+    if not timed:
+        return None
+    records: list[Ranked] = []
+    for each in timed:
+        if each.passes and (not records or (each.speed or 0) > (records[-1].speed or 0)):
+            records.append(each)
+    axis = LinearAxis(0, len(report.routes), least_step=1)
+    return _plot(report, timed, lambda each: axis.place(each.position), axis.ticks, records)
+
+
+def effect_bars(report: Report) -> list[Bar]:
+    """On a logarithmic scale, so that halving and doubling are as long as each other."""
+    passed: Counter[tuple[str, str]] = Counter()
+    for each in report.routes:
+        if each.passes:
+            passed.update(each.route.changes.items())
+    sizes = [math.log(effect.speedup) for effect in report.effects]
+    low, high = min([-0.02, *sizes]), max([0.02, *sizes])
+    return [
+        Bar(effect, passed[effect.knob, effect.value], 100 * -low / (high - low), 100 * (size - low) / (high - low))
+        for effect, size in zip(report.effects, sizes, strict=True)
+    ]
+
+
+def _plot(
+    report: Report,
+    routes: Iterable[Ranked],
+    across: Callable[[Ranked], float],
+    x_ticks: Ticks,
+    staircase: list[Ranked],
+    limit: float | None = None,
+) -> Plot:
+    speeds = {each: each.speed or 0.0 for each in routes}
+    axis = LinearAxis(min(1, *speeds.values()) * 0.98, max(1, *speeds.values()) * 1.02, "×")
+    dots = {each: Dot(across(each), 100 - axis.place(speed), each) for each, speed in speeds.items()}
+    steps: list[tuple[float, float]] = []
+    for dot in map(dots.__getitem__, staircase):
+        steps += [(dot.x, steps[-1][1]), (dot.x, dot.y)] if steps else [(dot.x, dot.y)]
+    steps += [(max(dot.x for dot in dots.values()), steps[-1][1])] if steps else []
+    # Of the dots that would cover each other one is drawn, and the pick is drawn last.
+    visible = {(round(dot.x), round(dot.y), dot.route.passes): dot for dot in reversed(dots.values())}
+    drawn = [dot for dot in visible.values() if dot.route is not report.pick]
+    drawn += [dots[report.pick]] if report.pick in dots else []
+    y_ticks = [(100 - place, label) for place, label in axis.ticks]
+    return Plot(x_ticks, y_ticks, drawn, steps, 100 - axis.place(1), len(drawn) > _CROWDED, limit)

@@ -1,0 +1,75 @@
+"""A sweep's routes in order of merit, and the front of those that nothing beats in both speed and loss."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from routes.route import Route
+from tuner.accuracy.gate import Gate, Limit
+from tuner.cache.history import Entry, History
+from tuner.cache.rows import Status, Trial
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Ranked:
+    route: Route
+    trial: Trial
+    position: int
+    """In the order that routes were first built, from 1."""
+    status: Status
+    passes: bool
+    speedup: float | None
+    """As the search measured it. None where the default has no time."""
+    speed: float | None
+    """The speed-up, or failing that the speed over the first route that ran."""
+    loss: dict[str, float] | None
+    worst: float | None
+    """The largest loss, or the largest share of ε where outputs have rules of their own. NaN fails under any ε."""
+    reason: str | None
+
+
+def has_one_rule(gate: Gate) -> bool:
+    return all(limit == Limit(gate.algorithm, gate.epsilon) for limit in gate.limits.values())
+
+
+def rank(history: History) -> list[Ranked]:
+    """Those that pass, then those that miss ε, each fastest first, and then the failures."""
+    one_rule = has_one_rule(history.gate)
+    routes = [_ranked(history, entry, at, one_rule) for at, entry in enumerate(history.entries.values(), 1)]
+    return sorted(routes, key=lambda each: (not each.passes, -(each.speed or 0), each.status == "duplicate"))
+
+
+def pareto_front(routes: Iterable[Ranked]) -> list[Ranked]:
+    """From the most accurate to the fastest."""
+    points = [(each.worst, -each.speed, each) for each in routes if each.speed and each.worst is not None]
+    front: list[Ranked] = []
+    fastest = 0.0
+    for _, negated, each in sorted((point for point in points if point[0] < math.inf), key=lambda point: point[:2]):
+        if -negated > fastest:
+            fastest = -negated
+            front.append(each)
+    return front
+
+
+def _ranked(history: History, entry: Entry, position: int, one_rule: bool) -> Ranked:
+    trial, passes, loss = entry.trial, history.passes(entry), history.loss(entry)
+    speedup = history.speedup(entry)
+    accuracy = trial.accuracy.overall if trial.accuracy else None
+    if (accuracy and accuracy.fault) or (loss and any(map(math.isnan, loss.values()))):
+        worst: float | None = math.nan
+    elif accuracy and not one_rule:
+        worst = history.gate.share(accuracy)
+    else:
+        worst = max(loss.values()) if loss else None
+    return Ranked(
+        route=entry.route,
+        trial=trial,
+        position=position,
+        status=history.status(entry),
+        passes=passes,
+        speedup=speedup,
+        speed=speedup or (1 / trial.ratio if trial.ratio else None),
+        loss=loss,
+        worst=worst,
+        reason=None if passes else history.reason(entry),
+    )

@@ -1,0 +1,53 @@
+"""Judging a sweep's routes under another ε or algorithm, with no build."""
+
+import shlex
+from dataclasses import replace
+
+from tuner.accuracy.gate import CUSTOM, check_settings
+from tuner.cache.history import History
+from tuner.cache.trtexec import one_algorithm_error
+from tuner.errors import TunerError
+
+
+def pick_again(history: History, algorithm: str | None, epsilon: float | None) -> bool:
+    """Whichever is None stays as the sweep was judged. Returns whether the rule has changed."""
+    if algorithm is None and epsilon is None:
+        return False
+    settings, gate = history.settings, history.gate
+    algorithm = algorithm or gate.algorithm
+    epsilon = settings.accuracy_threshold if epsilon is None else epsilon
+    _check_recorded(history, algorithm)
+    new = replace(settings, accuracy_algorithm=None if algorithm == CUSTOM else algorithm, accuracy_threshold=epsilon)
+    check_settings(replace(new, atol=None, rtol=None))  # those stay with the recorded l0 losses
+    if (algorithm, epsilon) == (gate.algorithm, settings.accuracy_threshold):
+        return False
+    history.adjust(new)
+    return True
+
+
+def has_losses(history: History) -> bool:
+    return any(entry.trial.accuracy or entry.trial.accuracy_loss for entry in history.entries.values())
+
+
+def confirm_command(history: History) -> str:
+    """Its budget is the routes so far, so it builds only the engines that confirming needs."""
+    settings = history.settings
+    words = ["tuner", "run", "--continue", "--tuningCacheFile", str(history.path)]
+    words += ["--accuracyAlgorithm", settings.accuracy_algorithm] if settings.accuracy_algorithm else []
+    words += ["--accuracyThreshold", repr(settings.accuracy_threshold), "--maxTrials", str(len(history.entries))]
+    return shlex.join(words)
+
+
+def _check_recorded(history: History, algorithm: str) -> None:
+    entries, judged_by = history.entries.values(), history.gate.algorithm
+    if not has_losses(history) and not all(entry.failed for entry in entries):
+        raise TunerError(
+            f"{history.path} holds no losses, as accuracy was not checked. "
+            "Leave out --accuracyThreshold and --accuracyAlgorithm."
+        )
+    if algorithm == judged_by:
+        return
+    if judged_by == CUSTOM:
+        raise TunerError("This sweep is judged by its --accuracyFunction. Give --accuracyThreshold alone.")
+    if any(entry.trial.imported and not entry.failed for entry in entries):
+        raise one_algorithm_error(judged_by, algorithm)

@@ -1,0 +1,88 @@
+"""The report on a terminal."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tuner.reports.failures import FailureGroup
+from tuner.reports.ranking import Ranked
+from tuner.reports.report import Report
+from tuner.reports.summary_text import summary_text
+from tuner.text import printable, shorten
+
+MOST_ROUTES, MOST_GROUPS, _MOST_NAMED = 20, 10, 4
+
+
+def report_text(report: Report) -> str:
+    again = [f"Picked again from the recorded losses, under {report.rule}."] if report.picked_again else []
+    step = [f"{report.next_step[0]}:", f"  {report.next_step[1]}"] if report.next_step else []
+    summary = summary_text(replace(report.summary, reasons={})).split("\n")
+    blocks = [again, summary, _ranking(report), _offers(report), _failures(report.failures), step]
+    return "\n\n".join("\n".join(printable(line) for line in block) for block in blocks if block)
+
+
+def first_few(items: Sequence[object], most: int = _MOST_NAMED, separator: str = " ") -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return separator.join(map(str, items[:most])) + more
+
+
+def figure(value: float | None, form: str, unit: str = "") -> str:
+    return "" if value is None else format(value, form) + unit
+
+
+def _ranking(report: Report) -> list[str]:
+    ran = [each for each in report.routes if not each.trial.crash]
+    if not ran:
+        return []
+    shown = ran[:MOST_ROUTES]
+    if report.pick and report.pick not in shown:
+        shown.append(report.pick)
+    rows = [("Trial", "Speed-up", "Time", "Loss" if report.has_one_rule else "Loss/ε", "Status", "Changes")]
+    rows += [
+        (
+            f"{'* ' * (each is report.pick)}{each.trial.iter}",
+            figure(each.speedup, ".3f", "×"),
+            figure(each.trial.gpu_time, ".4g", " ms"),
+            figure(each.worst, ".3g"),
+            each.status if each.passes else "inaccurate",
+            _changes(report, each),
+        )
+        for each in shown
+    ]
+    more = [f"  and {len(ran) - len(shown):,} more, which --html, --csv and --json list"] * (len(ran) > len(shown))
+    return [f"Routes, as the search timed them{' (* is the pick)' * bool(report.pick)}:", *_table(rows, 4), *more]
+
+
+def _offers(report: Report) -> list[str]:
+    rows = [
+        (
+            f"ε = {offer.epsilon:g}",
+            figure(offer.route.speedup, ".2f", "×") or figure(offer.route.trial.gpu_time, ".4g", " ms"),
+            _changes(report, offer.route),
+        )
+        for offer in report.offers
+    ]
+    return ["What a looser --accuracyThreshold would admit:", *_table(rows, 0)] if rows else []
+
+
+def _failures(groups: list[FailureGroup]) -> list[str]:
+    lines = ["Why routes cannot win:"] if groups else []
+    for group in groups[:MOST_GROUPS]:
+        several = group.count > 1
+        where = f"trial{'s' * several} {first_few(group.trials, separator=', ')}"
+        if shared := list(map("=".join, group.shared_changes.items())):
+            where += f"; {'all ' * several}with {shorten(first_few(shared), 200)}"
+        lines += [f"  {group.count:,} × {group.status}: {shorten(group.reason, 400)}", f"      {where}"]
+    if len(groups) > MOST_GROUPS:
+        lines.append(f"  and {len(groups) - MOST_GROUPS:,} more, which --html and --json list")
+    return lines
+
+
+def _changes(report: Report, route: Ranked) -> str:
+    return shorten(first_few(report.changes(route)), 200) or "the default"
+
+
+def _table(rows: Sequence[tuple[str, ...]], figures: int) -> list[str]:
+    """The first columns hold figures, and are set to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = [[f"{cell:{'>' if at < figures else '<'}{widths[at]}}" for at, cell in enumerate(row)] for row in rows]
+    return ["  " + "  ".join(row).rstrip() for row in cells]
