@@ -26,6 +26,8 @@ class Job:
     time_limit: float | None = None
     preload: tuple[str, ...] = ()
     verbose: bool = False
+    control: "Job | None" = None
+    """A job that is known to work, and reads only this one's inputs. A cluster drops a worker on which both fail."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,10 @@ class Executor(Protocol):
         """How many jobs are worth having out at once just now. At least 1."""
 
     def require(self, probe: Job, expected: Plain) -> None:
-        """From now on use only workers on which the probe's result holds these values."""
+        """From now on use only workers on which the probe's result holds these values.
+
+        Where none are expected yet, use those of the commonest kind among the workers on which it runs.
+        """
 
     def submit(self, job: Job) -> int:
         """Queue a job, and give its ticket."""
