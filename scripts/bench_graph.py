@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tuner.factory import open_engines
+from tuner.cli.workload_engines import open_engines
 from workloads.errors import WorkloadError
 from workloads.graph.layout import LAYOUT
 from workloads.graph.loading import read

@@ -14,7 +14,7 @@ import numpy as np
 import ot
 import regot
 
-from tuner.factory import open_engines
+from tuner.cli.workload_engines import open_engines
 from workloads.transport.instance import line_densities, uniform_costs
 from workloads.transport.solvers import Options, solve
 

@@ -101,7 +101,7 @@ def _typed_time(text: str) -> Fraction:
 
 def _cached_time(cache: Path) -> Fraction:
     from tuner.cache.reading import read_cache
-    from tuner.factory import winner_of
+    from tuner.cli.workload_engines import winner_of
 
     time = winner_of(read_cache(cache), lambda line: click.echo(printable(line), err=True)).time_ms
     if not time:

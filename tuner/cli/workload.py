@@ -58,8 +58,8 @@ def export(
     """Write a workload's model, inputs and references for `tuner run` and trtexec."""
     import shlex
 
+    from tuner.cli.workload_engines import single_route
     from tuner.cli.workload_export import CONFIG, refuse_occupied, write_export
-    from tuner.factory import single_route
 
     workload = catalog.get(name)
     formulation = single_route(route, workload.knobs())

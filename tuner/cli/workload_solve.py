@@ -17,7 +17,7 @@ from tuner.settings.table import BACKEND_NAMES
 from tuner.text import printable
 
 if TYPE_CHECKING:
-    from tuner.factory import Engines
+    from tuner.cli.workload_engines import Engines
     from workloads.protocol import Array
 
 _NOT_CONVERGED = 1
@@ -43,7 +43,7 @@ def _solver(name: str) -> Callable[[Callable[..., Plain]], click.Command]:
         @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
         @functools.wraps(function)
         def run(file: Path, route: str | None, cache: Path | None, backend: str, as_json: bool, **own: Any) -> int:
-            from tuner.factory import open_engines
+            from tuner.cli.workload_engines import open_engines
 
             _check_out(own.get("out"), file, cache)
             with open_engines(name, backend, route, cache, _say) as engines:
