@@ -37,7 +37,9 @@ def main():
         sizes = ", ".join(f"{path.name} {path.stat().st_size / 1e6:.1f} MB" for path in sorted(Path(folder).iterdir()))
     median, parsing = (statistics.median(column) for column in zip(*times, strict=True))
     print(f"{options.trials:,} simulated trials over {options.knobs} knobs, on {os.cpu_count()} cores: {sizes}")
-    print(f"report: median {median:.2f} s, slowest {max(times)[0]:.2f} s of {options.runs}; target {TARGET_SECONDS:g} s")
+    print(
+        f"report: median {median:.2f} s, slowest {max(times)[0]:.2f} s of {options.runs}; target {TARGET_SECONDS:g} s"
+    )
     print(f"that is {median / parsing:.1f}× the {parsing:.2f} s that json.loads takes on the cache's lines")
     return 0 if median < TARGET_SECONDS else 1
 

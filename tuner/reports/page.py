@@ -2,19 +2,20 @@
 
 import base64
 import hashlib
+from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
 from tuner.files import write_text
 from tuner.reports import charts
 from tuner.reports.axes import LinearAxis
+from tuner.reports.ranking import Ranked
 from tuner.reports.report import Report
 from tuner.reports.report_text import figure, first_few
 from tuner.reports.summary_text import headline
 from tuner.text import printable, shorten
 
-MOST_CHANGES = 200_000
-"""Over the whole table, which keeps the page of a very long sweep to a few megabytes."""
+_FIRST_CHANGES = 4
 
 
 def write_page(report: Report, path: Path) -> None:
@@ -40,7 +41,8 @@ def write_page(report: Report, path: Path) -> None:
         trade_off=charts.speed_against_loss(report),
         progress=charts.best_so_far(report),
         bars=charts.effect_bars(report),
-        changes_a_row=MOST_CHANGES // max(1, len(report.routes)),
+        rows=_rows(report),
+        all_changes=list(map(printable, report.all_changes)),
         environment=_environment(report),
         style=style,
         script=script,
@@ -48,6 +50,15 @@ def write_page(report: Report, path: Path) -> None:
         script_hash=_hash(script),
     )
     write_text(path, page + "\n")
+
+
+def _rows(report: Report) -> Iterator[tuple[Ranked, list[str], int, str]]:
+    """A route, its first changes, how many it has, and the places of the rest, which keeps a long sweep's page small."""
+    numerals = list(map(str, range(len(report.all_changes))))
+    for each in report.routes:
+        places = report.places(each)
+        first = [report.all_changes[place] for place in places[:_FIRST_CHANGES]]
+        yield each, first, len(places), " ".join(map(numerals.__getitem__, places[_FIRST_CHANGES:]))
 
 
 def _interval_axis(interval: tuple[float, float] | None) -> LinearAxis | None:

@@ -7,6 +7,7 @@ from tuner.accuracy.gate import CUSTOM, check_settings
 from tuner.cache.history import History
 from tuner.cache.trtexec import one_algorithm_error
 from tuner.errors import TunerError
+from tuner.sweep.resuming import resume_command
 
 
 def pick_again(history: History, algorithm: str | None, epsilon: float | None) -> bool:
@@ -32,10 +33,9 @@ def has_losses(history: History) -> bool:
 def confirm_command(history: History) -> str:
     """Its budget is the routes so far, so it builds only the engines that confirming needs."""
     settings = history.settings
-    words = ["tuner", "run", "--continue", "--tuningCacheFile", str(history.path)]
-    words += ["--accuracyAlgorithm", settings.accuracy_algorithm] if settings.accuracy_algorithm else []
+    words = ["--accuracyAlgorithm", settings.accuracy_algorithm] if settings.accuracy_algorithm else []
     words += ["--accuracyThreshold", repr(settings.accuracy_threshold), "--maxTrials", str(len(history.entries))]
-    return shlex.join(words)
+    return f"{resume_command(history.path, settings)} {shlex.join(words)}"
 
 
 def _check_recorded(history: History, algorithm: str) -> None:

@@ -62,13 +62,22 @@ class Report:
         return sorted(found, key=lambda effect: -abs(math.log(effect.speedup)))
 
     @cached_property
-    def _places(self) -> dict[str, int]:
-        return {f"{effect.knob}={effect.value}": place for place, effect in enumerate(self.effects, 1)}
+    def _places(self) -> dict[tuple[str, str], int]:
+        timed = dict.fromkeys((effect.knob, effect.value) for effect in self.effects)
+        failed = {change for each in self.routes if not each.speed for change in each.route.changes.items()}
+        return {change: place for place, change in enumerate([*sorted(failed - timed.keys()), *timed])}
+
+    @cached_property
+    def all_changes(self) -> list[str]:
+        """Those that never ran, then by effect, since a search may change dozens of knobs that do nothing."""
+        return list(map("=".join, self._places))
+
+    def places(self, route: Ranked) -> list[int]:
+        """Where the route's changes are in `all_changes`."""
+        return sorted(map(self._places.__getitem__, route.route.changes.items()))
 
     def changes(self, route: Ranked) -> list[str]:
-        """Those that matter most come first, since a search may change dozens of knobs that do nothing."""
-        place = self._places.get
-        return sorted(map("=".join, route.route.changes.items()), key=lambda change: place(change, 0))
+        return [self.all_changes[place] for place in self.places(route)]
 
     @property
     def offers(self) -> list[Offer]:

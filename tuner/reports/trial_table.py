@@ -1,7 +1,7 @@
 """The trials as CSV that a spreadsheet opens without running any of it."""
 
-import csv
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from tuner.files import replacing
@@ -9,25 +9,32 @@ from tuner.reports.report import Report
 from tuner.text import printable
 
 _COLUMNS = ("iter", "status", "passes", "speedup", "time_ms", "build_seconds", "changes", "reason", "route")
-_FORMULA = re.compile(r"""(?=[ "]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
+_FORMULA = re.compile(r"""[ "]*[-=+@\uff0d\uff1d\uff0b\uff20]""")
 
 
 def write_csv(report: Report, path: Path) -> None:
     """One row for each route, in the order of the ranking."""
     outputs = list(dict.fromkeys(name for each in report.routes for name in each.loss or ()))
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow([*_COLUMNS, *(_as_text(f"loss:{name}") for name in outputs)])
+        file.write(_line([*_COLUMNS, *(_as_text(f"loss:{name}") for name in outputs)]))
         for each in report.routes:
             trial = each.trial
             texts = (" ".join(map("=".join, each.route.changes.items())), each.reason or "", str(each.route))
             figures = (each.speedup, trial.gpu_time, trial.build_time)
             losses = map((each.loss or {}).get, outputs)
-            writer.writerow(
-                [trial.iter, each.status, str(each.passes).lower(), *figures, *map(_as_text, texts), *losses]
-            )
+            passes = str(each.passes).lower()
+            file.write(_line([trial.iter, each.status, passes, *figures, *map(_as_text, texts), *losses]))
+
+
+def _line(cells: Iterable[str | float | None]) -> str:
+    """The csv module goes a character at a time, and would take half of a long report's time on the routes."""
+    return ",".join("" if cell is None else str(cell) for cell in cells) + "\r\n"
 
 
 def _as_text(text: str) -> str:
-    """An apostrophe goes before whatever could start a formula. In many countries a semicolon starts a cell."""
-    return ";".join("'" + part if _FORMULA.match(part) else part for part in printable(text).split(";"))
+    """A quoted cell, with an apostrophe before whatever could start a formula.
+
+    In many countries a semicolon starts a cell.
+    """
+    safe = ";".join("'" + part if _FORMULA.match(part) else part for part in printable(text).split(";"))
+    return '"' + safe.replace('"', '""') + '"'

@@ -9,15 +9,16 @@ from tuner.cache.rows import FORMAT_VERSION, Confirmed, Header, Result, Trial
 
 RULE = {"accuracyAlgorithm": "lInf", "accuracyThreshold": 0.01}
 DEFAULT_MS = 4.0
+HOSTILE = "</script><img/src=x/onerror=alert(1)><b>{{7*7}}[red]&amp; \"',;=1+1 \x1b[2J\x07\u202e\r\n" + "w" * 300
 _SCALES = {"l0": 1, "l1": 0.5, "l2": 0.25, "lInf": 1, "cos": 0.01, "relL2": 0.1}
 
 
-def timed(changes, ratio, loss=0.0, fault=None, **fields):
+def timed(changes, ratio, loss=0.0, fault=None, custom=None, **fields):
     """`loss` is the lInf of y, or of each output. The other algorithms give fixed multiples of it."""
     outputs = loss if isinstance(loss, dict) else {"y": loss}
     losses = {name: {key: scale * each for key, scale in _SCALES.items()} for name, each in outputs.items()}
     figures = {"ratio": ratio, "gpu_time": DEFAULT_MS * ratio, "default_time": DEFAULT_MS, "build_time": 1.5}
-    return changes, {"status": "ok", "accuracy": Checked(Accuracy(losses, fault=fault)), **figures, **fields}
+    return changes, {"status": "ok", "accuracy": Checked(Accuracy(losses, custom, fault)), **figures, **fields}
 
 
 def failed(changes, message, status="build-failed"):
@@ -58,6 +59,22 @@ def write_cache(path, trials, result=None, default="-a=off -b=off -c=off", setti
     ]
     writing.create(path, Header(**fields | header), [*rows, result] if result else rows)
     return path
+
+
+def hostile_cache(folder):
+    """Markup, formulas and control characters in every place where a user's or a compiler's text can be."""
+    knobs = [f"-{number}{HOSTILE.split()[0].replace('=', ':')}" for number in range(6)]
+    changes = " ".join(f"{knob}={HOSTILE.split()[0]}" for knob in knobs)
+    trials = [
+        timed("", 1, {HOSTILE: 0.0}),
+        timed(changes, 0.5, {HOSTILE: 0.001}),
+        timed(f"{knobs[0]}=on", 0.4, {HOSTILE: 0.5}),
+        failed(f"{knobs[1]}=on", HOSTILE),
+    ]
+    texts = {"notes": (HOSTILE,), "fingerprint": {HOSTILE: HOSTILE}, "command_line": HOSTILE, "reference": HOSTILE}
+    settings = RULE | {"model": str(folder / "<b>\x1b[2J.onnx")}
+    default = " ".join(f"{knob}=off" for knob in knobs)
+    return write_cache(folder / "<b>\x1b[2J'.jsonl", trials, default=default, settings=settings, **texts)
 
 
 def write_long_cache(path, trials, knobs):

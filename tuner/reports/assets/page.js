@@ -4,14 +4,35 @@ const headings = [...document.querySelectorAll("#trials th")];
 const filter = document.querySelector("#trials input");
 const count = document.getElementById("count");
 const more = document.getElementById("more");
+const changes = JSON.parse(document.getElementById("changes").textContent);
 const ranked = [...body.rows];
 let sorted = ranked;
 let limit = Number(count.dataset.rows);
 
+// A row spells out its first few changes. Its button has the rest, as places in `changes`.
+function restOf(row) {
+  return row.querySelector("button")?.dataset.rest.split(" ") ?? [];
+}
+
+function matcher(word) {
+  const named = changes.map((change) => change.toLowerCase().includes(word));
+  const isNamed = named.includes(true);
+  return (row) =>
+    [...row.cells].some((cell) => cell.textContent.toLowerCase().includes(word)) ||
+    (isNamed && restOf(row).some((place) => named[place]));
+}
+
+function spellOut(button) {
+  const codes = restOf(button.closest("tr")).map((place) =>
+    Object.assign(document.createElement("code"), { textContent: changes[place] }),
+  );
+  button.replaceWith(...codes.flatMap((code) => [code, " "]));
+}
+
 // Only the rows on show are in the document, which keeps a table of thousands quick.
 function show() {
-  const words = filter.value.toLowerCase().split(/\s+/).filter(Boolean);
-  const found = sorted.filter((row) => words.every((word) => row.textContent.toLowerCase().includes(word)));
+  const matchers = filter.value.toLowerCase().split(/\s+/).filter(Boolean).map(matcher);
+  const found = sorted.filter((row) => matchers.every((matches) => matches(row)));
   const shown = found.slice(0, limit);
   const rows = document.createDocumentFragment();
   for (const row of shown) {
@@ -45,6 +66,7 @@ function sortBy(heading) {
 }
 
 headings.forEach((heading) => heading.addEventListener("click", () => sortBy(heading)));
+body.addEventListener("click", ({ target }) => target.matches("button") && spellOut(target));
 filter.addEventListener("input", show);
 more.addEventListener("click", () => {
   limit *= 4;

@@ -1,0 +1,159 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.tuner.reports.caches import HOSTILE, failed, hostile_cache, timed, write_cache, write_long_cache
+from tuner.cache.folder import CacheFolder
+from tuner.cache.rows import Result
+
+PROMISED_KEYS = {
+    *("verdict", "backend", "route", "native_route", "speedup", "interval", "time_ms", "default_time_ms", "loss"),
+    *("epsilon", "reference", "shapes", "engine", "cache", "trials"),
+}
+
+
+def test_json_gives_the_confirmed_figures_and_not_the_searchs(cli, finished):
+    ran = cli("report", finished, "--json")
+    report = ran.json
+    assert ran.code == 0 and report.keys() >= PROMISED_KEYS
+    assert (report["verdict"], report["route"], report["speedup"]) == ("faster", "-a=on -b=off -c=off", 1.24)
+    assert report["interval"] == pytest.approx([1.22, 1.26])
+    assert report["ranking"][0]["speedup"] == 1.25
+    assert {status: count for status, count in report["trials"].items() if count} == {
+        "ok": 3,
+        "inaccurate": 3,
+        "build-failed": 2,
+    }
+    assert report["next_command"] is None
+
+
+def test_routes_that_pass_rank_first_and_failures_last(cli, finished):
+    ranking = cli("report", finished, "--json").json["ranking"]
+    assert [each["iter"] for each in ranking] == [1, 0, 3, 7, 4, 2, 5, 6]
+    assert [each["changes"] for each in ranking[:3]] == ["-a=on", "", "-c=on"]
+    assert [each["iter"] for each in ranking if each["pareto"]] == [1, 0, 4, 2]
+
+
+def test_the_text_names_changes_and_what_a_looser_epsilon_admits(cli, finished):
+    lines = [" ".join(line.split()) for line in cli("report", finished).out.splitlines()]
+    assert lines[0].startswith("Faster: 1.240×")
+    assert "* 1 1.250× 3.2 ms 0.001 ok -a=on" in lines
+    assert "0 1.000× 4 ms 0 ok the default" in lines
+    assert [line for line in lines if line.startswith("ε =")] == ["ε = 0.031 2.00× -b=on", "ε = 0.2 2.50× -b=on -a=on"]
+    assert not any("=off" in line for line in lines)
+
+
+def test_reasons_that_differ_in_their_numbers_are_one_group(cli, finished):
+    groups = {group["reason"]: group for group in cli("report", finished, "--json").json["failures"]}
+    assert list(groups) == ["the lInf loss of 'y' is …, above ε = 0.01", "no tactic fits node …", "'y' holds NaN"]
+    assert groups["no tactic fits node …"] == {
+        "status": "build-failed",
+        "reason": "no tactic fits node …",
+        "count": 2,
+        "trials": [5, 6],
+        "shared_changes": {"-c": "on"},
+    }
+
+
+def test_digits_in_a_name_keep_reasons_apart(cli, tmp_path):
+    trials = [timed("", 1), failed("-a=on", "no int8 kernel"), failed("-b=on", "no int4 kernel")]
+    assert len(cli("report", write_cache(tmp_path / "c", trials), "--json").json["failures"]) == 2
+
+
+def test_an_unfinished_sweep_claims_no_speed_up(cli, unfinished):
+    report = cli("report", unfinished, "--json").json
+    assert (report["verdict"], report["speedup"], report["interval"]) == ("unconfirmed", None, None)
+    assert report["changes"] == {"-a": "on"}
+    assert report["next_command"] == f"tuner run --continue --tuningCacheFile {unfinished}"
+
+
+def test_it_reads_a_locked_cache_with_half_a_row_and_changes_nothing(cli, unfinished, tmp_path):
+    with unfinished.open("a") as file:
+        file.write('{"kind": "trial", "iter": 8, "build_ro')
+    with CacheFolder(unfinished).claimed():
+        before = unfinished.read_bytes(), unfinished.stat().st_mtime_ns, sorted(tmp_path.rglob("*"))
+        report = cli("report", unfinished, "--json", "--accuracyThreshold=1").json
+        assert (unfinished.read_bytes(), unfinished.stat().st_mtime_ns, sorted(tmp_path.rglob("*"))) == before
+    assert len(report["ranking"]) == 8
+
+
+@pytest.mark.parametrize(
+    ("trials", "result", "verdict", "code"),
+    [
+        ([], None, "unconfirmed", 0),
+        ([timed("", 1)], Result(verdict="keep-default", winner=0, time_ms=4.0), "keep-default", 0),
+        ([timed("", 1), timed("-a=on", 1, status="duplicate", twin=0)], None, "unconfirmed", 0),
+        ([failed("", "no"), timed("-a=on", 1)], Result(verdict="no-baseline", winner=1), "no-baseline", 0),
+        ([failed("", "no"), failed("-a=on", "slow", "timed-out")], Result(verdict="failed"), "failed", 1),
+        ([timed("", 1, float("nan")), timed("-a=on", 1e-30, float("inf"))], None, "failed", 1),
+        ([timed("", 1, 5e-324), timed("-a=on", 1e29, 1e308)], None, "unconfirmed", 0),
+        ([("", {"status": "ok"})], Result(verdict="built", winner=0), "built", 0),
+    ],
+)
+def test_every_kind_of_sweep_has_every_view(cli, tmp_path, trials, result, verdict, code):
+    cache = write_cache(tmp_path / "sweep.jsonl", trials, result)
+    assert cli("report", cache).code == code
+    ran = cli("report", cache, "--json", "--html", tmp_path / "r.html", "--csv", tmp_path / "r.csv")
+    assert ran.code == code
+    assert json.loads(ran.out, parse_constant=pytest.fail)["verdict"] == verdict
+    assert f'id="verdict" class="{verdict}"' in (tmp_path / "r.html").read_text()
+    assert len((tmp_path / "r.csv").read_text().splitlines()) == 1 + len(trials)
+
+
+def test_the_text_of_a_long_sweep_stays_short(cli, tmp_path):
+    out = cli("report", write_long_cache(tmp_path / "long.jsonl", 300, 12)).out
+    assert len(out.splitlines()) < 70 and "more, which --html, --csv and --json list" in out
+
+
+def test_no_control_character_reaches_the_terminal(cli, tmp_path):
+    out = cli("report", hostile_cache(tmp_path)).out
+    assert out.replace("\n", "").isprintable()
+    assert "\\x1b[2J" in out and HOSTILE.split()[0] in out
+
+
+def test_it_loads_no_plugin_accuracy_function_or_back_end(tmp_path):
+    (tmp_path / "judge.py").write_text("open('ran', 'w')\ndef loss(actual, reference): return 0\n")
+    settings = {"accuracyFunction": "judge.py:loss", "accuracyThreshold": 0.5, "staticPlugins": ["plugin.so"]}
+    cache = write_cache(tmp_path / "c", [timed("", 1, custom=0.1), timed("-a=on", 0.5, custom=0.7)], settings=settings)
+    script = """
+import sys
+from tuner.cli.main import execute
+assert execute(["report", sys.argv[1], "--accuracyThreshold=0.8", "--html=r.html", "--json"]) == 0
+assert not {"judge", "onnx", "onnxruntime", "polygraphy", "tensorrt", "tensorrt_rtx"} & sys.modules.keys()
+"""
+    out = subprocess.check_output([sys.executable, "-c", script, cache], cwd=tmp_path)
+    assert json.loads(out)["changes"] == {"-a": "on"}
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["missing.jsonl"], "Cannot read the tuning cache"),
+        (["notes.txt"], "is not a tuning cache"),
+        (["sweep.jsonl", "--html=sweep.jsonl"], "would replace the tuning cache"),
+        (["sweep.jsonl", "--csv=link.csv"], "would replace the tuning cache"),
+        (["sweep.jsonl", "--csv=model.onnx"], "would replace the sweep's model"),
+        (["sweep.jsonl", "--html=notes.txt"], "would replace a file that is not a report"),
+        (["sweep.jsonl", "--html=both", "--csv=both"], "would replace the file of --html"),
+        (["sweep.jsonl", "--html=new.html", "--csv=."], "is not a regular file"),
+        (["sweep.jsonl", "--accuracyThreshold=-1"], "--accuracyThreshold"),
+        (["sweep.jsonl", "--accuracyThreshold=nan"], "--accuracyThreshold"),
+        (["sweep.jsonl", "--accuracyAlgorithm=l7"], "--accuracyAlgorithm"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(cli, finished, tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine\n")
+    (tmp_path / "link.csv").symlink_to(finished)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    ran = cli("report", *words)
+    assert (ran.code, ran.out) == (2, "") and message in ran.err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_an_earlier_report_is_replaced_under_any_name(cli, finished, tmp_path):
+    for _ in range(2):
+        assert cli("report", finished, "--html", tmp_path / "new/page", "--csv", tmp_path / "new/table").code == 0
