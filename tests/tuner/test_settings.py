@@ -98,7 +98,7 @@ BOMB = "a: &a [x,x,x,x,x,x,x,x,x,x]\n" + "".join(
         ("seed: 1".encode("utf-16-le"), "no byte order mark"),
         (BOMB, "aliases expand past the limit"),
         ("a: &a [*a]", "aliases expand past the limit"),
-        ("a: " + "[" * 5000, "20 levels"),
+        ("a: " + "[" * 5000, "20 levels|nesting depth"),
         ("#" * (2 << 20), "over the limit of 1 MiB"),
     ],
     ids=lambda value: str(value)[:20],

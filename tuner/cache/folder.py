@@ -43,8 +43,8 @@ class CacheFolder:
             yield
         finally:
             self._clear_work()
-            if not self.cache.exists():
-                with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):
+                if not self.stored():
                     (self.path / "lock").unlink()
                     self.path.rmdir()
             lock.release()

@@ -14,6 +14,8 @@ MOST_VALUES = 100_000
 MOST_DEPTH = 20
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+# LibYAML takes tabs wherever YAML allows them, which the pure Python scanner does not.
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
 def read_yaml(path: Path, what: str) -> dict[str, Any]:
@@ -21,7 +23,7 @@ def read_yaml(path: Path, what: str) -> dict[str, Any]:
     text = read_text(path, what, MOST_BYTES)
     try:
         _check_size(text)
-        root = yaml.compose(text, Loader=yaml.BaseLoader)
+        root = yaml.compose(text, Loader=_LOADER)
         document = _Builder().build(root, 0) if root else {}
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
@@ -43,7 +45,7 @@ def _refusal(problem: str, place: Any) -> yaml.MarkedYAMLError:
 def _check_size(text: str) -> None:
     """On the stream of events, before the composer can recurse or fill memory."""
     depth = 0
-    for count, event in enumerate(yaml.parse(text, Loader=yaml.BaseLoader)):
+    for count, event in enumerate(yaml.parse(text, Loader=_LOADER)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MOST_DEPTH or count > MOST_VALUES:
             raise _refusal(f"the limits are {MOST_VALUES:,} values and {MOST_DEPTH} levels", event)
@@ -60,7 +62,7 @@ class _Builder:
         if self._values > MOST_VALUES or depth > MOST_DEPTH or self._characters > 4 * MOST_BYTES:
             raise _refusal("its aliases expand past the limit on size. Write the values out", node)
         if isinstance(node, yaml.ScalarNode):
-            return None if node.style is None and node.value in _NULLS else node.value
+            return None if not node.style and node.value in _NULLS else node.value
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]
         merged: dict[str, Any] = {}

@@ -24,7 +24,7 @@ from tuner.jobs.messages import (
     TrialRequest,
     TrialResult,
 )
-from tuner.plain import from_plain, to_plain
+from tuner.plain import Plain, from_plain, to_plain
 from tuner.progress import Progress
 from tuner.settings import Settings
 from tuner.settings.forms import write_settings
@@ -63,6 +63,7 @@ class Lab:
         self.files: dict[str, FileSet] = {}
         self._trial_files: dict[str, FileSet] = {}
         self._stamps: dict[Path, tuple[object, str]] = {}
+        self._has_required = False
 
     def survey(self) -> None:
         """Hash the user's files."""
@@ -89,10 +90,12 @@ class Lab:
             "device": known["device"],
             "environment": {name.removeprefix(prefix): text for name, text in known.items() if name.startswith(prefix)},
         }
-        self.executor.require(self._job("prepare:describe", self._trial_setup(), self._trial_files), expected)
+        self._require(expected)
 
     def prepare(self) -> None:
         self.progress.begin("Preparing samples, references and knobs")
+        if not self._has_required:
+            self._require({})  # a broken or odd worker must not be the one that defines the sweep
         folder = self.work / "prepared"
         outcome = self.run_and_fetch(self._job("prepare:run", self._setup(), self.files), folder)
         self.prepared = self._answer(outcome, Prepared)
@@ -117,7 +120,7 @@ class Lab:
         seed: int = 0,
     ) -> Job:
         request = TrialRequest(self._bench, dict(route), str(against[0]) if against else None, known, usual_ms, seed)
-        return self._job("trial:run", request, self._with(against), time_limit)
+        return self._controlled(self._job("trial:run", request, self._with(against), time_limit), against)
 
     def trial_result(self, outcome: Outcome) -> TrialResult:
         """Raises TunerError for a failure that is not the route's."""
@@ -141,7 +144,8 @@ class Lab:
         request = BlockRequest(
             self._bench, str(engine[0]), other, pairs, samples or (self._bench.plan.timed,), check, seed
         )
-        outcome = self.run(self._job("block:run", request, self._with(engine, against), time_limit))
+        job = self._job("block:run", request, self._with(engine, against), time_limit)
+        outcome = self.run(self._controlled(job, against))
         self.executor.discard(outcome)
         if outcome.state in ("crashed", "timed-out"):
             return BlockResult(outcome.error)
@@ -183,6 +187,17 @@ class Lab:
             break
         self.executor.discard(outcome)
         return outcome
+
+    def _require(self, expected: Plain) -> None:
+        self.executor.require(self._job("prepare:describe", self._trial_setup(), self._trial_files), expected)
+        self._has_required = True
+
+    def _controlled(self, job: Job, against: Engine | None) -> Job:
+        """A failure counts against a route only on a worker where the default's engine still runs."""
+        if against is None:
+            return job
+        request = BlockRequest(self._bench, str(against[0]), None, 1, (self._bench.plan.timed,))
+        return replace(job, control=self._job("block:run", request, self._with(against), job.time_limit))
 
     def _setup(self) -> Setup:
         return Setup(write_settings(self.settings), BACKENDS[self.settings.backend])
