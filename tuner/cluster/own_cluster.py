@@ -25,7 +25,7 @@ LOOPBACK: dict[str, Any] = {
     "dashboard": False,
     "dashboard_address": "127.0.0.1:0",
 }
-DASK_SETTINGS = {
+DASK_SETTINGS: dict[str, Any] = {
     "distributed.scheduler.http.routes": [],
     "distributed.scheduler.idle-timeout": None,
     "distributed.scheduler.no-workers-timeout": None,

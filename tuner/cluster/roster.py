@@ -73,7 +73,8 @@ class Roster:
         member = self.members.pop(address, None)
         if member and not member.gone.is_set():
             member.has_died, self._has_lost_one = has_died, True
-            self._note(f"Worker {member.name} has gone. Whatever it was running will run again.")
+            if member.has_station:
+                self._note(f"Worker {member.name} has gone. Whatever it was running will run again.")
             self._drop(member)
 
     def wake(self) -> None:
