@@ -121,10 +121,11 @@ def layered(seed, broken_default=False):
     return Problem(space, truth, optimum, 0.015, seed)
 
 
-def precision(seed):
+def precision(seed, broken_default=False):
     """8 to 16 regions that each save time and cost accuracy, beside 15 knobs of which 1 helps and 5 hurt; 2% noise.
 
-    All regions together lose 1.5 to 6 epsilons, give or take 5% a route. Odd seeds add losses as squares.
+    All regions together lose 1.5 to 6 epsilons, give or take 5% a route. Odd seeds add losses as squares. With
+    `broken_default`, every route fails unless it changes one particular knob.
     """
     rng = random.Random(f"precision {seed}")
     regions = [f"-precision:r{index}" for index in range(rng.randint(8, 16))]
@@ -137,12 +138,15 @@ def precision(seed):
     costs = {name: weight * scale for name, weight in zip(regions, weights, strict=True)}
     factors = [rng.uniform(0.93, 0.98)] + [1 + _log_uniform(rng, 0.02, 0.8) for _ in range(5)]
     runtime = dict(zip(_settings(rng, space, rng.sample(list(others), 6)), factors, strict=True))
+    repair = rng.choice([name for name in others if name not in dict(list(runtime))])
 
     def loss(chosen):
         quirk = random.Random(f"{seed} {chosen}").uniform(0.95, 1.05)
         return sum(costs[name] for name in chosen) ** (1 / power) * quirk
 
     def truth(route):
+        if broken_default and repair not in route.changes:
+            return None, 0.0
         chosen = [name for name in regions if name in route.changes]
         factor = math.prod(runtime.get(one, 1) for one in route.changes.items())
         return (1 - sum(savings[name] for name in chosen)) * factor, loss(chosen)
@@ -154,6 +158,33 @@ def precision(seed):
         ]
     most = next(saved for saved, cost, chosen in sorted(sets, reverse=True) if cost < 1.2 and loss(chosen) <= 1)
     return Problem(space, truth, (1 - most) * factors[0], 0.02, seed)
+
+
+def chain(seed):
+    """13 regions in a row, as in a CNN: each edge of an int8 stretch costs time. 12 other knobs, of which 3 hurt.
+
+    Two or three regions each lose most of epsilon and the rest little; losses add as cubes. The noise is 1.5%.
+    """
+    rng = random.Random(f"chain {seed}")
+    regions, others = [f"-precision:r{index}" for index in range(13)], [f"-runtime:k{index}" for index in range(12)]
+    savings, edge = _split(rng, rng.uniform(0.4, 0.55), len(regions), evenness=6), rng.uniform(0.01, 0.025)
+    costs = [rng.uniform(0.01, 0.15) for _ in regions]
+    for index in rng.sample(range(len(regions)), rng.randint(2, 3)):
+        costs[index] = rng.uniform(0.7, 1.3)
+    factors = {name: 1 + _log_uniform(rng, 0.05, 0.8) for name in rng.sample(others, 3)}
+
+    def outcome(mask):
+        edges = sum(left != right for left, right in itertools.pairwise((False, *mask, False)))
+        loss = sum(cost**3 for cost in itertools.compress(costs, mask)) ** (1 / 3)
+        return 1 - sum(itertools.compress(savings, mask)) + edge * edges, loss
+
+    def truth(route):
+        time, loss = outcome([name in route.changes for name in regions])
+        return time * math.prod(factors.get(name, 1) for name in route.changes), loss
+
+    outcomes = map(outcome, itertools.product((False, True), repeat=len(regions)))
+    optimum = min(time for time, loss in outcomes if loss <= 1)
+    return Problem(_space(dict.fromkeys(regions + others, 2)), truth, optimum, 0.015, seed)
 
 
 @cache

@@ -24,6 +24,7 @@ _CHANGE_COST = 0.0003  # Keeps values that neither help nor teach out of a route
 _NOTHING_EXPECTED = 0.0005
 _NOTHING_HIDDEN = 0.01
 _PATIENCE = 16
+_MILD_INTERACTION = 0.02
 _MOST_PENDING = 64
 
 
@@ -97,5 +98,7 @@ def _leaner_routes(beliefs: Beliefs, proposals: Proposals) -> Iterator[Levels]:
 def _has_stalled(beliefs: Beliefs) -> bool:
     """Whether the latest builds have found nothing faster beyond noise. The models alone are too easily convinced."""
     times = np.where(beliefs.passed, beliefs.log_times, np.inf)
-    earlier = times[:-_PATIENCE].min(initial=np.inf)
+    # Where knobs interact, a route unlike any built may still be better.
+    patience = round(_PATIENCE * max(1, beliefs.time.interaction / _MILD_INTERACTION) ** 2)
+    earlier = times[:-patience].min(initial=np.inf)
     return bool(earlier < times.min() + max(WORTHWHILE, beliefs.time.noise))

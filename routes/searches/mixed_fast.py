@@ -12,7 +12,11 @@ _KNOBS = 7
 class MixedFast(TwoPhaseSearch):
     def _combine(self, anchor: Route, improving: list[tuple[str, str]]) -> Iterator[Route]:
         best = improving[:_KNOBS]
-        for mask in product((True, False), repeat=len(best)):
+        usual = self._results[anchor].loss
+        costs = [max(self._results[anchor.with_changes(dict([flip]))].loss - usual, 0) for flip in best]
+        masks = product((True, False), repeat=len(best))
+        # Losses roughly add up. Subsets that will likely miss epsilon go last, where a budget may cut them off.
+        for mask in sorted(masks, key=lambda mask: usual + sum(compress(costs, mask)) > 1):
             yield anchor.with_changes(dict(compress(best, mask)))
 
     def _most_combinations(self) -> int:

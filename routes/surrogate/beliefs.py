@@ -15,21 +15,24 @@ from routes.surrogate.sparse import Hint
 Observation = tuple[Mapping[str, str], Result]  # A route's changes, and what came of them.
 _MOST_RESULTS = 240
 _HARMLESS_LOSS = 0.1
+_PRECISION = "-precision:"
+_PRECISION_TRUST = 0.7
 
 
 @dataclass
 class Hints:
-    """What an earlier sweep suggests of each feature's time, loss and risk of failing."""
+    """What is suspected beforehand of each feature's time, loss and risk of failing."""
 
     time: Hint
-    loss: Hint
+    loss: losses.Costs
     blame: Floats
 
     @classmethod
-    def none(cls, encoding: Encoding) -> "Hints":
-        count = len(encoding.features)
-        time, loss = (Hint(np.zeros((count, model.COMPONENTS)), np.zeros(count)) for model in (times, losses))
-        return cls(time, loss, np.zeros(count))
+    def usual(cls, encoding: Encoding) -> "Hints":
+        """Without an earlier sweep, all that is known is that lower precision tends to buy time with accuracy."""
+        lossy = np.array([name.startswith(_PRECISION) for name, _ in encoding.features], dtype=bool)
+        time = Hint(np.tile(times.OF_PRECISION, (len(lossy), 1)), _PRECISION_TRUST * lossy)
+        return cls(time, losses.Costs.usual(lossy), np.zeros(len(lossy)))
 
 
 class Beliefs:
@@ -67,15 +70,17 @@ class Beliefs:
     @cached_property
     def loss(self) -> losses.LossModel | None:
         lost, hint = self.losses[self.sound], self._hints.loss
-        if not len(lost) or (np.ptp(lost) < _HARMLESS_LOSS and lost.max() <= 1 and not hint.trust.any()):
+        if not len(lost) or (
+            np.ptp(lost) < _HARMLESS_LOSS and lost.max() <= 1 and hint.mean.max() < np.log(_HARMLESS_LOSS)
+        ):
             return None
         return losses.LossModel(self.encoding, self.rows[self.sound], lost, hint)
 
-    def predict(self, rows: Levels) -> tuple[Floats, Floats, Floats, Floats]:
+    def predict(self, rows: Levels, rival: Levels | None = None) -> tuple[Floats, Floats, Floats, Floats]:
         """Per route: mean and deviation of log time, and the log chances that it works and that it is accurate."""
         design = self.encoding.design(rows)
         accurate = -np.logaddexp(0, -1.7 * self.loss.margin(design)) if self.loss else np.zeros(len(rows))
-        return *self.time.predict(design), -self.failure.hazard(rows, design), accurate
+        return *self.time.predict(design, rival), -self.failure.hazard(rows, design), accurate
 
 
 def most_telling(results: Sequence[Result]) -> list[int]:

@@ -10,7 +10,6 @@ from routes.surrogate.encoding import Encoding, Flags, Floats, Levels
 
 _ROUNDS = 12
 _MOST_PAIRS = 400
-_LATEST_UNEXPLAINED = 60
 _RATE_PRIOR_VALUES = 30.0
 
 
@@ -22,7 +21,7 @@ class FailureModel:
         good, bad = held[~failed], held[failed]
         suspect: Flags = good.sum(axis=0) == 0
         unexplained = bad[~(bad & suspect).any(axis=1)]
-        self._pairs, pair_prior = _suspect_pairs(good, unexplained[-_LATEST_UNEXPLAINED:])
+        self._pairs, pair_prior = _suspect_pairs(good, bad if len(unexplained) > 1 else unexplained, len(unexplained))
         self._leak = (len(unexplained) + 0.1) / (len(unexplained) + len(good) + 10)
         usual = min(0.04, 3 / len(features))
         tried = held[:, features].any(axis=0)
@@ -58,16 +57,19 @@ class FailureModel:
         return held
 
 
-def _suspect_pairs(good: Flags, unexplained: Flags) -> tuple[Levels, float]:
-    """The pairs of values most often in failures that no single value explains, and never in a working route."""
-    if not len(unexplained):
+def _suspect_pairs(good: Flags, bad: Flags, unexplained: int) -> tuple[Levels, float]:
+    """The pairs of values most often in `bad` routes and never in a `good` one, and the prior chance of each.
+
+    Pairs come under suspicion only once there are failures that no single value explains.
+    """
+    if not unexplained:
         return np.zeros((2, 0), dtype=np.intp), 0.0
-    values = np.flatnonzero(unexplained.any(axis=0))
-    worked, broke = good[:, values].astype(np.float32), unexplained[:, values].astype(np.float32)
+    values = np.flatnonzero(bad.any(axis=0))
+    worked, broke = good[:, values].astype(np.float32), bad[:, values].astype(np.float32)
     counts = np.triu(broke.T @ broke * (worked.T @ worked == 0), 1)
     pairs = np.array(np.nonzero(counts))
     likeliest = np.argsort(-counts[pairs[0], pairs[1]], kind="stable")[:_MOST_PAIRS]
-    return values[pairs[:, likeliest]], min(0.1, 0.5 * len(unexplained) / max(len(likeliest), 1))
+    return values[pairs[:, likeliest]], min(0.1, unexplained / max(len(likeliest), 1))
 
 
 def _blame(causes: Flags, prior: Floats, leak: float) -> Floats:

@@ -1,50 +1,109 @@
-"""The model of accuracy loss: a sum of what each value costs. Some losses add as they are, others as squares."""
+"""The model of accuracy loss: each value has a cost, never below zero, and a route's loss is a p-norm of its costs.
+
+Some losses add as they are (p = 1), others as squares, so p is fitted too. Default values have costs as well, since
+the baseline may miss epsilon. The parameters are logarithms with Gaussian priors, fitted by Gauss-Newton steps.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from routes.surrogate.encoding import Encoding, Floats, Levels
-from routes.surrogate.regression import Regression
-from routes.surrogate.sparse import Hint, Mixture, Noise, SparseFit, whitener
+from routes.surrogate.encoding import Encoding, Flags, Floats, Levels
+from routes.surrogate.sparse import whitener
 
 RUINOUS = 50.0  # Beyond this many epsilons a loss says only that the route is broken.
-_MEANS = np.array([0, 0.03, 0.1, 0.3, 1, 3, 15, 150, -0.3, -3])
-_SPREADS = np.array([0.001, 0.02, 0.05, 0.15, 0.5, 2, 10, 200, 0.3, 5])
-_ACTIVE_SHARES = np.array([0.22, 0.24, 0.22, 0.15, 0.08, 0.04, 0.01, 0.03, 0.002])
-COMPONENTS = len(_MEANS)
-_ROUNDS = (12, 6)
-_USUAL_ERROR = 0.04
-_DECAY = 8.0  # What a sum misses is nearly a new draw for each set of lossy values, but the same for the same set.
+_FLOOR = 0.1  # Added before taking logarithms: differences far inside epsilon do not matter.
+_HARMLESS = np.log(1e-4), 3.0  # The mean and spread of a log cost,
+_LOSSY = np.log(0.25), 1.2
+_UNAVOIDABLE = np.log(0.01), 3.0
+_POWER = 0.3, 0.35  # and of log p.
+_SHARED_SPREAD = 1.2  # Lossy values are large or small together, as epsilon is tight or loose.
+_ERRORS = np.geomspace(0.6, 0.04, 6)  # What the norm may miss. Fitting loosely at first avoids poor local optima.
+_FAR_ERROR = 0.04  # The further from epsilon, the less a loss has to fit.
+_STEPS = 4
+_LONGEST_STEP = 1.5
+_DECAY = 20.0  # What the norm misses is nearly a new draw for each set of lossy values, but the same for the same set.
 
 
-class LossModel(Regression):
-    def __init__(self, encoding: Encoding, rows: Levels, losses: Floats, hint: Hint) -> None:
-        fits = (_fit_power(encoding, rows, losses, hint, power) for power in (1, 2))
-        power, fit, _ = max(fits, key=lambda tried: tried[2])
-        error = power * _USUAL_ERROR
-        # Far from epsilon a loss is allowed to be far from the sum; near it, repeating a route would repeat its loss.
-        far = Noise(error, 2 * error, np.diag((fit.target - 1) ** 2 * np.minimum(fit.target, 1) + 0.02))
-        super().__init__(encoding, rows, fit, [far], {_DECAY: Noise(error / 2, error)}, 0.1, _ROUNDS[1:])
+class Costs(NamedTuple):
+    """Per feature, the mean and spread of its log cost, and whether it is of a kind that usually costs something."""
+
+    mean: Floats
+    spread: Floats
+    lossy: Flags
+
+    @classmethod
+    def usual(cls, lossy: Flags) -> "Costs":
+        mean, spread = np.where(lossy[:, None], _LOSSY, _HARMLESS).T
+        return cls(mean, spread, lossy)
+
+
+class LossModel:
+    def __init__(self, encoding: Encoding, rows: Levels, losses: Floats, prior: Costs) -> None:
+        self._first, self._features = encoding.first, len(encoding.features)
+        self._held = self._with_defaults(encoding.design(rows))
+        rest = np.array([*[_HARMLESS] * len(encoding.sizes), _UNAVOIDABLE, _POWER])
+        self._prior_mean, self._variance = np.r_[prior.mean, rest[:, 0]], np.r_[prior.spread, rest[:, 1]] ** 2
+        self._shared = np.r_[_SHARED_SPREAD * prior.lossy, np.zeros(len(rest))]
+        self._target = np.log(losses + _FLOOR)
+        self._logs, best = self._prior_mean, -np.inf
+        for error in _ERRORS:
+            evidence = self._fit(error)
+            if evidence > best:
+                best, kept = evidence, (self._logs, error)
+        self._logs, self._error = kept
+        self._linearise(self._error)
 
     def margin(self, design: Floats) -> Floats:
         """By how many standard deviations each route is expected to stay within epsilon."""
-        mean, deviation = self.predict(design)
-        return (1 - mean) / deviation
+        held = self._with_defaults(design)
+        mean, slopes = self._norm(held, self._logs)
+        shared = slopes @ self._loadings + self._error**2 * self._likeness(held)
+        own = slopes**2 @ self._variance + (slopes @ self._shared) ** 2 + 1.01 * self._error**2
+        variance = np.maximum(own - ((shared @ self._white.T) ** 2).sum(axis=1), 1e-8)
+        mean += slopes @ (self._prior_mean - self._logs) + shared @ self._weights
+        margin: Floats = (np.log(1 + _FLOOR) - mean) / np.sqrt(variance)
+        return margin
 
+    def costs(self) -> Floats:
+        """Each feature's log cost."""
+        return self._logs[: self._features]
 
-def _fit_power(
-    encoding: Encoding, rows: Levels, losses: Floats, hint: Hint, power: int
-) -> tuple[int, SparseFit, float]:
-    """A fit of `losses ** power`, scored by predicting each loss from the others."""
-    design, target = encoding.design(rows), losses**power
-    # Until a large loss has been seen, allowing for one would make every untried value look reckless.
-    active = min(0.5, 6 / len(encoding.features)) * _ACTIVE_SHARES * (np.abs(_MEANS[1:]) <= max(1, target.max()))
-    prior = Mixture(_MEANS, _SPREADS, np.r_[1 - active.sum(), active], encoding.family, hint)
-    fit = SparseFit(design, target, np.full(len(target), 1e-5), 100.0, prior)
-    noise = Noise(power * _USUAL_ERROR, 2 * power * _USUAL_ERROR, np.diag(target**2 + 0.01))
-    fit.refine([noise], _ROUNDS[0])
-    white = whitener(fit.covariance([noise]))
-    precision = np.einsum("ij,ij->j", white, white)
-    misses = (white.T @ (white @ (target - design @ fit.site_mean))) ** 2 / precision
-    # Student's t, as a density of the loss itself so that the powers compare.
-    scores = np.log(precision) / 2 - 2 * np.log1p(misses / 3) + np.log(power) + (power - 1) * np.log(losses + 1e-9)
-    return power, fit, float(scores[losses > 0.1].sum())
+    def _fit(self, error: float) -> float:
+        """Improve the parameters, and give the log evidence for this size of error."""
+        for _ in range(_STEPS):
+            evidence = self._linearise(error)
+            step = self._prior_mean + self._loadings @ self._weights - self._logs
+            self._logs = self._logs + step * min(0.8, _LONGEST_STEP / (np.abs(step).max() + 1e-9))
+        return evidence
+
+    def _linearise(self, error: float) -> float:
+        mean, slopes = self._norm(self._held, self._logs)
+        self._loadings = (slopes * self._variance).T + np.outer(self._shared, slopes @ self._shared)
+        missed = error**2 * (self._likeness(self._held) + 0.01 * np.eye(len(mean)))
+        far = np.diag((_FAR_ERROR * (self._target - np.log(1 + _FLOOR))) ** 2)
+        self._white = whitener(slopes @ self._loadings + missed + far)
+        surprise = self._white @ (self._target - mean - slopes @ (self._prior_mean - self._logs))
+        self._weights = self._white.T @ surprise
+        return float(np.log(np.diag(self._white)).sum() - surprise @ surprise / 2)
+
+    def _likeness(self, held: Floats) -> Floats:
+        """To each route fitted. Routes are apart by the costs of the values that only one of them has."""
+        costs = np.exp(self._logs[:-1])
+        costs /= 1 + costs
+        apart = (held @ costs)[:, None] + self._held @ costs - 2 * (held * costs) @ self._held.T
+        likeness: Floats = np.exp(-_DECAY * np.maximum(apart, 0))
+        return likeness
+
+    def _with_defaults(self, design: Floats) -> Floats:
+        return np.hstack([design, 1 - np.add.reduceat(design, self._first, axis=1), np.ones((len(design), 1))])
+
+    @staticmethod
+    def _norm(held: Floats, logs: Floats) -> tuple[Floats, Floats]:
+        """Each route's log of loss plus floor, and its slope in each parameter."""
+        power = np.exp(np.clip(logs[-1], -1, 2))
+        parts = held * np.exp(power * logs[:-1])
+        total = parts.sum(axis=1)
+        shares, loss = parts / total[:, None], total ** (1 / power)
+        slopes = np.column_stack([shares, shares @ logs[:-1] - np.log(loss)])
+        return np.log(loss + _FLOOR), slopes * (loss / (loss + _FLOOR))[:, None]

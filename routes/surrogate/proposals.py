@@ -14,7 +14,6 @@ _GROUP_SHARE = 0.3  # Of all knobs. Larger groups stray too far from any route t
 _DOUBTFUL_SHARE = 0.2  # Of the usual hidden gain: a value with less stays out of groups.
 _SLOWNESS_COST = 4.0  # Information, in nats, given up per unit of log time, so that good routes come early.
 _INACCURACY_COST = 0.3
-_BOLDNESS = 1.0
 _GROUP_STEPS = 4
 
 
@@ -77,7 +76,8 @@ class Proposals:
             of_time = chance * np.log1p((deviation / noise) ** 2) / 2
             of_failure = -chance * works - (1 - chance) * np.log(1.000001 - chance)
             excess = np.maximum(np.count_nonzero(rows != anchor, axis=1) - largest, 0)
-            total: Floats = of_time + of_failure + _INACCURACY_COST * accurate - _SLOWNESS_COST * mean - excess
+            inaccuracy = _INACCURACY_COST * np.maximum(accurate, -4)
+            total: Floats = of_time + of_failure + inaccuracy - _SLOWNESS_COST * mean - excess
             return total
 
         rows = encoding.random_rows(self._rng.uniform(0.2, 1, 16) * largest / len(anchor), self._rng)
@@ -89,12 +89,14 @@ class Proposals:
     def most_promising(self, change_cost: float) -> tuple[Levels | None, float]:
         """The route with the greatest expected improvement on the best so far, and that improvement."""
         built, times = self._ranked
-        to_beat = (times + change_cost * np.count_nonzero(built, axis=1)).min()
+        costs = times + change_cost * np.count_nonzero(built, axis=1)
+        to_beat = costs.min()
+        # Doubt that a route shares with the best is no reason to build it, or inert changes would look promising.
+        rival = built[costs.argmin()] if self._beliefs.passed.any() else None
 
         def improvement(rows: Levels) -> Floats:
-            mean, deviation, works, accurate = self._beliefs.predict(rows)
+            mean, deviation, works, accurate = self._beliefs.predict(rows, rival)
             lead = to_beat - mean - change_cost * np.count_nonzero(rows, axis=1)
-            deviation *= _BOLDNESS
             total: Floats = np.log(deviation * _ramp(lead / deviation)) + works + accurate
             return total
 

@@ -8,7 +8,7 @@ from routes.surrogate.encoding import Encoding, Floats, Levels
 from routes.surrogate.sparse import Noise, SparseFit, whitener
 
 _INTERACTING_KNOBS = 24
-_STEP = 0.4
+_ANY_CHANGE = 0.25  # Between numbered values, the distance that does not depend on how far apart they are.
 
 
 class Likeness:
@@ -21,7 +21,7 @@ class Likeness:
         for knob, weight in zip(knobs, relevance[knobs] / relevance[knobs].sum(), strict=True):
             apart = weight * (np.arange(encoding.sizes[knob])[:, None] != rows[:, knob])
             if (places := encoding.places[knob]) is not None:
-                apart = _STEP * apart + weight * np.abs(places[:, None] - places[rows[:, knob]])
+                apart = _ANY_CHANGE * apart + weight * np.abs(places[:, None] - places[rows[:, knob]])
             tables.append(apart)
         self._from_baseline = sum(table[0] for table in tables)
         self._steps = np.vstack([table[1:] - table[0] for table in tables])
@@ -72,12 +72,20 @@ class Regression:
         covariance[:count, :count] = self._covariance
         self._white = whitener(covariance)
 
-    def predict(self, design: Floats) -> tuple[Floats, Floats]:
-        """The mean and standard deviation for each route, without the noise of measuring it."""
+    def predict(self, design: Floats, rival: Levels | None = None) -> tuple[Floats, Floats]:
+        """The mean and standard deviation for each route, without the noise of measuring it.
+
+        With `rival`, one of the routes fitted, the deviation is that of the difference from it.
+        """
         fit, shared = self.fit, self._shared(design)
         mean = design @ fit.site_mean + shared[:, : len(self._weights)] @ self._weights
-        explained = shared @ self._white.T
         own = fit.level_variance + design @ fit.site_variance + sum(p.variance for p in self._interactions.values())
+        if rival is not None:
+            place = int((self._rows == rival).all(axis=1).argmax())
+            of_rival = self._shared(fit.design[place : place + 1])[0]
+            own += of_rival[place] - 2 * shared[:, place]
+            shared -= of_rival
+        explained = shared @ self._white.T
         return mean, np.sqrt(np.maximum(own - np.einsum("ij,ij->i", explained, explained), 1e-10))
 
     def _shared(self, design: Floats) -> Floats:

@@ -7,7 +7,7 @@ import numpy as np
 from routes.errors import RouteError
 from routes.searches.base import Outcome, checked_result
 from routes.surrogate.beliefs import Beliefs, Hints, most_telling
-from routes.surrogate.encoding import Encoding
+from routes.surrogate.encoding import Encoding, Floats
 from routes.surrogate.sparse import Hint
 
 _TRUST = 0.7  # Another device or version may differ, so no effect is ruled out.
@@ -33,19 +33,26 @@ def read_prior(encoding: Encoding, prior: Iterable[Outcome]) -> tuple[Hints, dic
         ({name: str(value) for name, value in route.items() if str(value) != baseline[name]}, result)
         for route, result in outcomes
     ]
-    hints = Hints.none(encoding)
+    hints = Hints.usual(encoding)
     if not encoding.features or not any(result.ran for _, result in seen):
         return hints, {}
 
     wider = Encoding(baseline, choices)
-    earlier = Beliefs(wider, seen, Hints.none(wider), wider.rows([]))
+    earlier = Beliefs(wider, seen, Hints.usual(wider), wider.rows([]))
     columns = [wider.columns[feature] for feature in encoding.features]
     design = wider.design(earlier.rows)[:, columns]
-    hints.time = Hint(earlier.time.fit.membership[columns], _TRUST * design[earlier.ran].max(axis=0))
+    hints.time = _updated(hints.time, earlier.time.fit.membership[columns], design[earlier.ran])
     hints.blame = _TRUST * earlier.failure.blame[columns]
     if earlier.loss:
-        hints.loss = Hint(earlier.loss.fit.membership[columns], _TRUST * design[earlier.sound].max(axis=0))
+        costs = np.where(design[earlier.sound].any(axis=0), earlier.loss.costs()[columns], hints.loss.mean)
+        hints.loss = hints.loss._replace(mean=costs)
     if not earlier.passed.any():
         return hints, {}
     winner = seen[int(np.where(earlier.passed, earlier.times, np.inf).argmin())][0]
     return hints, dict(feature for feature in winner.items() if feature in encoding.columns)
+
+
+def _updated(usual: Hint, membership: Floats, design: Floats) -> Hint:
+    """The earlier sweep's finding for each feature that it tried."""
+    tried = design.any(axis=0)
+    return Hint(np.where(tried[:, None], membership, usual.membership), np.where(tried, _TRUST, usual.trust))
