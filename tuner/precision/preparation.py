@@ -10,9 +10,9 @@ import onnx
 import onnx.version_converter
 from onnx import ModelProto
 
-from tuner.backends.ort.onnx_files import drop_weights_from_inputs
 from tuner.backends.protocol import PrecisionStyle
 from tuner.errors import EngineError, TunerError
+from tuner.onnx_files import drop_weights_from_inputs
 from tuner.precision import followers, graphs, quantising
 from tuner.precision.calibration import Measured, calibrate
 from tuner.precision.constants import scopes

@@ -1,10 +1,14 @@
 """Small models for the tests of the ONNX Runtime back end and of precision regions."""
 
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+
+LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
+"""Real CNN structures with constant weights, which the onnx package ships."""
 
 
 class Net:

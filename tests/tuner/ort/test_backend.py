@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,12 +10,12 @@ import pytest
 from onnx import TensorProto
 
 from tests.tuner.ort import models
-from tuner.backends.ort import cpu, metadata, onnx_files
+from tuner import onnx_files
+from tuner.backends.ort import cpu, metadata
 from tuner.backends.ort.usage import snippet
 from tuner.errors import BuildError, EngineError, TunerError
 from tuner.tensors import Interface
 
-LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 NO_INTERFACE = Interface((), ())
 EVERY_RUN_KNOB = {
     "-ort:threads": "2",
@@ -114,9 +113,27 @@ def test_an_engine_needs_none_of_the_models_weight_files(limit, backend, build, 
         assert not any(names)
 
 
+def test_weights_of_a_models_own_functions_are_carried_too(backend, build, new_folder):
+    inner, outer = models.Net(), models.Net()
+    weight = np.eye(64, dtype=np.float32) * 2
+    inner.node("MatMul", "a", inner.node("Constant", value=onnx.numpy_helper.from_array(weight, "w")), output="b")
+    outer.node("Double", "x", output="y", domain="own")
+    opsets = [onnx.helper.make_opsetid("", 17), onnx.helper.make_opsetid("own", 1)]
+    function = onnx.helper.make_function("own", "Double", ["a"], ["b"], inner.nodes, opsets[:1])
+    graph = outer.graph({"x": [1, 64]}, {"y": [1, 64]})
+    parsed = onnx.helper.make_model(graph, ir_version=9, opset_imports=opsets, functions=[function])
+    model = new_folder() / "m.onnx"
+    onnx.save(parsed, model, convert_attribute=True, **models.EXTERNAL)
+    assert (model.parent / "weights.data").stat().st_size == weight.nbytes
+    engine = build(model).engine
+    shutil.rmtree(model.parent)
+    assert b"weights.data" not in engine.read_bytes()
+    assert (backend.load(engine).run({"x": np.ones((1, 64), np.float32)})["y"] == 2).all()
+
+
 @pytest.mark.parametrize("name", ["squeezenet", "shufflenet"])
 def test_ir_3_models_whose_weights_are_inputs(name, backend, build):
-    engine = build(LIGHT / f"light_{name}.onnx").engine
+    engine = build(models.LIGHT / f"light_{name}.onnx").engine
     (given,) = ort.InferenceSession(engine).get_inputs()
     (output,) = backend.load(engine).run({given.name: np.ones(given.shape, np.float32)}).values()
     assert output.size == 1000

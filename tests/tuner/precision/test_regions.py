@@ -1,5 +1,4 @@
 import re
-from pathlib import Path
 
 import onnx
 import pytest
@@ -8,8 +7,6 @@ import routes
 from tests.tuner.ort import models
 from tuner import precision
 from tuner.errors import TunerError
-
-LIGHT = sorted((Path(onnx.__file__).parent / "backend" / "test" / "data" / "light").glob("*.onnx"))
 
 
 def names(model, style="onnxruntime"):
@@ -61,7 +58,7 @@ def check_split(model):
     )
 
 
-@pytest.mark.parametrize("model", LIGHT, ids=lambda path: path.stem)
+@pytest.mark.parametrize("model", sorted(models.LIGHT.glob("*.onnx")), ids=lambda path: path.stem)
 def test_the_light_cnns(model):
     assert check_split(model) >= models.operators(model).count("Conv")
 

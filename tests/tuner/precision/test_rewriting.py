@@ -8,8 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 
 from tests.tuner.ort import models
-from tuner import precision
-from tuner.backends.ort import onnx_files
+from tuner import onnx_files, precision
 from tuner.backends.ort.session import reference_runner
 from tuner.errors import BuildError, TunerError
 

@@ -8,11 +8,11 @@ import onnx
 import onnxruntime as ort
 
 from tuner.backends.ort import cpu, engine_file
-from tuner.backends.ort.onnx_files import all_graphs
 from tuner.backends.ort.options import UNOPTIMISED
 from tuner.backends.ort.session import IDLE_BETWEEN_RUNS, NEVER_RUN, SILENT, WARNINGS, SessionEngine, open_session
 from tuner.backends.protocol import Built, Engine, Inspection, KnobList, Platform, PrecisionStyle
 from tuner.errors import BuildError, EngineError, TunerError
+from tuner.onnx_files import all_graphs, model_nodes
 from tuner.settings import Settings
 from tuner.tensors import Interface, Profile
 
@@ -63,8 +63,8 @@ def _computes_in_less_than_float32(model: Path) -> bool:
     for graph in all_graphs(parsed.graph):
         types.update(value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))
         types.update(tensor.data_type for tensor in graph.initializer)
-        for node in graph.node:
-            if node.op_type.startswith(_QUANTISING):
-                return True
-            types.update(given.i for given in node.attribute if node.op_type == "Cast" and given.name == "to")
+    for node in model_nodes(parsed):
+        if node.op_type.startswith(_QUANTISING):
+            return True
+        types.update(given.i for given in node.attribute if node.op_type == "Cast" and given.name == "to")
     return bool(types & _SHORT_FLOATS)

@@ -1,7 +1,8 @@
 """Walking an ONNX model, and writing one whose weights lie in other files."""
 
 import hashlib
-from collections.abc import Callable, Container, Iterator, MutableSequence
+from collections.abc import Callable, Container, Iterable, Iterator, MutableSequence
+from itertools import chain
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -28,12 +29,31 @@ def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
             yield from all_graphs(inner)
 
 
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """These nodes and those of their subgraphs."""
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def model_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    """Every node, those of the model's own functions included."""
+    return all_nodes(chain(model.graph.node, *(function.node for function in model.functions)))
+
+
 def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    for graph in all_graphs(model.graph):
-        yield from graph.initializer
-        for sparse in graph.sparse_initializer:
-            yield from (sparse.values, sparse.indices)
-        yield from (attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t"))
+    nodes = list(model_nodes(model))
+    graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    attributes += (default for function in model.functions for default in function.attribute_proto)
+    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
+    sparse += (attribute.sparse_tensor for attribute in attributes if attribute.HasField("sparse_tensor"))
+    sparse += (tensor for attribute in attributes for tensor in attribute.sparse_tensors)
+    yield from (tensor for graph in graphs for tensor in graph.initializer)
+    yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
+    yield from (tensor for attribute in attributes for tensor in attribute.tensors)
+    yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
 def drop_weights_from_inputs(model: ModelProto, true_inputs: Container[str]) -> None:

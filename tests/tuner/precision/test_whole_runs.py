@@ -1,0 +1,83 @@
+"""Precision from the command line to the verdict, on the real runtime."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import tuner
+from tests.tuner.ort import models
+from tuner.backends.ort.session import reference_runner
+
+QUICK = ["--backend=onnxruntime", "--iterations=1", "--duration=0", "--warmUp=0", "--json"]
+ALL_INT8 = "--setBuildRoute=-precision:.*=int8"
+
+
+@pytest.fixture
+def run(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def ran(samples, *flags):
+        for number, sample in enumerate(samples):
+            Path("samples").mkdir(exist_ok=True)
+            np.savez(f"samples/{number}.npz", **sample)
+        return cli("run", "--model=m.onnx", *(["--loadInputs=samples"] if samples else []), *QUICK, *flags)
+
+    return ran
+
+
+def test_the_passing_set_only_shrinks_as_epsilon_falls(run, tmp_path):
+    samples = models.samples(models.chain(tmp_path / "m.onnx"))
+    exact = reference_runner(tmp_path / "m.onnx")
+
+    def sweep(epsilon):
+        """The routes that pass, and each route's loss. Unoptimised, the default computes just as the reference does."""
+        flags = ["--tunePrecision", "--tuneBuildRoutes=-ort:level=none", "--tuningSearch=full", "--saveEngine=e.onnx"]
+        ran = run(samples, *flags, "--accuracyAlgorithm=lInf", f"--accuracyThreshold={epsilon!r}")
+        assert ran.code == 0
+        shipped = tuner.load_engine("e.onnx")
+        assert max(np.abs(shipped(x)["y"].astype(float) - exact(x)["y"]).max() for x in samples) <= epsilon
+        rows = [json.loads(line) for line in Path(ran.json["cache"]).read_text().splitlines()]
+        trials = {row["build_route"]: row for row in rows if row.get("kind") == "trial"}
+        assert len(trials) == 16
+        passing = {route for route, row in trials.items() if row["status"] == "ok"}
+        return passing, {route: row["accuracy_loss"]["y"] for route, row in trials.items()}
+
+    everything, losses = sweep(math.inf)
+    assert everything == set(losses)
+    ranked = sorted(losses, key=losses.get)
+    assert sweep(losses[ranked[7]]) == (set(ranked[:8]), losses)
+    assert sweep(0.0) == ({ranked[0]}, losses)
+    assert ranked[0].count("=keep") == 4
+
+
+def test_a_sample_that_was_not_calibrated_on_fails_a_route_that_fits_the_rest(run, tmp_path):
+    *usual, last = models.samples(models.residual(tmp_path / "m.onnx", blocks=1))
+    bright = {"x": 8 * last["x"]}
+    flags = [ALL_INT8, "--accuracyAlgorithm=relL2", "--accuracyThreshold=0.2", "--saveEngine=e.onnx"]
+    held_out = run([*usual, bright], *flags)
+    assert (held_out.code, held_out.json["verdict"], Path("e.onnx").exists()) == (1, "failed", False)
+    assert run([bright, *usual], *flags).json["verdict"] == "built"
+
+
+def test_generated_data_earns_a_warning_and_real_samples_do_not(run, tmp_path):
+    samples = models.samples(models.chain(tmp_path / "m.onnx"))
+    flags = ["--tunePrecision", "--accuracyAlgorithm=cos", "--accuracyThreshold=0.1", "--maxTrials=1"]
+    generated, real = run([], *flags), run(samples, *flags)
+    for ran, is_warned in ((generated, True), (real, False)):
+        assert ("generated data" in ran.err) == is_warned
+        assert any("generated data" in note for note in ran.json["notes"]) == is_warned
+
+
+def test_the_saved_model_is_standard_onnx_and_computes_what_the_engine_does(run, tmp_path):
+    samples = models.samples(models.transformer(tmp_path / "m.onnx", layers=1))
+    ran = run(samples, ALL_INT8, "--accuracyThreshold=inf", "--saveEngine=e.onnx", "--saveModel=int8.onnx")
+    assert ran.code == 0
+    onnx.checker.check_model("int8.onnx", full_check=True)
+    assert {node.domain for node in onnx.load("int8.onnx").graph.node} == {""}
+    assert models.operators("int8.onnx").count("MatMulInteger") == 6
+    saved, engine = (tuner.load_engine(name)(samples[0])["y"] for name in ("int8.onnx", "e.onnx"))
+    np.testing.assert_array_equal(saved, engine)
