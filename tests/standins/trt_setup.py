@@ -48,10 +48,14 @@ def simulated(**scenario):
         sys.modules.update(real)
 
 
-def environment(**scenario):
-    """For a process that should find the stand-ins."""
+def variables(**scenario):
+    """What leads another process to the stand-ins."""
     paths = [str(FOLDER), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "STANDIN_GPU": json.dumps(scenario)}
+    return {"PYTHONPATH": os.pathsep.join(paths), "STANDIN_GPU": json.dumps(scenario)}
+
+
+def environment(**scenario):
+    return os.environ | variables(**scenario)
 
 
 def run_tuner(arguments, folder, env=None):

@@ -22,6 +22,8 @@ class Scenario:
     model: str = "Simulated GPU"
     memory: int = 1 << 30
     engine_bytes: int = 1 << 20
+    no_room: str = "Error Code 2: OutOfMemory (Requested size could not be allocated)"
+    """What TensorRT logs where an engine or a context does not fit."""
     routes: str = "listed"
     """listed, empty (as on Windows) or missing (as before 11.1.0.106)."""
     knobs: list | None = None
@@ -34,7 +36,8 @@ class Scenario:
     first_run_ms: float = 50.0
     noise: float = 0.002
     effects: dict = field(default_factory=dict)
-    """By route token: time (a factor), error, nan, unwritten, fault, fail, crash or ignored (a descriptor)."""
+    """By route token: time (a factor), error, nan, flip (an output's name), unwritten, fault, fail, crash or ignored
+    (a descriptor)."""
 
 
 class Fault(Exception):

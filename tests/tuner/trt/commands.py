@@ -1,19 +1,18 @@
-"""Running `tuner` as a user would, and reading what it leaves."""
+"""Flags for a quick sweep, and reading what it leaves."""
 
 import json
+from pathlib import Path
 
-from tests.standins.trt_setup import run_tuner
+from tuner.files import sha256
 
-QUICK = ["--warmUp=0", "--duration=0"]
-
-
-def tune(folder, env, *flags, code=0):
-    """The JSON summary of `tuner run`."""
-    done = run_tuner(["run", "--json", *flags], folder, env)
-    assert done.returncode == code, done.stderr
-    return json.loads(done.stdout)
+QUICK = ["--warmUp=0", "--duration=0", "--iterations=5"]
 
 
-def trials(cache):
-    rows = map(json.loads, cache.read_text().splitlines())
+def trials(cache="model.tuning.jsonl"):
+    rows = map(json.loads, Path(cache).read_text().splitlines())
     return [row for row in rows if row["kind"] == "trial"]
+
+
+def route_of(engine, cache="model.tuning.jsonl"):
+    """The route of the first trial that built and timed this very file."""
+    return next(row["build_route"] for row in trials(cache) if row["engine_hash"] == sha256(Path(engine)))

@@ -97,6 +97,42 @@ def _two_profiles(path):
     return Case(dense(path, "batch"), [dense_sample(batch) for batch in (4, 64, 1, 32)], [BATCHES, large])
 
 
+PROFILES_OF_EVERY_TRAIT = [
+    *("--profile=0", "--minShapes=x:1x16,shape:3x4", "--maxShapes=x:8x16,shape:3x4"),
+    *("--profile=1", "--optShapes=x:64x16,shape:2x6"),
+]
+
+
+def every_trait(path):
+    nodes = [
+        node("MatMul", ["x", "w"], ["product"]),
+        node("Add", ["brain", "brain"], ["brains"]),
+        node("Not", ["in:0"], ["negated"]),
+        node("Add", ["ids", "ids"], ["doubled"]),
+        node("Mul", ["product", "scale"], ["y"]),
+        node("Reshape", ["flat", "shape"], ["folded"]),
+    ]
+    brain, mask, ids = (ml_dtypes.bfloat16, [2]), ("bool", [2]), ("int64", [2])
+    inputs = {"x": ("float32", ["batch", 16]), "brain": brain, "in:0": mask, "ids": ids, "scale": ("float32", [])}
+    inputs |= {"flat": ("float32", [12]), "shape": ("int64", [2])}
+    outputs = {"y": inputs["x"], "brains": brain, "negated": mask, "doubled": ids, "folded": ("float32", ["a", "b"])}
+    return save(path, nodes, inputs, outputs, {"w": WEIGHTS}, external=True)
+
+
+def two_regions(path):
+    """Its regions are named up and down."""
+    random = np.random.default_rng(0)
+    shapes = {"a": (64, 128), "b": (128, 64)}
+    nodes = [
+        node("MatMul", ["x", "a"], ["h"], "/up/MatMul"),
+        node("Relu", ["h"], ["r"]),
+        node("MatMul", ["r", "b"], ["y"], "/down/MatMul"),
+    ]
+    tensor = ("float32", ["batch", 64])
+    weights = {name: random.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    return save(path, nodes, {"x": tensor}, {"y": tensor}, weights)
+
+
 CASES = {
     "dynamic": lambda path: Case(dense(path, "batch"), [dense_sample(batch) for batch in (4, 8, 1)], [BATCHES]),
     "two-profiles": _two_profiles,

@@ -120,6 +120,17 @@ def test_an_engine_that_does_not_fit_frees_what_it_took_and_fits_later(load, dev
     np.testing.assert_allclose(load().run(INPUTS)["y"], EXPECTED["y"], atol=1e-5)
 
 
+def test_a_failure_in_unknown_words_may_be_a_lack_of_room_only_beside_another_engine(backend, build, device):
+    path, tensorrt = build().engine, backend()
+    device.scenario.memory, device.scenario.no_room = device.scenario.engine_bytes, "assertion workspace != nullptr"
+    with contextlib.closing(tensorrt.load(path)) as first, pytest.raises(DeviceMemoryError, match="workspace"):
+        tensorrt.load(path)
+    device.scenario.memory = 0
+    with pytest.raises(EngineError, match="workspace") as caught:
+        tensorrt.load(path)
+    assert not first.is_open and type(caught.value) is EngineError
+
+
 @pytest.mark.parametrize(("trait", "spare"), [("dynamic", 0), ("data-dependent", 32)])
 def test_buffers_that_do_not_fit_are_a_memory_error(load, device, trait, spare, tmp_path):
     device.scenario.memory = device.scenario.engine_bytes + spare
@@ -148,6 +159,6 @@ def test_engines_on_two_devices_take_turns(load, device):
 
 
 def test_host_code_in_a_plan_runs_only_when_asked_for(backend, build, load):
-    with pytest.raises(EngineError, match="HostCodeAllowed"):
+    with pytest.raises(EngineError, match=r"HostCodeAllowed.*version_compatible=True"):
         backend().load(build(versionCompatible=True).engine)
     assert load(versionCompatible=True).run(INPUTS)

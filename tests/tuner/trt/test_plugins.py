@@ -34,7 +34,7 @@ def test_a_users_plugin_is_loaded_to_inspect_build_and_run(backend, build, flag,
 
 def test_only_a_serialised_plugin_travels_with_the_engine(backend, build, tmp_path):
     library, case = models.plugin(tmp_path, "Travelling")
-    with pytest.raises(EngineError, match="Cannot find plugin: Travelling"):
+    with pytest.raises(EngineError, match=r"Cannot find plugin: Travelling.*dynamic_plugins"):
         backend().load(build(case=case, dynamicPlugins=library).engine)
     stored = build(case=case, dynamicPlugins=library, setPluginsToSerialize=library)
     assert doubles(backend(versionCompatible=True), stored.engine)

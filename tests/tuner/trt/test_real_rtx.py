@@ -1,13 +1,10 @@
 """The real TensorRT-RTX parser and builder, which need no GPU."""
 
-import ml_dtypes
-import numpy as np
 import onnx
 import pytest
 
 from tests.standins.trt_setup import unbind_polygraphy
 from tests.tuner.trt import models
-from tests.tuner.trt.commands import tune
 from tests.tuner.trt.models import node
 from tuner.backends.trt.backend import TensorRtRtxBackend
 from tuner.errors import BuildError, TunerError
@@ -54,52 +51,66 @@ def test_a_file_that_is_no_model_is_refused(content, reason, tmp_path):
         open_backend().inspect(tmp_path / "model.onnx", Interface((), ()))
 
 
-def test_an_operator_of_a_standard_plugin_is_accepted_and_an_unknown_one_is_not(tmp_path):
+def test_a_standard_plugin_is_found_and_an_unknown_operator_names_the_flags(tmp_path):
     attributes = {"output_height": 2, "output_width": 2, "sampling_ratio": 0, "spatial_scale": 1.0, "mode": 1}
     inputs = {"x": ("float32", [1, 3, 8, 8]), "boxes": ("float32", [2, 4]), "images": ("int32", [2])}
-    nodes = [node("ROIAlign_TRT", list(inputs), ["y"], coordinate_transformation_mode=1, **attributes)]
+    nodes = [node("ROIAlign_TRT", list(inputs), ["y"], plugin_version="2", **attributes)]
     model = models.save(tmp_path / "plugin.onnx", nodes, inputs, {"y": ("float32", [2, 3, 2, 2])})
-    assert open_backend().inspect(model, read_interface(model)).interface.outputs[0].dims == (2, 3, 2, 2)
+    try:
+        assert open_backend().inspect(model, read_interface(model)).interface.outputs[0].dims == (2, 3, 2, 2)
+    except BuildError as error:
+        # The plugin itself asks for a GPU.
+        assert "Cuda Error in ROIAlign" in str(error) and "--staticPlugins" not in str(error)
     with pytest.raises(TunerError, match=r"Unheard node 'only'.*--staticPlugins"):
         open_backend().inspect(models.single(tmp_path / "unknown.onnx", "Unheard"), Interface((), ()))
 
 
-def test_the_command_line_builds_every_trait_at_once(tmp_path):
-    nodes = [
-        node("MatMul", ["x", "w"], ["product"]),
-        node("Add", ["brain", "brain"], ["brains"]),
-        node("Not", ["in:0"], ["negated"]),
-        node("Add", ["ids", "ids"], ["doubled"]),
-        node("Mul", ["product", "scale"], ["y"]),
-        node("Reshape", ["flat", "shape"], ["folded"]),
-    ]
-    brain, mask, ids = (ml_dtypes.bfloat16, [2]), ("bool", [2]), ("int64", [2])
-    inputs = {"x": ("float32", ["batch", 16]), "brain": brain, "in:0": mask, "ids": ids, "scale": ("float32", [])}
-    inputs |= {"flat": ("float32", [12]), "shape": ("int64", [2])}
-    outputs = {"y": inputs["x"], "brains": brain, "negated": mask, "doubled": ids, "folded": ("float32", ["a", "b"])}
-    models.save(tmp_path / "source" / "model.onnx", nodes, inputs, outputs, {"w": models.WEIGHTS}, external=True)
-    profiles = [
-        *("--profile=0", "--minShapes=x:1x16,shape:3x4", "--maxShapes=x:8x16,shape:3x4"),
-        *("--profile=1", "--optShapes=x:64x16,shape:2x6"),
-    ]
-    summary = tune(tmp_path, None, *BUILD_ONLY, *profiles, "--memPoolSize=workspace:512", "--stronglyTyped")
+def test_a_library_that_holds_no_plugin_is_refused(tmp_path):
+    library, _ = models.plugin(tmp_path, "Nothing")
+    with pytest.raises(TunerError, match=r"Cannot register the plugin library .*libNothing"):
+        open_backend(dynamic_plugins=(library,)).describe()
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"mem_pool_size": "workspace:1G,tacticSharedMem:48K"},
+        {"builder_optimization_level": 0},
+        {"max_aux_streams": 2},
+        {"sparsity": "enable"},
+        {"tactic_sources": "-JIT_CONVOLUTIONS"},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_the_builder_takes_each_flag(setting, tmp_path):
+    built = open_backend(**setting).build(models.dense(tmp_path / "model.onnx"), {}, [], tmp_path)
+    assert built.engine.read_bytes().startswith(PLAN_START)
+
+
+def test_refit_builds_or_says_that_it_needs_a_gpu(tmp_path):
+    try:
+        assert open_backend(refit=True).build(models.dense(tmp_path / "model.onnx"), {}, [], tmp_path).engine.exists()
+    except BuildError as error:
+        assert str(error).endswith("Run it on a GPU.")
+
+
+def test_a_missing_lean_runtime_is_not_blamed_on_the_route(tmp_path):
+    with pytest.raises(TunerError, match="pip install tensorrt-lean") as caught:
+        open_backend(version_compatible=True).build(models.dense(tmp_path / "model.onnx"), {}, [], tmp_path)
+    assert not isinstance(caught.value, BuildError)
+
+
+def test_the_command_line_builds_every_trait_at_once(tune, tmp_path):
+    models.every_trait(tmp_path / "source" / "model.onnx")
+    summary = tune(*BUILD_ONLY, *models.PROFILES_OF_EVERY_TRAIT)
     assert (summary["verdict"], summary["backend"], summary["speedup"]) == ("built", "tensorrt-rtx", None)
     assert (tmp_path / "model.plan").read_bytes().startswith(PLAN_START)
 
 
-def test_the_command_line_builds_fp16_and_int8_regions(tmp_path):
-    random = np.random.default_rng(0)
-    weights = {"a": random.normal(size=(64, 128)), "b": random.normal(size=(128, 64))}
-    nodes = [
-        node("MatMul", ["x", "a"], ["h"], "/up/MatMul"),
-        node("Relu", ["h"], ["r"]),
-        node("MatMul", ["r", "b"], ["y"], "/down/MatMul"),
-    ]
-    tensor = ("float32", ["batch", 64])
-    weights = {name: array.astype(np.float32) for name, array in weights.items()}
-    model = models.save(tmp_path / "source" / "model.onnx", nodes, {"x": tensor}, {"y": tensor}, weights)
+def test_the_command_line_builds_fp16_and_int8_regions(tune, tmp_path):
+    model = models.two_regions(tmp_path / "source" / "model.onnx")
     route = "--setBuildRoute=-precision:up.*=fp16 -precision:down.*=int8"
-    summary = tune(tmp_path, None, *BUILD_ONLY, route, "--shapes=x:8x64", "--saveModel=mixed.onnx")
+    summary = tune(*BUILD_ONLY, route, "--shapes=x:8x64", "--saveModel=mixed.onnx")
     assert summary["verdict"] == "built" and (tmp_path / "model.plan").read_bytes().startswith(PLAN_START)
     operators = {operator.op_type for operator in onnx.load(tmp_path / "mixed.onnx").graph.node}
     assert {"Cast", "QuantizeLinear", "DequantizeLinear"} <= operators

@@ -40,6 +40,7 @@ from tuner.settings.trtexec import NO_EFFECT, REFUSED, explain
         ({}, {"name": "tensorrt-rtx", "timingCacheFile": "cache"}, "has no timing cache"),
         ({}, {"name": "tensorrt-rtx", "hardwareCompatibilityLevel": "ampere+"}, "portable already"),
         ({}, {"name": "tensorrt-rtx", "tuneBuildRoutes": "-copy_ppg=[on|off]"}, "drops build routes silently"),
+        ({}, {"name": "tensorrt-rtx", "versionCompatible": True}, "no lean runtime"),
         ({"driver": 0}, {"name": "tensorrt-rtx"}, "No NVIDIA driver was found"),
     ],
 )

@@ -6,17 +6,19 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from tuner.backends.protocol import Built, Engine, Inspection, KnobList, Platform, PrecisionStyle
 from tuner.backends.trt.gpu import Gpu
 from tuner.backends.trt.library import RTX, TENSORRT, Library, import_tensorrt, open_library
 from tuner.backends.trt.options import check_options
-from tuner.errors import TunerError
+from tuner.errors import DeviceMemoryError, EngineError, TunerError
 from tuner.settings import Settings
 from tuner.tensors import Interface, Profile
 
 if TYPE_CHECKING:
     from routes import Knobs
+    from tuner.backends.trt.engine import TensorRtEngine
 
 _BUILD_VARIABLES = ("__LUNOWUD", "TRT_BYPASS_BUILD_ROUTE_WHITELIST", "TRT_INTERNAL_OPTIONS", "NVIDIA_TF32_OVERRIDE")
 
@@ -28,6 +30,7 @@ class TensorRtBackend:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self._engines: WeakSet[TensorRtEngine] = WeakSet()
 
     def describe(self) -> Platform:
         from tuner.backends.trt.network import new_network
@@ -73,7 +76,15 @@ class TensorRtBackend:
         from tuner.backends.trt.engine import TensorRtEngine
 
         library, gpu = self._start()
-        return TensorRtEngine(library, gpu or Gpu(self.settings.device or 0), self.settings, engine)
+        try:
+            loaded = TensorRtEngine(library, gpu or Gpu(self.settings.device or 0), self.settings, engine)
+        except EngineError as error:
+            # Plugins and TensorRT's parts each word a lack of memory in their own way. Only trying alone can tell.
+            if any(other.is_open for other in self._engines):
+                raise DeviceMemoryError(str(error)) from None
+            raise
+        self._engines.add(loaded)
+        return loaded
 
     def _start(self) -> tuple[Library, Gpu | None]:
         # A missing TensorRT is reported before a missing GPU, and plugins load only once the device is chosen.

@@ -18,8 +18,8 @@ from tuner.tensors import Shape, Tensors
 _NAN_BYTE = 0xFF
 
 
-def failure(what: str, log: Log) -> EngineError:
-    return (DeviceMemoryError if log.out_of_memory else EngineError)(f"{what}: {log.reason}.")
+def failure(what: str, log: Log, advice: str = "") -> EngineError:
+    return (DeviceMemoryError if log.out_of_memory else EngineError)(f"{what}: {log.reason}.{advice}")
 
 
 class _Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,17 +12,23 @@ from polygraphy.exception import PolygraphyException
 
 from tuner.backends.protocol import Built
 from tuner.backends.trt import knobs, route_proof
-from tuner.backends.trt.library import Library, one_line
+from tuner.backends.trt.library import Library, Log, one_line
 from tuner.backends.trt.network import Parsed, import_polygraphy, parse
 from tuner.backends.trt.options import pool_limits, tactic_changes
 from tuner.backends.trt.timing_cache import SharedTimingCache
-from tuner.errors import BuildError
+from tuner.errors import BuildError, TunerError
 from tuner.families import BUILDER, native_route
 from tuner.files import write_error
 from tuner.settings import Settings
 from tuner.tensors import Profile
 
 _COMPATIBILITY = {"ampere+": "AMPERE_PLUS", "sameComputeCapability": "SAME_COMPUTE_CAPABILITY"}
+# No route is to blame for these, so they stop the sweep.
+_BROKEN_INSTALL = {
+    "load library: libnvinfer_lean": "--versionCompatible needs `pip install tensorrt-lean`, of TensorRT's version.",
+    "load library: libnvinfer_builder_resource": "Install the whole of it: `pip install --force-reinstall tensorrt`.",
+}
+_RTX_ADVICE = {"status == CUDA_SUCCESS": "This build called CUDA, as one with --refit does. Run it on a GPU."}
 
 
 def build_engine(
@@ -43,7 +50,7 @@ def build_engine(
         try:
             plan = import_polygraphy(library).engine_bytes_from_network((parsed.builder, parsed.network), config)
         except PolygraphyException:
-            raise BuildError(f"{library.edition.title} built no engine: {log.reason}.") from None
+            raise _build_failure(library, log) from None
     notes = route_proof.judge(log) if has_route else ()
     try:
         path.write_bytes(plan)
@@ -53,6 +60,13 @@ def build_engine(
         cache.save()
         notes += tuple(cache.notes)
     return Built(path, hashlib.sha256(plan).hexdigest(), notes)
+
+
+def _build_failure(library: Library, log: Log) -> TunerError:
+    message = f"{library.edition.title} built no engine: {log.reason}."
+    if repair := log.advice(_BROKEN_INSTALL):
+        return TunerError(message + repair)
+    return BuildError(message + log.advice(_RTX_ADVICE if library.edition.is_rtx else {}))
 
 
 def _builder_choices(settings: Settings, route: Mapping[str, str]) -> dict[str, str]:
@@ -97,6 +111,9 @@ def _configure(library: Library, settings: Settings, parsed: Parsed, choices: Ma
         raise BuildError(f"{library.edition.title} refused a builder setting: {log.reason}.")
     plugins = [str(path) for path in settings.plugins_to_serialize]
     if settings.version_compatible:
+        with contextlib.suppress(ImportError):
+            # The builder opens the lean runtime by name, which finds pip's copy only once it is loaded.
+            importlib.import_module("tensorrt_lean_libs")
         plugins += parsed.parser.get_used_vc_plugin_libraries()
     if plugins:
         config.plugins_to_serialize = list(dict.fromkeys(plugins))

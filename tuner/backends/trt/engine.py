@@ -17,6 +17,11 @@ from tuner.errors import EngineError
 from tuner.settings import Settings
 from tuner.tensors import Tensors
 
+_LOAD_ADVICE = {
+    "HostCodeAllowed": "The engine holds host code. If you trust it, give load_engine version_compatible=True.",
+    "Cannot find plugin": "Name the plugin's library: load_engine takes static_plugins and dynamic_plugins.",
+}
+
 
 class TensorRtEngine:
     def __init__(self, library: Library, gpu: Gpu, settings: Settings, path: Path) -> None:
@@ -40,6 +45,10 @@ class TensorRtEngine:
             resources.callback(gpu.release, "cudaStreamSynchronize", self._stream)
             resources.callback(gpu.release, "cudaSetDevice", gpu.index)
             self._release = weakref.finalize(self, resources.pop_all().close)
+
+    @property
+    def is_open(self) -> bool:
+        return self._release.alive
 
     @property
     def method(self) -> str:
@@ -81,7 +90,7 @@ class TensorRtEngine:
     @contextmanager
     def _in_use(self) -> Iterator[None]:
         with self._lock:
-            if not self._release.alive:
+            if not self.is_open:
                 raise EngineError("The engine is closed. Load it again.")
             self._gpu.select()
             try:
@@ -108,7 +117,7 @@ def _deserialise(library: Library, settings: Settings, path: Path, objects: dict
     with library.logging() as log:
         objects["engine"] = objects["runtime"].deserialize_cuda_engine(plan)
         if objects["engine"] is None:
-            raise failure(f"{title} cannot load {path}", log)
+            raise failure(f"{title} cannot load {path}", log, log.advice(_LOAD_ADVICE))
         if settings.use_profile >= (count := objects["engine"].num_optimization_profiles):
             raise EngineError(f"The engine has no profile {settings.use_profile}: it has {count}, numbered from 0.")
         objects["context"] = _create_context(library, objects)

@@ -3,8 +3,9 @@
 import ctypes
 import functools
 import importlib
+import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,7 @@ ROUTE_ECHO = "Using build route:"
 IGNORED_OPTION = "invalid compilation option"
 _KEPT_ERRORS = 20
 _NO_DRIVER = "cudaError 35"
+_OUT_OF_MEMORY = re.compile(r"out ?of ?memory|cuda ?error 2\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,14 @@ class Log:
         errors = sorted(self.errors, key=lambda error: _NO_DRIVER in error)
         return one_line(errors[0]) if errors else "it logged no reason"
 
+    def advice(self, by_phrase: Mapping[str, str]) -> str:
+        """A space and the sentence for the first phrase that an error holds, or nothing."""
+        errors = " ".join(self.errors)
+        return next((f" {sentence}" for phrase, sentence in by_phrase.items() if phrase in errors), "")
+
     @property
     def out_of_memory(self) -> bool:
-        return any("outofmemory" in error.lower().replace(" ", "") for error in self.errors)
+        return any(map(_OUT_OF_MEMORY.search, self.errors))
 
 
 def one_line(text: object) -> str:

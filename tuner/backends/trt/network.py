@@ -6,7 +6,7 @@ from typing import Any
 
 from tuner.backends.protocol import Inspection
 from tuner.backends.trt.datatypes import REDUCED, dtype_name
-from tuner.backends.trt.library import Library, one_line
+from tuner.backends.trt.library import Library, Log, one_line
 from tuner.errors import BuildError
 from tuner.settings import Settings
 from tuner.tensors import Interface, TensorSpec
@@ -51,7 +51,7 @@ def parse(library: Library, settings: Settings, model: Path) -> Parsed:
         # Only a path lets the parser find external weights.
         succeeded = parser.parse_from_file(str(model))
     if not succeeded or parser.num_errors:
-        reason = _explain(parser.get_error(0)) if parser.num_errors else f"{log.reason}."
+        reason = _explain(parser.get_error(0), log) if parser.num_errors else f"{log.reason}."
         raise BuildError(f"{library.edition.title} cannot parse the model: {reason}")
     if not network.num_outputs:
         raise BuildError("The model has no outputs. Check that it is an ONNX file.")
@@ -60,12 +60,16 @@ def parse(library: Library, settings: Settings, model: Path) -> Parsed:
     return Parsed(builder, network, parser)
 
 
-def _explain(error: Any) -> str:
+def _explain(error: Any, log: Log) -> str:
     node = f"{error.node_operator()} node {error.node_name()!r}: " if error.node_operator() else ""
     reason = f"{node}{one_line(error.desc())}."
-    if "plugin" in reason.lower():
-        reason += " If a plugin provides it, pass the library with --staticPlugins or --dynamicPlugins."
-    return reason
+    description = error.desc().lower()
+    if "plugin" not in description:
+        return reason
+    if "not found" in description:
+        return f"{reason} If a plugin provides it, pass the library with --staticPlugins or --dynamicPlugins."
+    # The parser knows only that the plugin failed. The plugin itself has logged why.
+    return f"{reason} The first error was: {log.reason}."
 
 
 def inspect_network(network: Any, declared: Interface, tf32: bool) -> Inspection:

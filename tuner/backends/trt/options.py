@@ -63,6 +63,8 @@ def check_options(edition: Edition, settings: Settings) -> None:
         raise TunerError("TensorRT-RTX has no timing cache. Remove --timingCacheFile.")
     if edition.is_rtx and settings.hardware_compatibility_level not in (None, "none"):
         raise TunerError("TensorRT-RTX engines are portable already. Remove --hardwareCompatibilityLevel.")
+    if edition.is_rtx and settings.version_compatible:
+        raise TunerError("TensorRT-RTX has no lean runtime to put in an engine. Remove --versionCompatible.")
     if settings.timing_cache_file:
         check_writable(settings.timing_cache_file, "--timingCacheFile")
 

@@ -49,4 +49,8 @@ class Kernel:
             return {}
         error = np.nan if self.effect.get("nan") else self.effect.get("error", 0)
         outputs = self.evaluate(inputs).items()
-        return {name: array + error if error and array.dtype.kind == "f" else array for name, array in outputs}
+        outputs = {name: array + error if error and array.dtype.kind == "f" else array for name, array in outputs}
+        if name := self.effect.get("flip"):
+            outputs[name] = outputs[name].copy()
+            outputs[name].reshape(-1).view(np.uint8)[0] ^= 1
+        return outputs

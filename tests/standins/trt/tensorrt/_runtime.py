@@ -19,7 +19,7 @@ class _HoldsMemory(Bound):
 
     def _hold(self):
         if not DEVICE.has_room(DEVICE.scenario.engine_bytes // 2):
-            return self._error("Error Code 2: OutOfMemory (Requested size could not be allocated)")
+            return self._error(DEVICE.scenario.no_room)
         self._held, self._scenario = DEVICE.scenario.engine_bytes // 2, DEVICE.scenario
         DEVICE.engine_memory += self._held
         return self
