@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ssl
+from collections.abc import Iterator
 from typing import Any
 
 import dask
@@ -48,7 +49,8 @@ class Connection:
                 timeout=_connect_timeout(),
                 name="tuner",
             )
-            return cls(address, await client)
+            with _written_off_on_failure(client):
+                return cls(address, await client)
         except Exception as error:
             cause = error.__cause__ or error
             uses_tls = address.startswith("tls") or isinstance(cause, ssl.SSLError) or "encryption" in str(error)
@@ -77,7 +79,18 @@ class Connection:
             raise self.lost() from None
 
     async def close(self) -> None:
-        await self.client.close()
+        with _written_off_on_failure(self.client):
+            await self.client.close()
+
+
+@contextlib.contextmanager
+def _written_off_on_failure(client: Any) -> Iterator[None]:
+    """Otherwise the client would try to close itself when it is collected, on an event loop that is gone."""
+    try:
+        yield
+    except BaseException:
+        client.status = "closed"
+        raise
 
 
 def _connect_timeout() -> object:

@@ -43,7 +43,8 @@ class SearchLoop:
     def run(self) -> bool:
         """Whether the search had nothing more to ask, as opposed to running out of budget."""
         while True:
-            must_check = len(self._history.failures_in_a_row) >= self._patience
+            # Failures come back first, so they bunch where many routes are out, and a check idles every worker.
+            must_check = len(self._history.failures_in_a_row) >= self._patience + self._lab.executor.slots() - 1
             if must_check and not self._out:
                 self._trials.check_health()
                 self._patience = min(2 * self._patience, _MOST_FAILURES_BETWEEN_CHECKS)
