@@ -73,7 +73,7 @@ class Examination(Generic[E]):
     def run(self, shipped: E | None = None, default_gives_references: bool = False) -> None:
         recorded, report = self._recorded, self._report
         try:
-            if recorded.route.changes and (recorded.measured.speedup or default_gives_references):
+            if recorded.measured.speedup or (recorded.route.changes and default_gives_references):
                 self._build_first_default()
             route = _Series(self._sound_route(), self._sound_route, self._workshop.discard)
             if failure := self._default_failure:

@@ -17,6 +17,7 @@ CODES: dict[str, Verdict] = {
     "slower-than-shipped": "regression",
     "default-caught-up": "pass",
     "timing-unclear": "inconclusive",
+    "machine-busy": "inconclusive",
     "failed-once": "inconclusive",
     "default-failed": "inconclusive",
     "shipped-unusable": "error",
@@ -42,6 +43,7 @@ class Retuned:
     route: str | None
     speedup: float | None
     interval: tuple[float, float] | None
+    rule: str | None
     updated: bool
 
 

@@ -36,12 +36,13 @@ def retune(recorded: RouteFile, knobs: Knobs, overrides: Given, update: Path | N
             progress.say("A retune's cache is temporary, so it cannot be resumed after all. Run the check again.")
             raise
         if summary.verdict == "failed":
-            return Retuned(summary.verdict, None, None, None, updated=False)
+            return Retuned(summary.verdict, None, None, None, None, updated=False)
         found = replace(read_route(folder / "route.yaml"), settings=settings)
     update = None if summary.verdict == "unconfirmed" else update
     if update:
         write_route(found, update)
-    return Retuned(summary.verdict, str(found.route), summary.speedup, summary.interval, updated=bool(update))
+    rule = found.gate.describe()
+    return Retuned(summary.verdict, str(found.route), summary.speedup, summary.interval, rule, updated=bool(update))
 
 
 def still_valid(expression: str | None, knobs: Knobs, progress: Progress) -> str | None:

@@ -14,10 +14,11 @@ from routes.space import Space
 from tuner.accuracy.gate import Gate, Limit, make_gate
 from tuner.cache.history import Entry, History
 from tuner.cache.rows import Duration, Ratio
-from tuner.errors import TunerError
+from tuner.errors import TunerError, suggestion
 from tuner.files import write_text
 from tuner.plain import from_plain, to_plain
 from tuner.settings import Settings
+from tuner.settings.compound import fold
 from tuner.settings.forms import read_settings, write_settings
 from tuner.settings.gathering import check_combination
 from tuner.settings.paths import OUTPUTS
@@ -128,7 +129,7 @@ def write_route(recorded: RouteFile, path: Path) -> None:
 
 def read_route(path: Path) -> RouteFile:
     plain = read_yaml(path, "route file")
-    version = plain.get("format_version")
+    version = next((value for key, value in plain.items() if fold(key) == fold("format_version")), None)
     if not (isinstance(version, str) and version.isdecimal() and len(version) < 10 and int(version)):
         raise TunerError(f"{path} is not a route file: it has no format_version. Write one with --saveRoute.")
     if int(version) > FORMAT_VERSION:
@@ -137,9 +138,28 @@ def read_route(path: Path) -> RouteFile:
             "Upgrade the tuner."
         )
     try:
+        plain = _by_field(plain, _Document)
+        for key, kind in (("measured", Measured), ("derived_epsilon", DerivedEpsilon)):
+            if isinstance(plain.get(key), dict):
+                plain[key] = _by_field(plain[key], kind)
         return _from_document(from_plain(plain, _Document), _folder_of(path))
     except (ValueError, RouteError, TunerError) as error:
-        raise TunerError(f"The route file {path} cannot be used: {str(error).rstrip('.')}.") from None
+        end = "" if str(error).endswith((".", "?")) else "."
+        raise TunerError(f"The route file {path} cannot be used: {error}{end}") from None
+
+
+def _by_field(plain: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:
+    """Letter case does not count. A key that was ignored could hide a mistyped figure, so none is."""
+    fields = {fold(name): name for name in kind.__struct_fields__}
+    found: dict[str, Any] = {}
+    for key, value in plain.items():
+        name = fields.get(fold(key))
+        if name is None:
+            raise TunerError(f"it has the unknown key {key!r}.{suggestion(key, fields.values()) or ' Remove it.'}")
+        if name in found:
+            raise TunerError(f"the key {name!r} appears twice. Keep one")
+        found[name] = value.lower() if name == "verdict" and isinstance(value, str) else value
+    return found
 
 
 def _from_document(document: _Document, folder: Path) -> RouteFile:

@@ -15,6 +15,7 @@ from tuner.check.examination import Examination
 from tuner.check.findings import Report
 from tuner.check.retune import retune
 from tuner.check.route_file import RouteFile, read_route, with_driver
+from tuner.check.timing_reasons import allow_for_load
 from tuner.check.workshop import LabWorkshop
 from tuner.errors import TunerError
 from tuner.files import sha256
@@ -23,6 +24,7 @@ from tuner.samples.plan import DEFAULT_ROUTE
 from tuner.settings.forms import Given
 from tuner.settings.paths import input_paths
 from tuner.sweep.lab import Engine, open_lab
+from tuner.timing.cpu_load import busy_share
 from tuner.workers.protocol import FileSet
 
 
@@ -46,8 +48,8 @@ def check_file(path: Path, against: Path | None, options: Options, progress: Pro
         report.backend, report.route = recorded.settings.backend, str(recorded.route)
         report.recorded_speedup, report.rule = recorded.measured.speedup, recorded.gate.describe()
         knobs = _examine(recorded, _shipped(against) if against else None, options, report, progress)
-        verdicts = {reason.verdict for reason in report.reasons}
-        if options.retune and "regression" in verdicts:
+        is_stale = any(why.verdict == "regression" or why.code == "default-caught-up" for why in report.reasons)
+        if options.retune and is_stale:
             step = "retune-failed"
             report.retune = retune(recorded, knobs, options.overrides, path if options.update else None, progress)
     except (TunerError, RouteError) as error:
@@ -86,8 +88,9 @@ def _examine(
             current = replace(
                 recorded, default=default, route=default.with_changes(_spelled(recorded.route, lab.knobs))
             )
-            examination = Examination(current, LabWorkshop(lab, recorded.measured.trial_seconds), report)
-            examination.run(shipped, DEFAULT_ROUTE in lab.prepared.plan.reference)
+            workshop = LabWorkshop(lab, recorded.measured.trial_seconds)
+            Examination(current, workshop, report).run(shipped, DEFAULT_ROUTE in lab.prepared.plan.reference)
+            report.reasons = allow_for_load(report.reasons, current.route, busy_share(workshop.cpu_use))
         return lab.knobs
 
 

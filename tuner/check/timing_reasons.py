@@ -2,8 +2,12 @@
 
 import math
 
+from routes.route import Route
 from tuner.check.falls import Fall
 from tuner.check.findings import Reason, Report
+from tuner.families import THREADING
+
+_FALLS = ("speedup-fell", "slower-than-shipped", "default-caught-up")
 
 
 def timing_reasons(speed: Fall | None, versus: Fall | None, report: Report) -> list[Reason]:
@@ -15,8 +19,9 @@ def timing_reasons(speed: Fall | None, versus: Fall | None, report: Report) -> l
     if speed and own != "held":
         change = f"The speed-up was {report.recorded_speedup:.3f}× and is now {report.speedup:.3f}×"
         if own == "fell" and shipped == "held":
-            advice = "the route is as fast as the shipped engine, so the default has caught up. Tune again"
-            reasons.append(Reason("default-caught-up", f"{change}, but {advice}."))
+            cause = "The default has caught up, or a change of runtime has slowed the shipped engine too"
+            advice = f"but the route is as fast as the shipped engine. {cause}. Tune again"
+            reasons.append(Reason("default-caught-up", f"{change}, {advice}."))
         elif own == "fell":
             hint = "" if versus else " If the default may have caught up, --against ENGINE can tell."
             reasons.append(Reason("speedup-fell", f"{change}: a fall beyond {allowed}.{hint}"))
@@ -29,6 +34,19 @@ def timing_reasons(speed: Fall | None, versus: Fall | None, report: Report) -> l
         else:
             reasons.append(Reason("timing-unclear", f"{change}. {_doubt(versus, allowed)}"))
     return reasons
+
+
+def allow_for_load(reasons: list[Reason], route: Route, busy_share: float | None) -> list[Reason]:
+    """Load does not slow two engines alike where they differ in their threads, so a fall then proves nothing."""
+    knob = next((name for name in route.changes if name in THREADING), None)
+    if knob is None or busy_share is None:
+        return reasons
+    message = (
+        f"The route has lost speed, but other programs took {busy_share:.0%} of the CPU, which changes what "
+        f"{knob}={route[knob]} is worth. Check again on a quiet machine."
+    )
+    busy = Reason("machine-busy", message)
+    return list(dict.fromkeys(busy if reason.code in _FALLS else reason for reason in reasons))
 
 
 def _doubt(fall: Fall, allowed: str) -> str:

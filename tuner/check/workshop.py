@@ -13,6 +13,7 @@ from tuner.jobs.messages import effort_of
 from tuner.sweep.lab import Engine, Lab
 from tuner.sweep.trials import FIRST_TIME_LIMIT, LEAST_TIME_LIMIT, TIME_LIMIT_FACTOR
 from tuner.timing.confirm import pairs_per_block
+from tuner.timing.cpu_load import CpuUse
 from tuner.timing.estimate import Pair
 from tuner.workers.protocol import FileSet
 
@@ -28,6 +29,7 @@ class LabWorkshop:
         self._slowest_ms = 0.0
         self._jobs = 0
         self._next_block_at = 0.0
+        self.cpu_use: list[CpuUse] = []
 
     def build(self, route: Mapping[str, str], default: Engine | None) -> Build[Engine] | Failure:
         lab, name = self._lab, str(Route(route)) or "the default"
@@ -56,6 +58,7 @@ class LabWorkshop:
         result = self._lab.block(engine, against, pairs, self._time_limit, seed=self._next_job())
         if result.error:
             raise EngineError(result.error[:2000])
+        self.cpu_use.append(result.cpu_use)
         return list(result.pairs[0])
 
     def discard(self, engine: Engine) -> None:

@@ -63,7 +63,8 @@ def _code_span(text: str) -> str:
     """Backslashes would not stop GitHub from making links of addresses, @names and #numbers. A code span does."""
     text = printable(text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}"
+    gap = " " * (text != text.strip("` "))
+    return f"{fence}{gap}{text}{gap}{fence}"
 
 
 def _overall(reports: Sequence[Report]) -> str:
@@ -83,6 +84,9 @@ def _rows(report: Report) -> list[tuple[str, str]]:
     if report.speedup:
         recorded = f"recorded as {report.recorded_speedup:.3f}×, with a tolerance of {100 * report.tolerance:g}%"
         rows.append(("Speed-up", f"{_ratio(report.speedup, report.interval)}; {recorded}"))
+    elif report.builds and not report.recorded_speedup:
+        hint = "" if report.against else ", so only accuracy is checked. --against ENGINE checks speed too"
+        rows.append(("Speed-up", f"none was recorded{hint}"))
     if report.against_speedup:
         ratio = _ratio(report.against_speedup, report.against_interval)
         rows.append(("Shipped", f"{ratio} the speed of {report.against}"))
@@ -95,6 +99,8 @@ def _rows(report: Report) -> list[tuple[str, str]]:
         rows.append(("Changed", "; ".join(report.changed) or "nothing in the fingerprint"))
     if report.retune:
         rows.append(("Retuned", _retuned(report.retune)))
+        if report.retune.rule not in (None, report.rule):
+            rows.append(("New rule", f"{report.retune.rule}, from today's default route. It was {report.rule}"))
     return rows
 
 
