@@ -2,17 +2,17 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from tuner.errors import TunerError
-from tuner.samples.uses import all_nodes, integer_uses
+from tuner.onnx_files import all_tensors
+from tuner.samples.uses import integer_uses
 from tuner.tensors import Interface, TensorSpec
 
 LFS_POINTER = b"version https://git-lfs"
@@ -131,7 +131,7 @@ def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
 
 def _weight_files(model: Path, proto: ModelProto) -> list[Path]:
     ends: dict[Path, int] = {}
-    for tensor in _stored_tensors(proto):
+    for tensor in all_tensors(proto):
         if tensor.data_location == TensorProto.EXTERNAL:
             path, end = _extent_in_file(model, tensor)
             ends[path] = max(end, ends.get(path, 0))
@@ -172,14 +172,3 @@ def _least_bytes(tensor: TensorProto) -> int:
     size = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
     # One-byte types include those packed four to a byte.
     return math.prod(tensor.dims) * size // (4 if size == 1 else 1)
-
-
-def _stored_tensors(proto: ModelProto) -> Iterator[TensorProto]:
-    nodes: Iterable[NodeProto] = (*proto.graph.node, *(node for function in proto.functions for node in function.node))
-    attributes = [attribute for node in all_nodes(nodes) for attribute in node.attribute]
-    graphs = [proto.graph, *(graph for attribute in attributes for graph in (attribute.g, *attribute.graphs))]
-    sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
-    sparse += [tensor for attribute in attributes for tensor in (attribute.sparse_tensor, *attribute.sparse_tensors)]
-    yield from (tensor for graph in graphs for tensor in graph.initializer)
-    yield from (tensor for attribute in attributes for tensor in (attribute.t, *attribute.tensors))
-    yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))

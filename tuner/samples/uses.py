@@ -1,11 +1,12 @@
 """What a graph does with each integer input, which says what values are valid for it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from onnx import GraphProto, NodeProto, TensorProto
 
+from tuner.onnx_files import all_nodes
 from tuner.tensors import TensorSpec
 
 # Operands are (operator, position).
@@ -33,15 +34,6 @@ class Use:
     """The length of the shortest table that it indexes."""
     indexed: list[tuple[str, int]] = field(default_factory=list)
     """The inputs, and their axes, that it indexes."""
-
-
-def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """These nodes and those of their subgraphs."""
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            for graph in (attribute.g, *attribute.graphs):
-                yield from all_nodes(graph.node)
 
 
 def integer_uses(graph: GraphProto, inputs: Iterable[TensorSpec]) -> dict[str, Use]:

@@ -5,6 +5,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from routes.searches import SEARCHES
 from tuner.settings import compound as parts
 from tuner.settings.kinds import Choice, Devices, File, Files, Joined, Kind, Number, Switch
 
@@ -32,7 +33,7 @@ def _flag(name: str, kind: Kind, help: str, default: Any = None, role: Role = Ro
 _ADJUST, _ONCE = Role.ADJUSTABLE, Role.ONCE
 _ON, _FILE, _SHAPES, _INDEX = Switch(), File(), parts.ShapeText(), Number(whole=True)
 _EXPRESSION = Joined("EXPR", "\n")
-_SEARCH = Choice(("fast", "mixed", "mixed-fast", "full", "adaptive"))
+_SEARCH = Choice(SEARCHES)
 _SECONDS = Number("SECONDS", off=True)
 BACKEND_NAMES = ["auto", "tensorrt", "tensorrt-rtx", "onnxruntime"]
 

@@ -157,7 +157,7 @@ class _Confirmation:
             doubt = f"{describe(pick.route)} could not be confirmed: {decision.doubt}."
             return replace(result, notes=(doubt,) if decision.doubt else ())
         load = self._load_warning(pick)
-        if load and self._lab.settings.tune_build_routes is None:
+        if load and set(THREADING) & set(pick.route.changes) and self._lab.settings.tune_build_routes is None:
             advice = "If you deploy under such load, name that knob in --tuneBuildRoutes."
             return replace(result, verdict="unconfirmed", notes=(f"{load[0]} {advice}",))
         shapes, warnings = self._other_shapes(pick)
@@ -165,10 +165,11 @@ class _Confirmation:
         return replace(result, winner=pick.trial.iter, time_ms=time_ms, shapes=shapes, notes=load + warnings)
 
     def _load_warning(self, pick: Entry) -> tuple[str, ...]:
-        knob = next((name for name in pick.route.changes if name in THREADING), None)
-        if knob is None or (share := busy_share(self._cpu_use)) is None:
+        if self._lab.settings.backend != "onnxruntime" or (share := busy_share(self._cpu_use)) is None:
             return ()
-        return (f"Other programs took {share:.0%} of the CPU, so {knob}={pick.route[knob]} may win only under load.",)
+        knob = next((name for name in pick.route.changes if name in THREADING), None)
+        risk = f"{knob}={pick.route[knob]} may win only under load" if knob else "the speed-up may be overstated"
+        return (f"Other programs took {share:.0%} of the CPU, so {risk}.",)
 
     def _other_shapes(self, winner: Entry) -> tuple[dict[str, float], tuple[str, ...]]:
         plan = self._lab.prepared.plan
