@@ -1,74 +1,11 @@
 """The product's own timing code and default sample counts, on simulated engines."""
 
-import math
-import random
-
 import pytest
-from msgspec.structs import replace
 
-from tests.conftest import ROOT
-from tuner.cache.history import History
-from tuner.cache.reading import read_cache
-from tuner.cache.rows import Trial
-from tuner.jobs.messages import effort_of
-from tuner.settings import Settings
-from tuner.sweep.shortlist import replayed_shortlist
-from tuner.timing.confirm import Finalist, confirm, pairs_per_block, summarise
-from tuner.timing.estimate import Estimate, estimate
-from tuner.timing.pairing import Duel, screen
-
-EFFORT = effort_of(Settings())
-BASE_MS = 25.0
-V1_CACHE = ROOT / "tests/fixtures/v1/sweep.jsonl"
-HEADER = replace(read_cache(V1_CACHE).header, settings={}, folder=str(V1_CACHE.parent))
-
-
-class Machine:
-    """3% noise per sample, a drift of ±30% over a minute or so, and one sample in 500 thirty times too long."""
-
-    def __init__(self, seed, base_ms=BASE_MS):
-        self.chance = random.Random(seed)
-        self.now = self.chance.uniform(0, 60)
-        self.period = self.chance.uniform(20, 120)
-        self.base_ms = base_ms
-        self.samples = 0
-
-    def sample(self, factor):
-        drift = 1 + 0.3 * math.sin(2 * math.pi * self.now / self.period)
-        stall = 30 if self.chance.random() < 1 / 500 else 1
-        milliseconds = self.base_ms * factor * drift * stall * self.chance.gauss(1, 0.03)
-        self.now += milliseconds / 1000
-        self.samples += 1
-        return milliseconds
-
-    def duel(self, factor, **options):
-        def timer(factor):
-            return lambda runs: [self.sample(factor) for _ in range(runs)]
-
-        return Duel(timer(1), timer(factor), EFFORT.warm_up_ms, self.chance.getrandbits(32), **options)
-
-
-def shortlisted(screened):
-    history = History(V1_CACHE, HEADER)
-    for number, found in enumerate([Estimate(0, 0, 0, BASE_MS), *screened]):
-        row = {"iter": number, "build_route": "", "crash": False, "error_message": "", "status": "ok"}
-        route = history.baseline.with_changes({"-route": str(number)} if number else {})
-        history.add(route, Trial(**row, ratio=found.ratio, ratio_error=found.error))
-    return [entry.trial.iter - 1 for entry in replayed_shortlist(history)]
-
-
-def simulate_sweep(seed, factors):
-    """The verdict and the winner's true time, through the sweep's own choice of finalists."""
-    machine = Machine(seed)
-    screened = [screen(machine.duel(factor), EFFORT) for factor in factors]
-    usual_ms = sorted(each.default_ms for each in screened)[len(screened) // 2]
-    chosen = shortlisted(screened)
-    if not chosen:
-        return "keep-default", 1.0
-    pairs = pairs_per_block(EFFORT, usual_ms)
-    finalists = [Finalist(1 / screened[at].ratio, 1) for at in chosen]
-    decision = confirm(finalists, lambda block, at: machine.duel(factors[chosen[at]]).take(pairs), usual_ms)
-    return decision.verdict, factors[chosen[decision.pick]]
+from tests.standins.noisy_machine import BASE_MS, EFFORT, Machine, simulate_sweep
+from tuner.timing.confirm import Finalist, confirm, summarise
+from tuner.timing.estimate import estimate
+from tuner.timing.pairing import screen
 
 
 def test_defect_07_report_07_equal_routes_are_hardly_ever_called_faster():
