@@ -1,6 +1,7 @@
 import contextlib
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,6 +19,7 @@ from workloads.graph.problem import LAYERS
 from workloads.knapsack.solvers import METHODS
 from workloads.transport.instance import line_densities
 
+CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
 ORT = "--backend=onnxruntime"
 QUICK = (ORT, "--duration=0", "--warmUp=0", "--iterations=3")
 KNAPSACK = ("workload", "solve", "knapsack", "items.txt")
@@ -78,13 +80,13 @@ def test_help_imports_nothing_heavy():
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
 
 
-@pytest.mark.parametrize("name", ["knapsack", "graph-conv"])
+@pytest.mark.parametrize("name", ["knapsack", "graph-attention", "graph-conv"])
 def test_exported_flags_are_read_by_run(tuner, name):
     flags = tuner("workload", "export", name, "--size=small", "--out=out")["flags"]
     assert any(flag.startswith("--refPair") for flag in flags) == (name == "knapsack")
     with contextlib.chdir("out"):
         result = tuner("run", *flags, "--maxTrials=1", *QUICK)
-    assert result["trials"]["ok"] == 1
+    assert (result["trials"]["ok"], result["reference"]) == (1, "files")
 
 
 @pytest.mark.parametrize("name", catalog.NAMES)
@@ -116,11 +118,15 @@ def test_an_exported_config_is_read_by_run(tuner):
     tuner(*export, "--overwrite")
 
 
-@pytest.mark.parametrize("name", catalog.NAMES)
-def test_each_config_tunes_its_workload(tuner, name):
-    result = tuner("run", "--config", ROOT / "configs" / f"{name}.yaml", "--size=small", "--maxTrials=1", *QUICK)
-    assert result["trials"]["ok"] == 1
-    assert result["cache"].endswith(f"{name}.tuning.jsonl")
+def test_every_workload_has_a_config():
+    assert {f"{name}.yaml" for name in catalog.NAMES} <= {path.name for path in CONFIGS}
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.name)
+def test_each_config_tunes_its_workload(tuner, config):
+    result = tuner("run", "--config", config, "--size=small", "--maxTrials=2", *QUICK)
+    assert result["trials"]["ok"] + result["trials"]["duplicate"] == 2
+    assert (result["reference"], Path(result["cache"]).name) == ("numpy", f"{config.stem}.tuning.jsonl")
 
 
 def test_knapsack(tuner, cli):
