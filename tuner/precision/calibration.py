@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from tuner.backends.ort.session import reference_runner
 from tuner.precision.graphs import opset, prune
 from tuner.tensors import Tensors
 
-_REDUCTIONS = ("ReduceMin", "ReduceMax", "ReduceMean")
 _AXES_AS_INPUT = 18
+_EXAMPLE_ROWS, _EXAMPLE_SAMPLES = 16, 8
 
 
 @dataclass(frozen=True)
@@ -25,56 +25,94 @@ class Measured:
     """For each channel."""
 
 
-def calibrate(
-    model: ModelProto,
-    folder: Path,
-    prefix: str,
-    tensors: Collection[str],
-    ranks: Mapping[str, int],
-    samples: Iterable[Tensors],
-) -> dict[str, Measured]:
-    """The range of each tensor, and channel means for those in `ranks`. With no samples, placeholders.
+@dataclass(frozen=True)
+class Channels:
+    """Along a tensor's last axis. Each range takes in zero."""
 
-    Raises EngineError.
-    """
-    probe = folder / "probe.onnx"
-    try:
-        probe.write_bytes(_with_probes(model, prefix, tensors, ranks).SerializeToString())
-        run, rows = None, []
-        for sample in samples:
-            run = run or reference_runner(probe)
-            rows.append(run(sample))
-    finally:
-        probe.unlink(missing_ok=True)
-    return {name: _combine(rows, f"{prefix}{name}") if rows else Measured() for name in tensors}
+    lows: NDArray[Any]
+    highs: NDArray[Any]
+    examples: NDArray[Any]
+    """A few rows of the first samples."""
 
 
-def _combine(rows: Sequence[Tensors], probe: str) -> Measured:
-    lows, highs, means = ([row[key] for row in rows if key in row] for key in (f"{probe}/{k}" for k in _REDUCTIONS))
-    # An empty tensor gives infinities, and so may a mask.
-    extremes = [0.0, *(float(value) for value in lows + highs if np.isfinite(value))]
-    means = [channels for channels in means if np.isfinite(channels).all()]
-    return Measured(min(extremes), max(extremes), np.mean(means, 0) if means else None)
+class Calibration:
+    """Runs a copy of the model whose outputs are a few numbers about each tensor, so that no large one leaves it."""
 
+    def __init__(self, model: ModelProto, prefix: str) -> None:
+        self._model, self._prefix = ModelProto(), prefix
+        self._model.CopyFrom(model)
+        self._model.graph.ClearField("output")
+        self._results: list[Tensors] = []
 
-def _with_probes(model: ModelProto, prefix: str, tensors: Collection[str], ranks: Mapping[str, int]) -> ModelProto:
-    """A copy whose outputs are a few numbers about each tensor, so that no large one leaves the runtime."""
-    probed = ModelProto()
-    probed.CopyFrom(model)
-    graph = probed.graph
-    graph.ClearField("output")
-    for name in tensors:
-        for kind in _REDUCTIONS if name in ranks else _REDUCTIONS[:2]:
-            result = f"{prefix}{name}/{kind}"
-            node = helper.make_node(kind, [name], [result], keepdims=0)
-            if kind == "ReduceMean":
-                axes = [0, *range(2, ranks[name])]
-                if opset(model) < _AXES_AS_INPUT:
-                    node.attribute.append(helper.make_attribute("axes", axes))
-                else:
-                    node.input.append(f"{result}/axes")
-                    graph.initializer.append(helper.make_tensor(node.input[1], TensorProto.INT64, [len(axes)], axes))
-            graph.node.append(node)
-            graph.output.append(helper.make_tensor_value_info(result, TensorProto.FLOAT, None))
-    prune(graph)
-    return probed
+    def watch_ranges(self, tensors: Collection[str], ranks: Mapping[str, int]) -> None:
+        """Also the means along axis 1, of those in `ranks`."""
+        for name in tensors:
+            self._reduce("ReduceMin", name, self._probe(name, "low"))
+            self._reduce("ReduceMax", name, self._probe(name, "high"))
+            if name in ranks:
+                self._reduce("ReduceMean", name, self._probe(name, "means"), [0, *range(2, ranks[name])])
+
+    def watch_channels(self, tensors: Collection[str]) -> None:
+        for name in tensors:
+            rows, examples = self._probe(name, "rows"), self._probe(name, "examples")
+            self._model.graph.node.append(helper.make_node("Flatten", [name], [rows], axis=-1))
+            self._reduce("ReduceMin", rows, self._probe(name, "lows"), [0])
+            self._reduce("ReduceMax", rows, self._probe(name, "highs"), [0])
+            bounds = self._integers(f"{examples}/start", [0]), self._integers(f"{examples}/end", [_EXAMPLE_ROWS])
+            self._watch(helper.make_node("Slice", [rows, *bounds], [examples]))
+
+    def run(self, samples: Iterable[Tensors], folder: Path) -> None:
+        """`folder` holds the model's weights. Raises EngineError."""
+        if not self._model.graph.output:
+            return
+        prune(self._model.graph)
+        probe = folder / "probe.onnx"
+        try:
+            probe.write_bytes(self._model.SerializeToString())
+            run = None
+            for sample in samples:
+                run = run or reference_runner(probe)
+                found = run(sample)
+                if len(self._results) >= _EXAMPLE_SAMPLES:
+                    found = {name: value for name, value in found.items() if value.ndim < 2}
+                self._results.append(found)
+        finally:
+            probe.unlink(missing_ok=True)
+
+    def measured(self, tensor: str) -> Measured:
+        """With no samples, a placeholder."""
+        if not self._results:
+            return Measured()
+        extremes = [0.0, *map(float, self._finite(tensor, "low") + self._finite(tensor, "high"))]
+        means = self._finite(tensor, "means")
+        return Measured(min(extremes), max(extremes), np.mean(means, 0) if means else None)
+
+    def channels(self, tensor: str) -> Channels | None:
+        lows, highs, examples = (self._finite(tensor, figure) for figure in ("lows", "highs", "examples"))
+        if not (lows and highs and examples):
+            return None
+        return Channels(np.min(lows, 0, initial=0), np.max(highs, 0, initial=0), np.concatenate(examples))
+
+    def _finite(self, tensor: str, figure: str) -> list[NDArray[Any]]:
+        # An empty tensor gives infinities, and so may a mask.
+        probe = self._probe(tensor, figure)
+        return [found[probe] for found in self._results if probe in found and np.isfinite(found[probe]).all()]
+
+    def _probe(self, tensor: str, figure: str) -> str:
+        return f"{self._prefix}{figure}/{tensor}"
+
+    def _reduce(self, kind: str, source: str, result: str, axes: Sequence[int] = ()) -> None:
+        node = helper.make_node(kind, [source], [result], keepdims=0)
+        if axes and opset(self._model) < _AXES_AS_INPUT:
+            node.attribute.append(helper.make_attribute("axes", axes))
+        elif axes:
+            node.input.append(self._integers(f"{result}/axes", axes))
+        self._watch(node)
+
+    def _integers(self, name: str, values: Sequence[int]) -> str:
+        self._model.graph.initializer.append(helper.make_tensor(name, TensorProto.INT64, [len(values)], values))
+        return name
+
+    def _watch(self, node: NodeProto) -> None:
+        self._model.graph.node.append(node)
+        self._model.graph.output.append(helper.make_tensor_value_info(node.output[0], TensorProto.FLOAT, None))

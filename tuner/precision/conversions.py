@@ -27,6 +27,8 @@ class Converter:
                 constants = [self._dequantise(stored) for stored in (step.weight, step.bias) if stored]
                 node.input[:] = [*node.input[:1], *constants, *node.input[1 + len(constants) :]]
             elif step and step.weight:
+                if step.smoothing:
+                    node.input[0] = self._add("Mul", [node.input[0], step.smoothing], node.input[0], "smoothed")
                 self._quantise_dynamically(node, step.weight)
             before = self._take()
             if node.output and (name := node.output[0]) in results:

@@ -36,6 +36,8 @@ class Step:
     """The result to quantise, which lies after any activation that the runtime fuses with the node."""
     weight: Quantised | None = None
     bias: Quantised | None = None
+    smoothing: str | None = None
+    """The constant to multiply the input by before it is quantised dynamically."""
 
 
 @dataclass

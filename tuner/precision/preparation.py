@@ -1,6 +1,7 @@
 """What all routes share, done once: the opset upgrade, calibration, and the weights in each precision."""
 
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,11 +14,11 @@ from onnx import ModelProto
 from tuner.backends.protocol import PrecisionStyle
 from tuner.errors import EngineError, TunerError
 from tuner.onnx_files import drop_weights_from_inputs
-from tuner.precision import followers, graphs, quantising
-from tuner.precision.calibration import Measured, calibrate
+from tuner.precision import followers, graphs, quantising, smoothing
+from tuner.precision.calibration import Calibration, Channels, Measured
 from tuner.precision.constants import scopes
 from tuner.precision.folding import fold_batch_norms
-from tuner.precision.operators import heavy_operators
+from tuner.precision.operators import Operator, heavy_operators
 from tuner.precision.plan import GRAPH, PLAN, Plan, Region, Step, Store, move_weights
 from tuner.precision.regions import split
 from tuner.tensors import Tensors
@@ -88,15 +89,21 @@ class _Planner:
         self._read_graph()
 
     def plan_for_onnxruntime(self, samples: Iterable[Tensors]) -> None:
-        convolutions = {}
+        convolutions, products = {}, defaultdict(list)
         for name, operator in self._operators.items():
             if operator.is_convolution:
                 convolutions[name] = self._regions[name]
+            elif name in self._nodes:
+                products[operator.node.input[0]].append(operator)
             else:
-                self._region_of(name).int8[name] = Step(weight=quantising.dynamic_weight(operator, self._store))
+                self._plan_products([operator], None)
         steps = followers.int8_steps(self._model.graph, self._constants, convolutions)
         ranks = {self._nodes[name].input[0]: len(self._operators[name].weight.shape) for name in convolutions}
-        measured = self._calibrate({name: step for name, (_, step) in steps.items()}, ranks, samples)
+        calibration = Calibration(self._model, self.plan.prefix)
+        calibration.watch_channels(products)
+        measured = self._calibrate(calibration, {name: step for name, (_, step) in steps.items()}, ranks, samples)
+        for data_name, operators in products.items():
+            self._plan_products(operators, calibration.channels(data_name))
         for name, (region, step) in steps.items():
             if name in convolutions:
                 data = measured[self._nodes[name].input[0]]
@@ -112,8 +119,9 @@ class _Planner:
                 if tensor in self._constants and tensor not in self.plan.halves:
                     half = self._constants[tensor].read().clip(-largest, largest).astype(np.float16)
                     self.plan.halves[tensor] = self._store.add(half)
+        calibration = Calibration(self._model, self.plan.prefix)
         try:
-            self._calibrate(dict.fromkeys(self._operators, Step((0,))), {}, samples)
+            self._calibrate(calibration, dict.fromkeys(self._operators, Step((0,))), {}, samples)
         except EngineError as error:
             # A model with TensorRT plugins cannot be calibrated, but can still use fp16.
             self.plan.no_int8 = str(error)
@@ -121,15 +129,23 @@ class _Planner:
         for name, operator in self._operators.items():
             self._region_of(name).int8[name] = Step((0,), weight=quantising.tensorrt_weight(operator, self._store))
 
+    def _plan_products(self, products: Sequence[Operator], channels: Channels | None) -> None:
+        """They share their input, of which `channels` is what was measured."""
+        divisors = smoothing.divisors(products, channels) if channels else None
+        factors = None if divisors is None else self._store.add(1 / divisors)
+        for product in products:
+            weight = quantising.dynamic_weight(product, divisors, self._store)
+            self._region_of(product.node.name).int8[product.node.name] = Step(weight=weight, smoothing=factors)
+
     def _calibrate(
-        self, steps: Mapping[str, Step], ranks: Mapping[str, int], samples: Iterable[Tensors]
+        self, calibration: Calibration, steps: Mapping[str, Step], ranks: Mapping[str, int], samples: Iterable[Tensors]
     ) -> dict[str, Measured]:
         """Give a scale and a zero point to each tensor that the steps quantise."""
         tensors = [self._nodes[name].input[index] for name, step in steps.items() for index in step.inputs]
         tensors += (step.output for step in steps.values() if step.output)
-        if not tensors:
-            return {}
-        measured = calibrate(self._model, self._folder, self.plan.prefix, dict.fromkeys(tensors), ranks, samples)
+        calibration.watch_ranges(dict.fromkeys(tensors), ranks)
+        calibration.run(samples, self._folder)
+        measured = {tensor: calibration.measured(tensor) for tensor in tensors}
         for name, step in steps.items():
             # The runtime stays in int8 across such a node only if both sides have one scale.
             if step.output and self._nodes[name].op_type in followers.KEEPS_RANGE:

@@ -26,10 +26,16 @@ def grid(measured: Measured, style: PrecisionStyle) -> tuple[Array, Array]:
     return np.asarray(scale, np.float32), np.asarray(zero)
 
 
-def dynamic_weight(product: Operator, store: Store) -> Quantised:
-    """As inputs by outputs, with a Gemm's transpose and factor folded in."""
-    matrix = product.weight.read() if product.output_axis == 1 else product.weight.read().T
-    values, scale = _per_channel(matrix * np.float32(attribute(product.node, "alpha", 1)), 1, "onnxruntime")
+def matrix(product: Operator) -> Array:
+    """The weight as inputs by outputs, with a Gemm's transpose and factor folded in."""
+    weight = product.weight.read() if product.output_axis == 1 else product.weight.read().T
+    return weight * np.float32(attribute(product.node, "alpha", 1))
+
+
+def dynamic_weight(product: Operator, divisors: Array | None, store: Store) -> Quantised:
+    """`divisors` are what each input channel is divided by, which the weight makes up for."""
+    weight = matrix(product) if divisors is None else matrix(product) * divisors[:, None]
+    values, scale = _per_channel(weight, 1, "onnxruntime")
     return Quantised(store.add(values), store.add(scale))
 
 

@@ -23,7 +23,7 @@ from tuner.precision.operators import Operator, heavy_operators
 FEWEST, MOST = 4, 16
 _MOST_OF_A_KIND = 12
 # A smaller share of a model gains less than timing can tell, and each region costs builds.
-_UNITS_PER_REGION, _ENOUGH_PRODUCT_REGIONS = 3, 8
+_UNITS_PER_REGION, _ENOUGH_PRODUCT_REGIONS = 4, 7
 KEEP, FP16, INT8 = "keep", "fp16", "int8"
 VALUES: dict[PrecisionStyle, tuple[str, ...]] = {"onnxruntime": (KEEP, INT8), "tensorrt": (KEEP, FP16, INT8)}
 

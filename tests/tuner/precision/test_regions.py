@@ -18,9 +18,8 @@ def test_a_transformer_is_split_by_role_and_depth(tmp_path):
         "attention.self:0_2",
         "attention.self:3_5",
         "attention.output.dense:0_5",
-        "intermediate.dense:0_1",
-        "intermediate.dense:2_3",
-        "intermediate.dense:4_5",
+        "intermediate.dense:0_2",
+        "intermediate.dense:3_5",
         "output.dense:0_2",
         "output.dense:3_5",
     ]

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+
+from tests.tuner.ort import models
+from tuner.backends.ort.session import reference_runner
+
+WIDTH = 64
+
+
+def rows(count, outlier=1, seed=0):
+    x = np.random.default_rng(seed).normal(size=(count, WIDTH)).astype(np.float32)
+    x[:, 5] *= outlier
+    return {"x": x}
+
+
+def error(model, converted, sample):
+    exact, rounded = (reference_runner(path)(sample)["y"] for path in (model, converted))
+    return np.linalg.norm(rounded - exact) / np.linalg.norm(exact)
+
+
+@pytest.fixture(params=[13, 21], ids="opset {}".format)
+def model(request, tmp_path):
+    """Two products of one input. As in a transformer, the weights of the outlying channel are small."""
+    net = models.Net()
+    weights = net.random.normal(size=(2, WIDTH, 32))
+    weights[:, 5] /= 50
+    first = net.node("MatMul", "x", net.constant(weights[0]))
+    net.node("Add", first, net.node("Gemm", "x", net.constant(weights[1].T), transB=1, alpha=2.0), output="y")
+    return net.save(tmp_path / "m.onnx", {"x": ["n", WIDTH]}, {"y": ["n", 32]}, opset=request.param, ir_version=10)
+
+
+@pytest.mark.parametrize("values", [("int8",), ("int8", "keep"), ("keep", "int8")])
+def test_an_outlying_channel_no_longer_costs_the_others_their_steps(values, model, convert):
+    plain, smoothed = (convert(model, values=values, samples=samples) for samples in ([], [rows(64, outlier=50)]))
+    unseen = rows(64, outlier=50, seed=1)
+    assert error(model, smoothed, unseen) < error(model, plain, unseen) / 4
+    assert models.operators(smoothed).count("Mul") == models.operators(plain).count("Mul") + 1
+
+
+def test_even_channels_are_left_as_they_are(model, convert):
+    assert convert(model, samples=[rows(64)]).read_bytes() == convert(model, samples=[]).read_bytes()
+
+
+def test_inputs_beyond_the_samples_are_not_clipped(model, convert):
+    smoothed = convert(model, samples=[rows(64, outlier=50)])
+    assert error(model, smoothed, {"x": 1000 * rows(64, seed=1)["x"]}) < 0.03
+
+
+@pytest.mark.parametrize(
+    "odd", [rows(0), rows(2, outlier=np.inf), rows(2, outlier=np.nan)], ids=["empty", "inf", "nan"]
+)
+def test_a_sample_with_nothing_to_measure_is_passed_over(odd, model, convert):
+    smoothed = convert(model, samples=[odd, rows(64, outlier=50)])
+    assert error(model, smoothed, rows(64, outlier=50, seed=1)) < 0.03
