@@ -1,10 +1,9 @@
-"""How long `tuner report --html --csv` takes on a simulated sweep, as a process from start to end.
+"""How long `tuner report` takes on simulated sweeps, as a process from start to end.
 
 Run it from the repository's root: python -m scripts.bench_report
 """
 
 import argparse
-import os
 import statistics
 import subprocess
 import sys
@@ -14,35 +13,35 @@ from pathlib import Path
 
 from tests.tuner.reports.caches import write_long_cache
 
-TARGET_SECONDS = 5.0
+KNOBS = (20, 200)
+OUTPUTS = (["--html=report.html"], ["--html=report.html", "--csv=trials.csv"])
+PARSE = "import json, sys; [json.loads(line) for line in open(sys.argv[1])]"
 
 
-def seconds(folder, *arguments):
-    start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
-    return time.perf_counter() - start
+def seconds(*arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+        return time.perf_counter() - start
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=10_000)
-    parser.add_argument("--knobs", type=int, default=200)
-    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the caches for another run")
     options = parser.parse_args()
+    print("| Knobs | Cache | `--html` | `--html --csv` | `json.loads` of the cache |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        cache = write_long_cache(Path(folder, "sweep.jsonl"), options.trials, options.knobs)
-        report = ["-m", "tuner", "report", str(cache), "--html=report.html", "--csv=trials.csv"]
-        parse = ["-c", "import json, sys; [json.loads(line) for line in open(sys.argv[1])]", str(cache)]
-        times = [(seconds(folder, *report), seconds(folder, *parse)) for _ in range(options.runs)]
-        sizes = ", ".join(f"{path.name} {path.stat().st_size / 1e6:.1f} MB" for path in sorted(Path(folder).iterdir()))
-    median, parsing = (statistics.median(column) for column in zip(*times, strict=True))
-    print(f"{options.trials:,} simulated trials over {options.knobs} knobs, on {os.cpu_count()} cores: {sizes}")
-    print(
-        f"report: median {median:.2f} s, slowest {max(times)[0]:.2f} s of {options.runs}; target {TARGET_SECONDS:g} s"
-    )
-    print(f"that is {median / parsing:.1f}× the {parsing:.2f} s that json.loads takes on the cache's lines")
-    return 0 if median < TARGET_SECONDS else 1
+        for knobs in KNOBS:
+            cache = Path(options.keep or folder, f"{options.trials}x{knobs}.jsonl").resolve()
+            if not cache.exists():
+                write_long_cache(cache, options.trials, knobs)
+            commands = [*(["-m", "tuner", "report", cache, *flags] for flags in OUTPUTS), ["-c", PARSE, cache]]
+            runs = [[seconds(*command) for command in commands] for _ in range(options.runs)]
+            times = " | ".join(f"{statistics.median(column):.2f} s" for column in zip(*runs, strict=True))
+            print(f"| {knobs} | {cache.stat().st_size / 1e6:.0f} MB | {times} |")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -158,7 +158,8 @@ def _settings(theirs: _Header, folder: Path) -> Settings:
     given = _read_each(stated, folder)[0] | _read_argv(theirs.argv, folder)[0]
     if not given.get("accuracy_threshold"):
         given |= {"accuracy_algorithm": None, "accuracy_threshold": None}
-    return Settings(**given | {"tune_build_routes": theirs.tuning_expr, "backend": "tensorrt"})
+    given |= {"tune_build_routes": theirs.tuning_expr, "backend": "tensorrt"}
+    return Settings(**given)
 
 
 def _baseline(theirs: _Header) -> Route:

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 from routes.effects import Effect
 from tuner.reports.axes import LinearAxis, LossAxis, Ticks
@@ -65,10 +66,8 @@ def best_so_far(report: Report) -> Plot | None:
 
 def effect_bars(report: Report) -> list[Bar]:
     """On a logarithmic scale, so that halving and doubling are as long as each other."""
-    passed: Counter[tuple[str, str]] = Counter()
-    for each in report.routes:
-        if each.passes:
-            passed.update(each.route.changes.items())
+    counts = Counter(chain.from_iterable(places for each, places in report.places.items() if each.passes))
+    passed = {change: counts[place] for place, change in enumerate(report.all_changes)}
     sizes = [math.log(effect.speedup) for effect in report.effects]
     low, high = min([-0.02, *sizes]), max([0.02, *sizes])
     return [
@@ -93,7 +92,8 @@ def _plot(
         steps += [(dot.x, steps[-1][1]), (dot.x, dot.y)] if steps else [(dot.x, dot.y)]
     steps += [(max(dot.x for dot in dots.values()), steps[-1][1])] if steps else []
     # Of the dots that would cover each other one is drawn, and the pick is drawn last.
-    visible = {(round(dot.x), round(dot.y), dot.route.passes): dot for dot in reversed(dots.values())}
+    cell = 2 if len(dots) > _CROWDED else 1
+    visible = {(dot.x // cell, dot.y // cell, dot.route.passes): dot for dot in reversed(dots.values())}
     drawn = [dot for dot in visible.values() if dot.route is not report.pick]
     drawn += [dots[report.pick]] if report.pick in dots else []
     y_ticks = [(100 - place, label) for place, label in axis.ticks]

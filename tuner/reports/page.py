@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
+import jinja2
+from markupsafe import Markup
+
 from tuner.files import write_text
 from tuner.reports import charts
 from tuner.reports.axes import LinearAxis
@@ -19,8 +22,6 @@ _FIRST_CHANGES = 4
 
 
 def write_page(report: Report, path: Path) -> None:
-    import jinja2
-
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_asset),
         autoescape=True,
@@ -32,6 +33,7 @@ def write_page(report: Report, path: Path) -> None:
     environment.filters.update(figure=figure, first_few=first_few, shorten=shorten)
     style, script = _asset("page.css"), _asset("page.js")
     settings = report.history.settings
+    changes = [printable("=".join(change)) for change in report.all_changes]
     page = environment.get_template("page.html").render(
         report=report,
         summary=report.summary,
@@ -41,8 +43,8 @@ def write_page(report: Report, path: Path) -> None:
         trade_off=charts.speed_against_loss(report),
         progress=charts.best_so_far(report),
         bars=charts.effect_bars(report),
-        rows=_rows(report),
-        all_changes=list(map(printable, report.all_changes)),
+        rows=_rows(report, changes),
+        all_changes=changes,
         environment=_environment(report),
         style=style,
         script=script,
@@ -52,13 +54,18 @@ def write_page(report: Report, path: Path) -> None:
     write_text(path, page + "\n")
 
 
-def _rows(report: Report) -> Iterator[tuple[Ranked, list[str], int, str]]:
-    """A route, its first changes, how many it has, and the places of the rest, which keeps a long sweep's page small."""
-    numerals = list(map(str, range(len(report.all_changes))))
-    for each in report.routes:
-        places = report.places(each)
-        first = [report.all_changes[place] for place in places[:_FIRST_CHANGES]]
-        yield each, first, len(places), " ".join(map(numerals.__getitem__, places[_FIRST_CHANGES:]))
+def _rows(report: Report, changes: list[str]) -> Iterator[tuple[Ranked, Markup, Markup]]:
+    """A route, its cells of figures, and its changes. The template would take a second on 10,000 rows of these."""
+    codes = [Markup("<code>{}</code>").format(change) for change in changes]
+    numerals = list(map(str, range(len(changes))))
+    for rank, (each, places) in enumerate(report.places.items(), 1):
+        trial, rest = each.trial, places[_FIRST_CHANGES:]
+        figures = (figure(each.speedup, ".3f", "×"), figure(trial.gpu_time, ".4g"), figure(each.worst, ".3g"))
+        cells = "</td><td>".join((str(rank), str(trial.iter), *figures, figure(trial.build_time, ".1f")))
+        named = " ".join(codes[place] for place in places[:_FIRST_CHANGES]) or "the default"
+        if rest:
+            named += f' <button data-rest="{" ".join(map(numerals.__getitem__, rest))}">and {len(rest)} more</button>'
+        yield each, Markup(f"<td>{cells}</td>"), Markup(named)
 
 
 def _interval_axis(interval: tuple[float, float] | None) -> LinearAxis | None:

@@ -62,22 +62,20 @@ class Report:
         return sorted(found, key=lambda effect: -abs(math.log(effect.speedup)))
 
     @cached_property
-    def _places(self) -> dict[tuple[str, str], int]:
-        timed = dict.fromkeys((effect.knob, effect.value) for effect in self.effects)
+    def all_changes(self) -> list[tuple[str, str]]:
+        """Those that never ran, then by effect, since a search may change dozens of knobs that do nothing."""
+        timed = [(effect.knob, effect.value) for effect in self.effects]
         failed = {change for each in self.routes if not each.speed for change in each.route.changes.items()}
-        return {change: place for place, change in enumerate([*sorted(failed - timed.keys()), *timed])}
+        return [*sorted(failed.difference(timed)), *timed]
 
     @cached_property
-    def all_changes(self) -> list[str]:
-        """Those that never ran, then by effect, since a search may change dozens of knobs that do nothing."""
-        return list(map("=".join, self._places))
-
-    def places(self, route: Ranked) -> list[int]:
-        """Where the route's changes are in `all_changes`."""
-        return sorted(map(self._places.__getitem__, route.route.changes.items()))
+    def places(self) -> dict[Ranked, list[int]]:
+        """Where each route's changes are in `all_changes`. A long sweep has a million, and numbers are quick."""
+        place = {change: at for at, change in enumerate(self.all_changes)}.__getitem__
+        return {each: sorted(map(place, each.route.changes.items())) for each in self.routes}
 
     def changes(self, route: Ranked) -> list[str]:
-        return [self.all_changes[place] for place in self.places(route)]
+        return ["=".join(self.all_changes[place]) for place in self.places[route]]
 
     @property
     def offers(self) -> list[Offer]:

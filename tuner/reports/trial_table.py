@@ -15,11 +15,13 @@ _FORMULA = re.compile(r"""[ "]*[-=+@\uff0d\uff1d\uff0b\uff20]""")
 def write_csv(report: Report, path: Path) -> None:
     """One row for each route, in the order of the ranking."""
     outputs = list(dict.fromkeys(name for each in report.routes for name in each.loss or ()))
+    default = {name: printable(f"{name}={value}") for name, value in report.history.baseline.items()}
+    tokens = [(name, printable(f"{name}={value}")) for name, value in report.all_changes]
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        file.write(_line([*_COLUMNS, *(_as_text(f"loss:{name}") for name in outputs)]))
-        for each in report.routes:
-            trial = each.trial
-            texts = (" ".join(map("=".join, each.route.changes.items())), each.reason or "", str(each.route))
+        file.write(_line([*_COLUMNS, *(_as_text(printable(f"loss:{name}")) for name in outputs)]))
+        for each, places in report.places.items():
+            trial, changes = each.trial, dict(map(tokens.__getitem__, places))
+            texts = (" ".join(changes.values()), printable(each.reason or ""), " ".join((default | changes).values()))
             figures = (each.speedup, trial.gpu_time, trial.build_time)
             losses = map((each.loss or {}).get, outputs)
             passes = str(each.passes).lower()
@@ -36,5 +38,5 @@ def _as_text(text: str) -> str:
 
     In many countries a semicolon starts a cell.
     """
-    safe = ";".join("'" + part if _FORMULA.match(part) else part for part in printable(text).split(";"))
+    safe = ";".join("'" + part if _FORMULA.match(part) else part for part in text.split(";"))
     return '"' + safe.replace('"', '""') + '"'
