@@ -36,8 +36,8 @@ class Scenario:
     first_run_ms: float = 50.0
     noise: float = 0.002
     effects: dict = field(default_factory=dict)
-    """By route token: time (a factor), error, nan, flip (an output's name), unwritten, fault, fail, crash or ignored
-    (a descriptor)."""
+    """By route token: time (a factor), error, nan, flip (an output's name), unwritten, fault, fail, crash, ignored
+    (a descriptor) or, for RTX, uncapturable."""
 
 
 class Fault(Exception):

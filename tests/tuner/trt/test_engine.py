@@ -68,6 +68,13 @@ def test_rtx_times_the_kernels_made_for_the_shape(load):
     assert load(name="tensorrt-rtx").time(INPUTS, 3) == pytest.approx([1.0] * 3, rel=0.02)
 
 
+def test_rtx_is_asked_whether_an_engine_can_be_captured(load, device):
+    device.scenario.effects = {"-builder:optimization_level=5": {"uncapturable": True}}
+    engines = [load(route, name="tensorrt-rtx") for route in ("", "-builder:optimization_level=5")]
+    assert [len(engine.time(INPUTS, 3)) for engine in engines] == [3, 3]
+    assert ["cannot be captured" in engine.method for engine in engines] == [False, True]
+
+
 def test_use_profile_is_preferred_and_any_other_may_serve(load, tmp_path):
     case = models.CASES["two-profiles"](tmp_path / "dynamic.onnx")
     case.profiles.append(models.BATCHES)

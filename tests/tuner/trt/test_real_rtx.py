@@ -7,7 +7,10 @@ from tests.standins.trt_setup import unbind_polygraphy
 from tests.tuner.trt import models
 from tests.tuner.trt.models import node
 from tuner.backends.trt.backend import TensorRtRtxBackend
-from tuner.errors import BuildError, TunerError
+from tuner.backends.trt.bindings import _output_allocator
+from tuner.backends.trt.engine import _deserialise
+from tuner.backends.trt.library import RTX, open_library
+from tuner.errors import BuildError, EngineError, TunerError
 from tuner.model import read_interface
 from tuner.settings import Settings
 from tuner.tensors import Interface
@@ -98,6 +101,15 @@ def test_a_missing_lean_runtime_is_not_blamed_on_the_route(tmp_path):
     with pytest.raises(TunerError, match="pip install tensorrt-lean") as caught:
         open_backend(version_compatible=True).build(models.dense(tmp_path / "model.onnx"), {}, [], tmp_path)
     assert not isinstance(caught.value, BuildError)
+
+
+def test_the_real_runtime_refuses_a_cut_engine_and_our_allocator_is_one_of_its_kind(tmp_path):
+    plan = open_backend().build(models.dense(tmp_path / "model.onnx"), {}, [], tmp_path).engine
+    library = open_library(RTX, Settings())
+    assert isinstance(_output_allocator(library.trt, {}, []), library.trt.IOutputAllocator)
+    plan.write_bytes(plan.read_bytes()[:100])
+    with pytest.raises(EngineError, match="TensorRT-RTX cannot load"):
+        _deserialise(library, Settings(version_compatible=True), plan, {})
 
 
 def test_the_command_line_builds_every_trait_at_once(tune, tmp_path):

@@ -1,16 +1,19 @@
 """What `describe` and `knobs` say of a machine and of the flags."""
 
+import re
 import subprocess
 import sys
 
 import pytest
 
+from tests.conftest import ROOT
 from tests.standins.trt_setup import environment
 from tests.tuner.trt import models
-from tuner.backends.trt.knobs import BUNDLED_NOTE, UNSAFE, bundled_knobs
+from tuner.backends.trt.knobs import BUNDLED_NOTE, UNSAFE, builder_knobs, bundled_knobs
 from tuner.backends.trt.options import pool_limits
 from tuner.errors import TunerError
 from tuner.model import read_interface
+from tuner.settings import Settings
 from tuner.settings.table import FLAGS
 from tuner.settings.trtexec import NO_EFFECT, REFUSED, explain
 
@@ -124,9 +127,9 @@ if sys.argv[1:]:
     Backend(Settings()).load(pathlib.Path(sys.argv[1]))
 else:
     Backend(Settings(dry_run=True)).knobs([pathlib.Path(sys.executable)])
-print(*sorted({"numpy", "onnx", "polygraphy", "routes"} & sys.modules.keys()))
+print(*sorted({"numpy", "onnx", "polygraphy"} & sys.modules.keys()))
 """
-    for arguments, scenario, loaded in (([], {"driver": 0}, "routes"), ([build().engine], {}, "numpy")):
+    for arguments, scenario, loaded in (([], {"driver": 0}, ""), ([build().engine], {}, "numpy")):
         command = [sys.executable, "-c", script, *arguments]
         assert subprocess.check_output(command, env=environment(**scenario), text=True).strip() == loaded
 
@@ -136,3 +139,9 @@ def test_a_trtexec_flag_is_supported_ignored_or_refused_but_never_two_of_those()
     assert len(names) == len(set(names))
     assert explain("loadEngine").startswith("--loadEngine is a trtexec flag")
     assert explain("load") is None and explain("") is None
+
+
+def test_the_page_for_trtexec_users_names_each_flag_and_knob():
+    named = set(re.findall(r"`(-[\w:-]+)", (ROOT / "docs" / "tensorrt.md").read_text(encoding="utf-8")))
+    flags = [*(flag.name for flag in FLAGS.values() if flag.needs_tensorrt), *NO_EFFECT]
+    assert {*(f"--{name}" for name in flags), *builder_knobs(Settings()), *UNSAFE} <= named

@@ -1,6 +1,8 @@
 """The stand-ins offer nothing that the real modules lack, and are strict enough to catch a careless caller."""
 
+import contextlib
 import enum
+import functools
 import importlib
 import inspect
 import re
@@ -8,6 +10,11 @@ import re
 import pytest
 
 from tests.standins.trt_setup import simulated
+from tests.tuner.trt import models
+from tuner.backends.trt.backend import TensorRtBackend
+from tuner.backends.trt.gpu import Gpu
+from tuner.errors import EngineError
+from tuner.settings import Settings
 
 
 def public(thing):
@@ -60,6 +67,44 @@ def test_the_comparison_notices_an_invention():
         def deserialize_cuda_engine(self, path): ...
 
     assert len(differences(Runtime, pytest.importorskip("tensorrt_rtx").Runtime, "Runtime")) == 2
+
+
+def test_the_real_cuda_bindings_take_the_arguments_of_every_call_that_we_make(monkeypatch, tmp_path):
+    real = pytest.importorskip("cuda.bindings.runtime")
+    if real.cudaDriverGetVersion()[1]:
+        pytest.skip("needs a machine with no NVIDIA driver, where simulated pointers can do no harm")
+    handles = {"Stream": "cudaStream_t", "_Event": "cudaEvent_t", "_Graph": "cudaGraph_t"}
+    handles["_Executable"] = "cudaGraphExec_t"
+    called = set()
+
+    def as_real(argument):
+        if isinstance(argument, enum.Enum):
+            return getattr(getattr(real, type(argument).__name__), argument.name)
+        if isinstance(argument, int):
+            return argument
+        return getattr(real, handles[type(device.handles[int(argument)]).__name__])(int(argument))
+
+    def both(name, ours, *arguments):
+        answer = getattr(real, name)(*map(as_real, arguments))
+        called.add(name)
+        result = ours(*arguments)
+        assert len(result) == len(answer), name
+        return result
+
+    with simulated() as device:
+        cuda = importlib.import_module("cuda.bindings.runtime")
+        functions = [name for name in public(cuda) if inspect.isfunction(getattr(cuda, name))]
+        for name in functions:
+            monkeypatch.setattr(cuda, name, functools.partial(both, name, getattr(cuda, name)))
+        backend, inputs = TensorRtBackend(Settings()), models.dense_sample()[0]
+        backend.describe()
+        plan = backend.build(models.dense(tmp_path / "model.onnx"), {}, [], tmp_path).engine
+        with contextlib.closing(backend.load(plan)) as engine:
+            engine.run(inputs)
+            engine.time(inputs, 2)
+        with pytest.raises(EngineError, match="cudaSetDevice failed"):
+            Gpu(0).call("cudaSetDevice", 7)
+    assert called == set(functions)
 
 
 def test_copies_wait_for_a_synchronisation_and_check_their_bounds(device):

@@ -37,7 +37,10 @@ class Gpu:
             raise TunerError(f"CUDA does not start: {one_line(failure)}. Check the driver with nvidia-smi.") from None
         if error == codes.cudaErrorInsufficientDriver:
             if self.driver:
-                raise TunerError(f"The NVIDIA driver ({self.driver}) is too old for cuda-bindings. Update the driver.")
+                raise TunerError(
+                    f"The NVIDIA driver ({self.driver}) is too old for cuda-bindings. "
+                    "Update it, or install the cuda-bindings and TensorRT that are built for its CUDA version."
+                )
             raise TunerError(
                 "No NVIDIA driver was found. Install one (in a container, pass --gpus all), "
                 "or tune for the CPU with --backend onnxruntime."

@@ -99,7 +99,9 @@ class ICudaEngine(_HoldsMemory):
 
     def create_execution_context(self, runtime_config=None):
         strategy = (runtime_config or IRuntimeConfig()).dynamic_shapes_kernel_specialization_strategy
-        return IExecutionContext(self, is_generic=self._header["compiles_late"] and strategy == _LAZY)._hold()
+        if self._header["compiles_late"]:
+            return RtxExecutionContext(self, is_generic=strategy == _LAZY)._hold()
+        return IExecutionContext(self, is_generic=False)._hold()
 
 
 def _within(extent, bounds):
@@ -234,3 +236,8 @@ class IExecutionContext(_HoldsMemory):
             addresses[name] = address
             allocator.notify_shape(name, array.shape)
         return True
+
+
+class RtxExecutionContext(IExecutionContext):
+    def is_stream_capturable(self, stream):
+        return bool(DEVICE.find(check_address(stream), Stream)) and not self._engine._kernel.effect.get("uncapturable")

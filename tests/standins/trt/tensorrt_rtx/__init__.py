@@ -2,6 +2,7 @@
 
 import tensorrt as _tensorrt
 from tensorrt import *  # noqa: F403
+from tensorrt._runtime import RtxExecutionContext as IExecutionContext  # noqa: F401
 
 __version__ = "1.7.1.116"
 
