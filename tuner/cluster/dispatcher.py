@@ -147,6 +147,7 @@ class Dispatcher:
         has_begun = False
         try:
             if claim:
+                self._roster.place(member, claim.device)
                 sets = {name_of(files): files for files in job.inputs.values()}
                 for name in claim.missing:
                     await member.send(sets[name])

@@ -130,8 +130,6 @@ class ClusterExecutor:
     async def _open(self, settings: Settings) -> None:
         self._connection = await (self._own.open() if self._own else Connection.open(settings.scheduler or ""))
         on_cpu = settings.backend == "onnxruntime"
-        if on_cpu and len(settings.devices) > 1:
-            self._news.put("ONNX Runtime computes on this machine's CPU, so the workers take turns on it.")
         self._dispatcher = Dispatcher(self._connection, self._roster, None if on_cpu else settings.device or 0)
         watches = [self._dispatcher.watch, *([self._own.watch] if self._own else [])]
         self._watches = [asyncio.create_task(self._guarded(watch)) for watch in watches]

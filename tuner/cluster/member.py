@@ -45,6 +45,7 @@ class Member:
         self.has_died = False
         """As opposed to having been retired or left out."""
         self.has_station = False
+        self.device: str | None = None
         self.probed: Plain | None = None
         """The request of the probe that gave `platform`."""
         self.platform: Plain = {}

@@ -33,6 +33,8 @@ class Assignment:
 class Claim:
     key: str
     worker: str
+    device: str
+    """The same for workers that take turns on one."""
     missing: list[str]
     """The sets of files that must be sent before the job can begin."""
 

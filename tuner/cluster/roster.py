@@ -62,6 +62,14 @@ class Roster:
             self._first_admission = self._first_admission or time.monotonic()
             self.wake()
 
+    def place(self, member: Member, device: str) -> None:
+        """Workers started without a GPU each all land on the first, which nothing else would show."""
+        if member.device is None:
+            member.device = device
+            others = (other for other in self.members.values() if other is not member and not other.gone.is_set())
+            if sharer := next((other for other in others if other.device == device), None):
+                self._note(f"Worker {member.name} shares a device with worker {sharer.name}, so they take turns.")
+
     def leave_out(self, member: Member, reason: str) -> None:
         if not member.gone.is_set():
             self._left_out[member.address] = reason = reason.rstrip(".")

@@ -136,7 +136,7 @@ class Station(WorkerPlugin):  # type: ignore[misc]
             on_failure.callback(self.discard, key)
             lock = self._take_device(key, assignment.job)
             on_failure.callback(lock.release)
-            outcome = self._run_checked(key, assignment.job, self._claim(key, assignment))
+            outcome = self._run_checked(key, assignment.job, self._claim(key, assignment, lock.lock_file))
             on_failure.pop_all()
         if outcome.files and self._gpu is None:
             threading.Thread(target=self._release_once_collected, args=(key, lock), daemon=True).start()
@@ -169,12 +169,12 @@ class Station(WorkerPlugin):  # type: ignore[misc]
                 lock.acquire(timeout=2 * _POLL_SECONDS, poll_interval=_POLL_SECONDS)
                 return lock
 
-    def _claim(self, key: str, assignment: Assignment) -> dict[str, str]:
+    def _claim(self, key: str, assignment: Assignment, device: str) -> dict[str, str]:
         """The local path of each input, once all are here."""
         missing = self._store.make_room({files for files, _ in assignment.inputs.values()})
         start = self._starts[key] = threading.Event()
         try:
-            self._worker.log_event(self._sweep, to_json(Claim(key, self._worker.contact_address, missing)))
+            self._worker.log_event(self._sweep, to_json(Claim(key, self._worker.contact_address, device, missing)))
             while not start.wait(_POLL_SECONDS):
                 self._check_wanted(key)
         finally:

@@ -12,7 +12,7 @@ from tuner.errors import TunerError
 pytest.importorskip("distributed", reason="the `cluster` extra is not installed")
 
 
-def test_jobs_spread_over_devices_and_a_late_worker_joins_in(cluster, connect, tmp_path):
+def test_jobs_spread_over_devices_and_a_late_worker_joins_in(cluster, connect, notes, tmp_path):
     executor = connect(cluster.address)
     for _ in range(2):
         executor.submit(job(jobs.hold, folder=str(tmp_path)))
@@ -24,10 +24,11 @@ def test_jobs_spread_over_devices_and_a_late_worker_joins_in(cluster, connect, t
     assert executor.slots() == 2
     (tmp_path / "go").touch()
     assert {next_ended(executor)[1].result for _ in range(2)} == {"a", "b"}
+    assert "shares a device" not in notes.text
 
 
 @pytest.mark.parametrize("backend", ["tensorrt", "onnxruntime"])
-def test_workers_threads_and_sweeps_on_one_device_take_turns(cluster, connect, backend):
+def test_workers_threads_and_sweeps_on_one_device_take_turns(cluster, connect, notes, backend):
     for name in "ab":
         cluster.add(name, "--nthreads=3", CUDA_VISIBLE_DEVICES="same")
     sweeps = [connect(cluster.address, backend) for _ in range(2)]
@@ -38,6 +39,7 @@ def test_workers_threads_and_sweeps_on_one_device_take_turns(cluster, connect, b
     spans = sorted(next_ended(sweep)[1].result for sweep in order)
     assert {worker for _, _, worker in spans} == {"a", "b"}
     assert all(earlier[1] < later[0] for earlier, later in itertools.pairwise(spans))
+    assert "shares a device with worker" in notes.text
 
 
 def test_the_commonest_kind_is_chosen_and_the_others_are_left_out(cluster, connect, notes):
