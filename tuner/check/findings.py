@@ -65,6 +65,7 @@ class Report:
     loss: dict[str, float] | None = None
     rule: str | None = None
     changed: list[str] = field(default_factory=list)
+    cpu_load: float | None = None
     builds: int = 0
     seconds: float = 0.0
     retune: Retuned | None = None

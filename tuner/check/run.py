@@ -90,7 +90,9 @@ def _examine(
             )
             workshop = LabWorkshop(lab, recorded.measured.trial_seconds)
             Examination(current, workshop, report).run(shipped, DEFAULT_ROUTE in lab.prepared.plan.reference)
-            report.reasons = allow_for_load(report.reasons, current.route, busy_share(workshop.cpu_use))
+            if report.backend == "onnxruntime":
+                report.cpu_load = busy_share(workshop.cpu_use)
+                report.reasons = allow_for_load(report.reasons, current.route, report.cpu_load)
         return lab.knobs
 
 

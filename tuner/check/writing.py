@@ -1,6 +1,7 @@
 """Reports as text, JSON, JUnit XML and Markdown. Names and error messages stay text in each."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from xml.etree import ElementTree
@@ -17,7 +18,10 @@ def as_text(reports: Sequence[Report]) -> str:
         "\n".join([printable(f"{report.verdict}: {report.file}"), *(f"  {line}" for line in _lines(report))])
         for report in reports
     ]
-    return "\n\n".join(parts + [f"{_overall(reports)}: {len(reports)} route files"] * (len(reports) > 1))
+    if len(reports) > 1:
+        counts = Counter(report.verdict for report in reports)
+        parts.append(f"{len(reports)} route files: {', '.join(f'{count} {name}' for name, count in counts.items())}")
+    return "\n\n".join(parts)
 
 
 def as_json(reports: Sequence[Report]) -> str:
@@ -97,6 +101,10 @@ def _rows(report: Report) -> list[tuple[str, str]]:
         rows.append(("Loss", f"{', '.join(losses)}; the rule is {report.rule}"))
     if report.changed or report.builds:
         rows.append(("Changed", "; ".join(report.changed) or "nothing in the fingerprint"))
+    if report.cpu_load:
+        advice = " Tune again on a quiet machine before you commit the route file." * bool(report.retune)
+        load = f"Other programs took {report.cpu_load:.0%} of the CPU, which can inflate a speed-up and hide a fall."
+        rows.append(("Load", load + advice))
     if report.retune:
         rows.append(("Retuned", _retuned(report.retune)))
         if report.retune.rule not in (None, report.rule):

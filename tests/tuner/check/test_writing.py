@@ -59,6 +59,12 @@ def test_junit_fails_the_same_files_as_the_exit_code(strict, failures, skipped):
     assert [suite.get(key) for key in ("tests", "failures", "skipped", "errors")] == ["4", failures, skipped, "1"]
 
 
+def test_the_text_warns_of_load_and_counts_the_verdicts():
+    reports = [Report("a", 0.05, cpu_load=0.6), Report("b", 0.05), reported("c")]
+    assert as_text(reports).count("Other programs took 60% of the CPU") == 1
+    assert as_text(reports).endswith("3 route files: 2 pass, 1 regression")
+
+
 def test_the_manual_gives_every_code_with_its_verdict_and_every_key():
     manual = (ROOT / "docs/ci.md").read_text()
     assert [code for code, verdict in CODES.items() if f"| `{code}` | {verdict} |" not in manual] == []
