@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 Ticks = list[tuple[float, str]]
 _MOST_TICKS = 5
+_DECADES_BELOW_EPSILON = 4
 
 
 class LinearAxis:
@@ -22,26 +23,32 @@ class LinearAxis:
 
 
 class LossAxis:
-    """Logarithmic, with a place apart on the left for zero, and one on the right for infinity and NaN."""
+    """Logarithmic, with a place apart on the left for next to nothing, and one on the right for infinity and NaN."""
 
     _ZERO, _UNBOUNDED, _APART = 4.0, 96.0, 20.0
 
-    def __init__(self, losses: Iterable[float]) -> None:
-        losses = list(losses)
-        powers = [math.log10(loss) for loss in losses if 0 < loss < math.inf]
-        has_zero = any(loss <= 0 for loss in losses)
+    def __init__(self, losses: Iterable[float], epsilon: float) -> None:
+        losses = [*losses, epsilon]
+        # Rounding errors of 1e-13 would take most of the width from the losses that decide anything.
+        scale = min(epsilon, max((loss for loss in losses if loss < math.inf), default=0.0))
+        least = math.floor(math.log10(scale)) - _DECADES_BELOW_EPSILON if scale > 0 else -400
+        self._negligible = 10.0**least
+        powers = [math.log10(loss) for loss in losses if self._negligible < loss < math.inf]
+        small = [loss for loss in losses if loss <= self._negligible]
+        has_zero, zero = bool(small), f"≤{_decade(least)}" if any(loss > 0 for loss in small) else "0"
         has_unbounded = not all(loss < math.inf for loss in losses)
         self._start = self._APART if has_zero else 0.0
         self._end = 100 - self._APART if has_unbounded else 100.0
-        low, high = math.floor(min(powers, default=0) - 0.05), math.ceil(max(powers, default=0) + 0.05)
+        low = math.floor(min(powers, default=0))
+        high = math.ceil(max(powers, default=0) + 0.05)
         self._low, self._high = low, high
         step = math.ceil((high - low) / _MOST_TICKS)
         decades = range(low, high + 1, step) if powers else ()
-        self.ticks: Ticks = [(self._place_power(power), _decade(power)) for power in decades]
-        self.ticks += [(self._ZERO, "0")] * has_zero + [(self._UNBOUNDED, "∞, NaN")] * has_unbounded
+        self.ticks: Ticks = [(self._place_power(power), _decade(power)) for power in decades if power != least]
+        self.ticks += [(self._ZERO, zero)] * has_zero + [(self._UNBOUNDED, "∞, NaN")] * has_unbounded
 
     def place(self, value: float) -> float:
-        if value <= 0:
+        if value <= self._negligible:
             return self._ZERO
         return self._place_power(math.log10(value)) if value < math.inf else self._UNBOUNDED
 

@@ -12,6 +12,7 @@ from tuner.reports.ranking import Ranked
 from tuner.reports.report import Report
 
 _CROWDED = 500
+_SLOW = 0.8
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def speed_against_loss(report: Report) -> Plot | None:
     if not losses:
         return None
     epsilon = report.history.gate.epsilon if report.has_one_rule else 1.0
-    axis = LossAxis([*losses.values(), epsilon])
+    axis = LossAxis(losses.values(), epsilon)
     return _plot(report, losses, lambda each: axis.place(losses[each]), axis.ticks, report.front, axis.place(epsilon))
 
 
@@ -85,8 +86,11 @@ def _plot(
     limit: float | None = None,
 ) -> Plot:
     speeds = {each: each.speed or 0.0 for each in routes}
-    axis = LinearAxis(min(1, *speeds.values()) * 0.98, max(1, *speeds.values()) * 1.02, "×")
-    dots = {each: Dot(across(each), 100 - axis.place(speed), each) for each, speed in speeds.items()}
+    # Routes far too slow to matter sit on the bottom line, and leave the height to the others.
+    floor = min(_SLOW, speeds.get(report.pick, 1) * 0.98) if report.pick else 0
+    slowest = min(1, *speeds.values())
+    axis = LinearAxis(max(floor, slowest * 0.98), max(1, *speeds.values()) * 1.02, "×")
+    dots = {each: Dot(across(each), 100 - max(0, axis.place(speed)), each) for each, speed in speeds.items()}
     steps: list[tuple[float, float]] = []
     for dot in map(dots.__getitem__, staircase):
         steps += [(dot.x, steps[-1][1]), (dot.x, dot.y)] if steps else [(dot.x, dot.y)]
@@ -97,4 +101,6 @@ def _plot(
     drawn = [dot for dot in visible.values() if dot.route is not report.pick]
     drawn += [dots[report.pick]] if report.pick in dots else []
     y_ticks = [(100 - place, label) for place, label in axis.ticks]
+    if axis.place(slowest) < -1e-6:
+        y_ticks[0] = 100, "≤" + y_ticks[0][1]
     return Plot(x_ticks, y_ticks, drawn, steps, 100 - axis.place(1), len(drawn) > _CROWDED, limit)

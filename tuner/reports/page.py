@@ -14,7 +14,7 @@ from tuner.reports import charts
 from tuner.reports.axes import LinearAxis
 from tuner.reports.ranking import Ranked
 from tuner.reports.report import Report
-from tuner.reports.report_text import figure, first_few
+from tuner.reports.report_text import DRIFT, figure, first_few
 from tuner.reports.summary_text import headline
 from tuner.text import printable, shorten
 
@@ -46,6 +46,7 @@ def write_page(report: Report, path: Path) -> None:
         rows=_rows(report, changes),
         all_changes=changes,
         environment=_environment(report),
+        drift=None if report.history.is_foreign else DRIFT,
         style=style,
         script=script,
         style_hash=_hash(style),

@@ -80,12 +80,13 @@ class Report:
     @property
     def offers(self) -> list[Offer]:
         """Routes on the front that miss ε and are clearly faster than any that is more accurate."""
-        found = []
+        offers: dict[float, Offer] = {}
         best = max((each.speed or 0.0 for each in self.routes if each.passes), default=0.0)
         for each in self.front if self.has_one_rule else ():
             if not each.passes and each.speed and each.worst and each.speed > best * _WORTH_OFFERING:
-                found.append(Offer(float(Context(2, ROUND_CEILING).plus(Decimal(repr(each.worst)))), each))
-                best = each.speed
+                epsilon = float(Context(2, ROUND_CEILING).plus(Decimal(repr(each.worst))))
+                offers[epsilon], best = Offer(epsilon, each), each.speed
+        found = list(offers.values())
         return found if len(found) <= MOST_OFFERS else [*found[: MOST_OFFERS - 1], found[-1]]
 
     def fields(self) -> Plain:

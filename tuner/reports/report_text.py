@@ -10,6 +10,7 @@ from tuner.reports.summary_text import summary_text
 from tuner.text import printable, shorten
 
 MOST_ROUTES, MOST_GROUPS, _MOST_NAMED = 20, 10, 4
+DRIFT = "Times drift with the machine. Speed-ups come from paired runs, so compare those."
 
 
 def report_text(report: Report) -> str:
@@ -49,7 +50,9 @@ def _ranking(report: Report) -> list[str]:
         for each in shown
     ]
     more = [f"  and {len(ran) - len(shown):,} more, which --html, --csv and --json list"] * (len(ran) > len(shown))
-    return [f"Routes, as the search timed them{' (* is the pick)' * bool(report.pick)}:", *_table(rows, 4), *more]
+    drift = [] if report.history.is_foreign else [f"  {DRIFT}"]
+    heading = f"Routes, as the search timed them{' (* is the pick)' * bool(report.pick)}:"
+    return [heading, *_table(rows, 4), *more, *drift]
 
 
 def _offers(report: Report) -> list[str]:
