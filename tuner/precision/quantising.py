@@ -29,7 +29,7 @@ def grid(measured: Measured, style: PrecisionStyle) -> tuple[Array, Array]:
 def matrix(product: Operator) -> Array:
     """The weight as inputs by outputs, with a Gemm's transpose and factor folded in."""
     weight = product.weight.read() if product.output_axis == 1 else product.weight.read().T
-    return weight * np.float32(attribute(product.node, "alpha", 1))
+    return np.asarray(weight * np.float32(attribute(product.node, "alpha", 1)))
 
 
 def dynamic_weight(product: Operator, divisors: Array | None, store: Store) -> Quantised:
