@@ -8,7 +8,7 @@ from tests.workloads.engines import plain_factory, route
 from workloads.errors import WorkloadError
 from workloads.transport import solvers
 from workloads.transport.dual import Dual
-from workloads.transport.formulations import PASSES
+from workloads.transport.formulations import ALPHA, PASSES
 from workloads.transport.instance import Instance, line_densities, read, uniform_costs
 from workloads.transport.solvers import Options, solve
 
@@ -30,10 +30,10 @@ def counting(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize("passes", PASSES.values)
+@pytest.mark.parametrize(("passes", "alpha"), [*((each, "exponent") for each in PASSES.values), ("tiled", "factor")])
 @pytest.mark.parametrize("name", PROBLEMS)
-def test_a_float32_engine_reaches_the_tolerance(name, passes):
-    solution = solved(PROBLEMS[name], route(passes=passes))
+def test_a_float32_engine_reaches_the_tolerance(name, passes, alpha):
+    solution = solved(PROBLEMS[name], route(passes=passes, alpha=alpha))
     assert solution.gradient_norm <= 1e-8
     assert solution.iterations < 1000
     if name == "II":
@@ -46,8 +46,9 @@ def test_a_tighter_tolerance_gives_every_known_digit_with_the_engine_doing_the_w
     assert 5 * len(in_float64) < len(in_all)
 
 
-def test_sinkhorn_agrees_in_more_iterations():
-    sinkhorn = solved(PROBLEMS["II"], method="sinkhorn")
+@pytest.mark.parametrize("alpha", ALPHA.values)
+def test_sinkhorn_agrees_in_more_iterations(alpha):
+    sinkhorn = solved(PROBLEMS["II"], route(alpha=alpha), method="sinkhorn")
     assert sinkhorn.converged
     assert sinkhorn.cost == pytest.approx(KNOWN_COST, abs=3e-8)
     assert sinkhorn.iterations > 2 * solved(PROBLEMS["II"]).iterations
@@ -72,12 +73,13 @@ def test_candidates_are_computed_while_the_analysis_runs(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("alpha", ALPHA.values)
 @pytest.mark.parametrize("eta", [1, 1e-2, 1e-4])
 @pytest.mark.parametrize("shape", [(1, 1), (1, 5), (4, 1), (3, 3), (40, 30)])
-def test_awkward_shapes_and_marginals(shape, eta):
+def test_awkward_shapes_and_marginals(shape, eta, alpha):
     random = np.random.default_rng(0)
     a, b = (random.dirichlet(np.full(size, 0.3)) for size in shape)
-    assert solved(Instance(random.uniform(-0.5, 0.5, shape), a, b, eta)).converged
+    assert solved(Instance(random.uniform(-0.5, 0.5, shape), a, b, eta), route(alpha=alpha)).converged
 
 
 def test_an_engine_that_gives_nonsense_cannot_claim_convergence():

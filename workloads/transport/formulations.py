@@ -16,7 +16,10 @@ PASSES = formulation_knob(
 )
 TILE = formulation_knob("tile", "16|32|64|128|256", "64", "Rows in a tile (tiled).")
 CONTRACT = formulation_knob("contract", "reduce|matmul", "reduce", "The operator that sums (fused, tiled).")
-KNOBS = (PASSES, TILE, CONTRACT)
+ALPHA = formulation_knob(
+    "alpha", "exponent|factor", "exponent", "Add alpha to each exponent, or scale the sums by its Exp (fused, tiled)."
+)
+KNOBS = (PASSES, TILE, CONTRACT, ALPHA)
 
 _NO_MASS = -1e30
 
@@ -26,13 +29,13 @@ def sums_graph(rows: int, columns: int, route: Mapping[str, str]) -> onnx.ModelP
     graph = Builder()
     for name, shape in (("cost", [rows, columns]), ("alpha", [rows]), ("beta", [columns])):
         graph.input(name, np.float32, shape)
-    passes, matmul = chosen(PASSES, route), chosen(CONTRACT, route) == "matmul"
+    passes = chosen(PASSES, route)
     if passes == "multi":
         row_sums, column_sums = _log_sum_exps(graph)
     elif passes == "fused":
-        row_sums, column_sums = _fused(graph, "cost", "alpha", (rows, columns), matmul)
+        row_sums, column_sums = _fused(graph, "cost", "alpha", (rows, columns), route)
     else:
-        row_sums, column_sums = _tiled(graph, rows, columns, min(rows, int(chosen(TILE, route))), matmul)
+        row_sums, column_sums = _tiled(graph, rows, columns, min(rows, int(chosen(TILE, route))), route)
     graph.output("row_sums", Typed(row_sums, np.float32, [rows]))
     graph.output("column_sums", Typed(column_sums, np.float32, [columns]))
     return graph.model("transport")
@@ -45,15 +48,24 @@ def _log_sum_exps(graph: Builder) -> tuple[str, str]:
     return one_pass("alpha", "beta", 1), one_pass("beta", graph.reshape("alpha", -1, 1), 0)
 
 
-def _fused(body: Builder, cost: str, alpha: str, shape: tuple[int, int], matmul: bool) -> tuple[str, str]:
-    plan = body.op("Exp", body.op("Add", body.op("Sub", "beta", cost), body.reshape(alpha, -1, 1)))
-    if not matmul:
-        return body.reduce("Sum", plan, 1), body.reduce("Sum", plan, 0)
-    down, across = (body.constant(np.ones(size), np.float32) for size in shape)
-    return body.op("MatMul", plan, across), body.op("MatMul", down, plan)
+def _fused(body: Builder, cost: str, alpha: str, shape: tuple[int, int], route: Mapping[str, str]) -> tuple[str, str]:
+    def summed(matrix: str, axis: int) -> str:
+        if chosen(CONTRACT, route) == "reduce":
+            return body.reduce("Sum", matrix, axis)
+        # With the vector on the right, ONNX Runtime's product is many times slower.
+        ones = body.constant(np.ones((1, shape[axis])), np.float32)
+        return body.reshape(body.op("Gemm", ones, matrix, transB=axis), -1)
+
+    exponents = body.op("Sub", "beta", cost)
+    if chosen(ALPHA, route) == "exponent":
+        plan = body.op("Exp", body.op("Add", exponents, body.reshape(alpha, -1, 1)))
+        return summed(plan, 1), summed(plan, 0)
+    # One pass fewer. It overflows sooner, on steps beyond about 88, which the line search then shortens.
+    kernel, factors = body.op("Exp", exponents), body.op("Exp", alpha)
+    return body.op("Mul", factors, summed(kernel, 1)), body.op("MatMul", factors, kernel)
 
 
-def _tiled(graph: Builder, rows: int, columns: int, tile: int, matmul: bool) -> tuple[str, str]:
+def _tiled(graph: Builder, rows: int, columns: int, tile: int, route: Mapping[str, str]) -> tuple[str, str]:
     tiles = -(-rows // tile)
     # The last tile is filled up with copies of the last row, which an alpha far below zero leaves without mass.
     places = np.minimum(np.arange(tiles * tile), rows - 1).reshape(tiles, tile)
@@ -62,7 +74,7 @@ def _tiled(graph: Builder, rows: int, columns: int, tile: int, matmul: bool) -> 
     total = Typed(graph.filled(0, [columns]), np.float32, [columns])
 
     def step(body: Builder, carried: list[str], sliced: list[str]) -> list[Typed]:
-        across, down = _fused(body, body.op("Gather", "cost", sliced[0]), sliced[1], (tile, columns), matmul)
+        across, down = _fused(body, body.op("Gather", "cost", sliced[0]), sliced[1], (tile, columns), route)
         return [total.renamed(body.op("Add", carried[0], down)), Typed(across, np.float32, [tile])]
 
     sliced = [
