@@ -19,7 +19,7 @@ from workloads.graph.layout import LAYOUT
 from workloads.graph.loading import read
 from workloads.graph.problem import LAYERS, one_layer
 
-RUNS = 3
+MOST_RUNS, ENOUGH_SECONDS = 15, 1.0
 
 
 def status_mb(field):
@@ -35,7 +35,7 @@ def measure(workload, problem, layout):
         before, seconds = status_mb("VmRSS"), []
         outputs = engine(problem.inputs)
         growth = status_mb("VmHWM") - before
-        for _ in range(RUNS):
+        while len(seconds) < MOST_RUNS and sum(seconds) < ENOUGH_SECONDS:
             start = time.perf_counter()
             engine(problem.inputs)
             seconds.append(time.perf_counter() - start)
@@ -60,7 +60,8 @@ def report_layer(pool, workload, problem):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("graphs", type=Path, nargs="+")
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tuner.backends.ort.backend", "tuner.cli.workload_engines"])
     with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
         for path in parser.parse_args().graphs:
             print(f"\n{path.name}\n\n| Layer | {' | '.join(LAYOUT.values)} | online / edges, memory | Worst error |")

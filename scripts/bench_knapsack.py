@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
+TUNED = "-workload:shift=pad -workload:control=scan"  # The winner of configs/knapsack.yaml.
+
 
 def solve(instance, method, route):
     """The value, seconds and megabytes. This process stays small, since a child's peak starts from its parent's."""
@@ -30,10 +32,10 @@ def solve(instance, method, route):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--route", default="-workload:shift=pad", help="the tuned route")
+    parser.add_argument("--route", default=TUNED, help="the tuned route")
     parser.add_argument("--items", type=int, default=10_000)
     parser.add_argument("--capacity", type=int, default=50_000)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=3, help="of the tuned route; the other rows take one")
     arguments = parser.parse_args()
     draw = random.Random(0).randint
     lines = [f"{draw(1, 1000)} {draw(1, 1000)}" for _ in range(arguments.items)]
@@ -42,8 +44,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         instance = Path(folder, "instance.txt")
         instance.write_text("\n".join([f"{arguments.items} {arguments.capacity}", *lines]))
-        for method, route in [*cases, ("greedy", ""), ("ilp", "")]:
-            values, seconds, peaks = zip(*(solve(instance, method, route) for _ in range(arguments.runs)), strict=True)
+        for method, route in [*cases, ("greedy", "")]:
+            runs = [solve(instance, method, route) for _ in range(arguments.runs if route else 1)]
+            values, seconds, peaks = zip(*runs, strict=True)
             figures = f"{values[0]:,} | {statistics.median(seconds):.2f} | {max(peaks):,.0f}"
             print(f"| {method} | {'tuned' if route else 'default'} | {figures} |", flush=True)
 

@@ -72,7 +72,8 @@ def timed(solver, problem, shape, pipe):
 
 
 def cell(solver, problem, shape, cap):
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["ot", "regot", "tuner.backends.ort.backend", "workloads.transport.solvers"])
     here, there = context.Pipe(duplex=False)
     process = context.Process(target=timed, args=(solver, problem, shape, there))
     process.start()

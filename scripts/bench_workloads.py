@@ -71,7 +71,11 @@ def row(name, folder, arguments):
     flags = ["--config", CONFIGS / f"{name}.yaml", "--data", instance, "--tuningCacheFile", cache]
     found, _ = tuner("run", *flags, "--duration", arguments.duration)
     if found["verdict"] != "faster":
-        return [name, found["verdict"], f"{found['default_time_ms']:.2f} ms", "", "", ""]
+        rival = found["rival"]
+        best = f"best rival {ratio(rival['speedup'], rival['interval'])}" if rival else "no rival"
+        seconds = [tuner("workload", "solve", name, instance)[1] for _ in range(3)]
+        whole = f"{1000 * np.median(seconds):.0f} ms"
+        return [name, found["verdict"], f"{found['default_time_ms']:.2f} ms", best, whole, "the same route"]
     changes = " ".join(f"{knob.removeprefix('-workload:')}={value}" for knob, value in found["changes"].items())
     engine = f"{found['default_time_ms']:.2f} → {found['time_ms']:.2f} ms", ratio(found["speedup"], found["interval"])
     return [name, f"`{changes}`", *engine, *solves(name, instance, cache, arguments.pairs)]
@@ -82,7 +86,7 @@ def main():
     parser.add_argument("names", nargs="*", default=catalog.NAMES)
     parser.add_argument("--size", default="medium")
     parser.add_argument("--duration", default="0.5", help="seconds for which a contender is timed")
-    parser.add_argument("--pairs", type=int, default=10, help="pairs of whole solves")
+    parser.add_argument("--pairs", type=int, default=6, help="pairs of whole solves")
     arguments = parser.parse_args()
     print("| Workload | Winner | Engine | Speed-up | Whole solve | Speed-up |\n|---|---|---|---|---|---|")
     for name in arguments.names:
