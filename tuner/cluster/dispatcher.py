@@ -99,7 +99,10 @@ class Dispatcher:
             with contextlib.suppress(WorkerGone, WorkerFault):
                 await member.call("discard", outcome.place)
 
-    async def close_stations(self) -> None:
+    async def close(self) -> None:
+        # Or the scheduler would log its failure to tell this client that it has left.
+        for topic in (self._sweep, "all"):
+            self._client.unsubscribe_topic(topic)
         await asyncio.gather(*(member.close() for member in self._roster.members.values() if member.has_station))
 
     @contextlib.asynccontextmanager

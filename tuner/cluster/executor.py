@@ -139,7 +139,7 @@ class ClusterExecutor:
             watch.cancel()
         farewells = []
         if self._watches and self._connection and not self._connection.is_broken:
-            farewells.append(self._dispatcher.close_stations)
+            farewells.append(self._dispatcher.close)
         if self._connection:
             farewells.append(self._connection.close)
         if self._own:

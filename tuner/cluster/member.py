@@ -109,9 +109,10 @@ class Member:
             )
         except (WorkerGone, WorkerFault):
             raise
-        except ImportError as error:
-            raise WorkerFault(f"the tuner does not load on it ({one_line(error)})") from None
         except Exception as error:
+            # Dask passes on a failure to unpickle a function as text.
+            if isinstance(error, ImportError) or str(error).startswith(("ImportError", "ModuleNotFoundError")):
+                raise WorkerFault(f"it needs the same tuner installed ({one_line(error)})") from None
             await self.fail(f"a call to it failed ({one_line(error)})")
         return answers[self.address]
 

@@ -104,7 +104,7 @@ class Roster:
             raise TunerError(f"No worker can run this sweep: {reason}.\nMend that, then run it again with --continue.")
         if waited > self._patience:
             raise TunerError(f"No worker has been at hand for {clock(waited)}. Start one, then --continue.")
-        if waited > 1 and not self._awaited:
+        if waited > 1 and not self._awaited and (reason is None or self._has_lost_one):
             self._note(f"No worker is at hand. Waiting up to {clock(self._patience)} for one to join.")
 
     def _drop(self, member: Member) -> None:
