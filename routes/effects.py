@@ -1,13 +1,17 @@
 """What each knob did, read from the results of a sweep. All routes must share one baseline."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain, count
 from typing import NamedTuple
 
 from routes.route import Route
 
 Results = Iterable[tuple[Route, float | None, float]]
+_MOST_VARIANCE = 2.5  # Of a least-squares effect, in measurements. A value tried once alone has 2.
+_MOST_FITTED = 400
+_BEYOND_NOISE = 0.08
 
 
 class Effect(NamedTuple):
@@ -31,20 +35,38 @@ def knob_effects(results: Results) -> list[Effect]:
     import numpy as np
 
     times = _times(results)
-    trials: Counter[tuple[str, str]] = Counter()
-    for route in times:
-        trials.update(route.changes.items())
-    if not trials:
+    columns: defaultdict[tuple[str, str], int] = defaultdict(count(1).__next__)
+    cells = [list(map(columns.__getitem__, route.changes.items())) for route in times]
+    if not columns:
         return []
-    columns = {setting: column for column, setting in enumerate(trials, 1)}
     design = np.zeros((len(times), 1 + len(columns)))
     design[:, 0] = 1
-    for row, route in zip(design, times, strict=True):
-        row[list(map(columns.__getitem__, route.changes.items()))] = 1
-    ridge = np.diag([0] + [1e-6] * len(columns))
-    slopes = np.linalg.solve(design.T @ design + ridge, design.T @ np.log(list(times.values())))
-    effects = [Effect(*setting, math.exp(-slopes[column]), trials[setting]) for setting, column in columns.items()]
+    design[np.repeat(np.arange(len(cells)), list(map(len, cells))), np.fromiter(chain.from_iterable(cells), int)] = 1
+    inverse = np.linalg.inv(design.T @ design + np.diag([0] + [1e-9] * len(columns)))
+    slopes = dict(zip(columns, (inverse @ (design.T @ np.log(list(times.values()))))[1:].tolist(), strict=True))
+    if np.diag(inverse).max() > _MOST_VARIANCE:
+        sparse = _sparse_slopes(dict(list(times.items())[-_MOST_FITTED:]))
+        slopes |= {one: sparse.get(one, 0.0) for one, at in columns.items() if inverse[at, at] > _MOST_VARIANCE}
+    trials = design.sum(axis=0)
+    effects = [Effect(*setting, math.exp(-slopes[setting]), int(trials[at])) for setting, at in columns.items()]
     return sorted(effects, key=lambda effect: -effect.speedup)
+
+
+def _sparse_slopes(times: dict[Route, float]) -> dict[tuple[str, str], float]:
+    """For values that were only tested in groups, where least squares would smear each effect over its group."""
+    import numpy as np
+
+    from routes.surrogate.beliefs import Hints
+    from routes.surrogate.encoding import Encoding
+    from routes.surrogate.times import TimeModel
+
+    choices: defaultdict[str, list[str]] = defaultdict(list)
+    for name, value in chain.from_iterable(route.changes.items() for route in times):
+        choices[name].append(value)
+    encoding = Encoding(dict.fromkeys(choices, ""), choices)
+    rows, log_times = encoding.rows(route.changes for route in times), np.log(list(times.values()))
+    model = TimeModel(encoding, rows, log_times - log_times[0], np.zeros(len(rows)), Hints.usual(encoding).time)
+    return dict(zip(encoding.features, model.fit.mean.tolist(), strict=True))
 
 
 def contributions(winner: Route, results: Results) -> dict[str, Contribution]:
@@ -60,10 +82,12 @@ def contributions(winner: Route, results: Results) -> dict[str, Contribution]:
     whole = frozenset(changes.items())
     found = {}
     for setting in changes.items():
-        if whole in near and whole - {setting} in near:
-            found[setting[0]] = Contribution(near[whole - {setting}] / near[whole], measured=True)
-        else:
-            found[setting[0]] = Contribution(estimates.get(setting, 1.0), measured=False)
+        speedup = estimates.get(setting, 1.0)
+        if measured := whole in near and whole - {setting} in near:
+            # The winner's own time is a lucky one, so that one pair overrules all results only where knobs interact.
+            direct = near[whole - {setting}] / near[whole]
+            speedup = direct if abs(math.log(direct / speedup)) > _BEYOND_NOISE else speedup
+        found[setting[0]] = Contribution(speedup, measured)
     return found
 
 

@@ -1,8 +1,9 @@
-"""Compare the searches by the gain that they find in a number of builds. Nothing is built or timed.
+"""Compare the searches by the gain that they find in a number of builds. No engine is built.
 
 python scripts/bench_search.py simulated [--plot docs/benchmarks/search.svg]
 python scripts/bench_search.py variants
 python scripts/bench_search.py landscapes --data FOLDER
+python scripts/bench_search.py speed
 """
 
 import argparse
@@ -12,12 +13,13 @@ from collections import deque
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
+from time import perf_counter
 
 import search_spaces
 
 from routes import make_search
 
-RIVALS = ("adaptive", "tpe", "random", "fast", "mixed-fast", "mixed", "full")
+RIVALS = ("adaptive", "tpe", "random", "fast", "mixed-fast", "mixed")
 FAILURE_TIME = 100.0
 VARIANTS = {
     "three times the noise": (partial(search_spaces.sparse, noise=0.03), 100),
@@ -25,6 +27,8 @@ VARIANTS = {
     "layered": (search_spaces.layered, 100),
     "layered, default fails": (partial(search_spaces.layered, broken_default=True), 100),
     "precision": (search_spaces.precision, 40),
+    "precision, default fails": (partial(search_spaces.precision, broken_default=True), 40),
+    "chain": (search_spaces.chain, 40),
 }
 
 
@@ -101,7 +105,8 @@ class Bench:
             shares = {route: problem.gain_share(route) for route in set(history)}
             found.append([shares[route] for route in history])
             if path:
-                path.write_text(json.dumps(found[-1]))
+                path.with_suffix(".part").write_text(json.dumps(found[-1]))
+                path.with_suffix(".part").replace(path)
         return found
 
 
@@ -130,9 +135,9 @@ def simulated(bench, options):
 def variants(bench, options):
     print_row("Space", "Builds", *RIVALS)
     for label, (maker, budget) in VARIANTS.items():
-        curves = [bench.curves(label, maker, name, budget) for name in RIVALS]
-        for builds in (10, 20, budget) if label == "precision" else (budget,):
-            print_row(label, builds, *(share_after(one, builds) for one in curves))
+        if label in (options.only or VARIANTS):
+            curves = [bench.curves(label, maker, name, budget) for name in RIVALS]
+            print_row(label, budget, *(share_after(one, budget) for one in curves))
 
 
 def landscapes(bench, options):
@@ -146,6 +151,22 @@ def landscapes(bench, options):
         table.append([mean(o ** (1 - c[-1]) for o, c in zip(optima, one, strict=True)) for one in curves])
         print_row(path.stem, *table[-1], round(median(map(len, curves[0]))))
     print_row("Mean", *map(mean, zip(*table, strict=True)), "")
+
+
+def speed(bench, options):
+    """Seconds to propose a route over 215 knobs, with the default budget."""
+    seconds = []
+    for seed in bench.seeds:
+        problem = search_spaces.sparse(seed, knobs=215)
+        search = make_search("adaptive", problem.space, seed=seed)
+        while True:
+            started = perf_counter()
+            if (route := search.ask()) is None:
+                break
+            seconds.append(perf_counter() - started)
+            search.tell(route, *problem.measure(route))
+    print_row("Routes", "Median seconds", "Most")
+    print_row(len(seconds), median(seconds), max(seconds))
 
 
 def plot(curves, path):
@@ -167,12 +188,13 @@ def plot(curves, path):
 
 
 def main():
-    parts = {part.__name__: part for part in (simulated, variants, landscapes)}
+    parts = {part.__name__: part for part in (simulated, variants, landscapes, speed)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first-seed", type=int, default=1000, help="seeds under 100 were used to tune adaptive")
     parser.add_argument("--data", type=Path, help="a folder of CSV files with a column per knob, then `time`")
+    parser.add_argument("--only", action="append", choices=VARIANTS, help="a variant to run; repeatable")
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--cache", type=Path, help="keeps finished runs; empty it after changing a search")
     options = parser.parse_args()

@@ -44,8 +44,8 @@ def _space(sizes):
     return parse("-.*=*", Knobs(Knob(name, tuple(map(str, range(size))), "0") for name, size in sizes.items()))
 
 
-def _compiler_space(rng, name=lambda index: f"-k{index}"):
-    return _space({name(index): 2 if rng.random() < 0.88 else rng.choice((3, 4)) for index in range(209)})
+def _compiler_space(rng, name=lambda index: f"-k{index}", knobs=209):
+    return _space({name(index): 2 if rng.random() < 0.88 else rng.choice((3, 4)) for index in range(knobs)})
 
 
 def _settings(rng, space, names):
@@ -65,10 +65,10 @@ def _subsets(items):
     return (set(itertools.compress(items, mask)) for mask in itertools.product((0, 1), repeat=len(items)))
 
 
-def sparse(seed, noise=0.01, active=1):
+def sparse(seed, noise=0.01, active=1, knobs=209):
     """209 knobs. In log time 6 values help, 16 hurt and 4 pairs of those interact (each times `active`); 4 fail."""
     rng = random.Random(f"sparse {seed}")
-    space = _compiler_space(rng)
+    space = _compiler_space(rng, knobs=knobs)
     chosen = _settings(rng, space, rng.sample(list(space.choices), 22 * active + 4))
     failing, live = set(chosen[:4]), chosen[4:]
     gains = _split(rng, -math.log(rng.uniform(1.14, 1.63)), 6 * active, evenness=2)

@@ -21,9 +21,8 @@ _SCREENING_SHARE = 0.8
 _CLOSING_SHARE = 0.05
 _CHECK_EVERY = 8
 _CHANGE_COST = 0.0003  # Keeps values that neither help nor teach out of a route.
-_NOTHING_EXPECTED = 0.0005
-_NOTHING_HIDDEN = 0.01
-_PATIENCE = 16
+_NOTHING_HIDDEN = 0.003
+_PATIENCE = ((0.0005, 16), (0.005, 32))  # With less than this gain expected, stop after this many builds without one.
 _MILD_INTERACTION = 0.02
 _MOST_PENDING = 64
 
@@ -83,7 +82,7 @@ class Adaptive(Search):
                 yield proposals.favourite
             yield proposals.group_test()
         row, expected = proposals.most_promising(_CHANGE_COST)
-        if expected > _NOTHING_EXPECTED or not _has_stalled(beliefs):
+        if not any(expected < little and _has_stalled(beliefs, builds) for little, builds in _PATIENCE):
             yield row
         if beliefs.passed.any():
             yield from _leaner_routes(beliefs, proposals)
@@ -95,10 +94,10 @@ def _leaner_routes(beliefs: Beliefs, proposals: Proposals) -> Iterator[Levels]:
     yield proposals.trimmed_winner(max(WORTHWHILE, beliefs.time.noise))
 
 
-def _has_stalled(beliefs: Beliefs) -> bool:
+def _has_stalled(beliefs: Beliefs, builds: int) -> bool:
     """Whether the latest builds have found nothing faster beyond noise. The models alone are too easily convinced."""
     times = np.where(beliefs.passed, beliefs.log_times, np.inf)
     # Where knobs interact, a route unlike any built may still be better.
-    patience = round(_PATIENCE * max(1, beliefs.time.interaction / _MILD_INTERACTION) ** 2)
+    patience = round(builds * max(1, beliefs.time.interaction / _MILD_INTERACTION) ** 2)
     earlier = times[:-patience].min(initial=np.inf)
     return bool(earlier < times.min() + max(WORTHWHILE, beliefs.time.noise))

@@ -67,7 +67,8 @@ class LossModel:
 
     def costs(self) -> Floats:
         """Each feature's log cost."""
-        return self._logs[: self._features]
+        costs: Floats = self._logs[: self._features]
+        return costs
 
     def _fit(self, error: float) -> float:
         """Improve the parameters, and give the log evidence for this size of error."""

@@ -10,11 +10,12 @@ from routes.surrogate.encoding import Floats, Levels
 
 WORTHWHILE = 0.003  # A change must be expected to save this share of the time to stay in the winner.
 _RISKED_GAIN = 0.05  # Taken to be at stake if a route fails, so that a tiny saving justifies no risk.
-_GROUP_SHARE = 0.3  # Of all knobs. Larger groups stray too far from any route that would be shipped.
+_GROUP_SHARE = 0.45  # Of all knobs. Larger groups stray too far from any route that would be shipped.
 _DOUBTFUL_SHARE = 0.2  # Of the usual hidden gain: a value with less stays out of groups.
-_SLOWNESS_COST = 4.0  # Information, in nats, given up per unit of log time, so that good routes come early.
+_SLOWNESS_COST = 1.0  # Information, in nats, given up per unit of log time, so that good routes come early.
 _INACCURACY_COST = 0.3
-_GROUP_STEPS = 4
+_GROUP_STEPS = 2
+_DROPPED_SHARE = 0.4  # Of the favourite's doubtful values. Values always tested together cannot be told apart.
 
 
 class Proposals:
@@ -82,6 +83,8 @@ class Proposals:
 
         rows = encoding.random_rows(self._rng.uniform(0.2, 1, 16) * largest / len(anchor), self._rng)
         rows = np.where((rows > 0) & (anchor == 0) & doubtful[encoding.first + rows - 1], rows, anchor)
+        unsure = np.logical_or.reduceat(doubtful & (anchor[encoding.knob] == encoding.level), encoding.first)
+        rows[unsure & (self._rng.random(rows.shape) < _DROPPED_SHARE)] = 0
         score = self._only_new(worth)
         row, best = climb(encoding, rows[score(rows).argmax()], score, self._rng, _GROUP_STEPS, doubtful)
         return row if best > -np.inf else None

@@ -7,8 +7,7 @@ import numpy as np
 from routes.errors import RouteError
 from routes.searches.base import Outcome, checked_result
 from routes.surrogate.beliefs import Beliefs, Hints, most_telling
-from routes.surrogate.encoding import Encoding, Floats
-from routes.surrogate.sparse import Hint
+from routes.surrogate.encoding import Encoding
 
 _TRUST = 0.7  # Another device or version may differ, so no effect is ruled out.
 
@@ -41,7 +40,8 @@ def read_prior(encoding: Encoding, prior: Iterable[Outcome]) -> tuple[Hints, dic
     earlier = Beliefs(wider, seen, Hints.usual(wider), wider.rows([]))
     columns = [wider.columns[feature] for feature in encoding.features]
     design = wider.design(earlier.rows)[:, columns]
-    hints.time = _updated(hints.time, earlier.time.fit.membership[columns], design[earlier.ran])
+    timed = design[earlier.ran].max(axis=0) > 0
+    hints.time.membership[timed], hints.time.trust[timed] = earlier.time.fit.membership[columns][timed], _TRUST
     hints.blame = _TRUST * earlier.failure.blame[columns]
     if earlier.loss:
         costs = np.where(design[earlier.sound].any(axis=0), earlier.loss.costs()[columns], hints.loss.mean)
@@ -50,9 +50,3 @@ def read_prior(encoding: Encoding, prior: Iterable[Outcome]) -> tuple[Hints, dic
         return hints, {}
     winner = seen[int(np.where(earlier.passed, earlier.times, np.inf).argmin())][0]
     return hints, dict(feature for feature in winner.items() if feature in encoding.columns)
-
-
-def _updated(usual: Hint, membership: Floats, design: Floats) -> Hint:
-    """The earlier sweep's finding for each feature that it tried."""
-    tried = design.any(axis=0)
-    return Hint(np.where(tried[:, None], membership, usual.membership), np.where(tried, _TRUST, usual.trust))

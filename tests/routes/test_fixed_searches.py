@@ -108,3 +108,12 @@ def test_defect_19_an_inaccurate_route_is_not_an_improvement(name, loss):
         return later_knobs_help_more(route), loss if 2 in switched(route) else 1.0
 
     assert [switched(route) for route, _, _ in sweep(make_search(name, switches(3)), measure)[4:]] == [{0, 1}]
+
+
+def test_mixed_fast_leaves_subsets_that_will_miss_epsilon_until_last():
+    def measure(route):
+        on = switched(route)
+        return 0.9 ** len(on) * 0.9 ** (0 in on), 0.9 * (0 in on) + 0.2 * len(on - {0})
+
+    passed = [loss <= 1 for _, _, loss in sweep(make_search("mixed-fast", switches(4)), measure)]
+    assert passed == [True] * 9 + [False] * 7
