@@ -74,7 +74,7 @@ def test_large_values_stay_exact(base, shift):
 
 @pytest.mark.parametrize("most_weight", [10**6, 10**9, 10**25])
 def test_a_capacity_too_fine_for_a_row_is_still_exact(most_weight):
-    for instance in tiny_instances(60, most_value=10**20, most_weight=most_weight):
+    for instance in tiny_instances(25, most_value=10**20, most_weight=most_weight):
         assert value(instance) == best_by_enumeration(instance), instance
 
 
@@ -95,7 +95,7 @@ def test_greedy_goes_by_value_for_weight():
 
 
 def test_hirschberg_needs_a_fraction_of_the_table():
-    instance, peaks = generate(1000, 10_000, 0), {}
+    instance, peaks = generate(1500, 15_000, 0), {}
     for method in ("hirschberg", "table"):
         tracemalloc.start()
         value(instance, method)

@@ -17,6 +17,8 @@ from workloads.files import Line, read_lines
 _NUMBER = re.compile(r"[+-]?(\d{1,100}\.?\d{0,100}|\.\d{1,100})([eE][+-]?\d{1,2})?")
 _HEADER = "the file must start with the number of items and the capacity."
 
+Exact = int | Fraction
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -85,7 +87,7 @@ def read(path: Path) -> Instance:
     )
 
 
-def _items(first: Line, lines: list[Line], count: int) -> tuple[list[Fraction], list[Fraction]]:
+def _items(first: Line, lines: list[Line], count: int) -> tuple[list[Exact], list[Exact]]:
     values, weights = [], []
     for line in lines[:count]:
         if len(line.fields) != 2:
@@ -102,10 +104,10 @@ def _items(first: Line, lines: list[Line], count: int) -> tuple[list[Fraction], 
     return values, weights
 
 
-def _number(line: Line, field: str, role: str) -> Fraction:
+def _number(line: Line, field: str, role: str) -> Exact:
     if not _NUMBER.fullmatch(field):
         raise line.error(f"the {role} must be a number.")
-    number = Fraction(field)
+    number = int(field) if field.isdecimal() else Fraction(field)  # Fractions are many times slower.
     if number < 0:
         raise line.error(f"the {role} must not be negative.")
     return number

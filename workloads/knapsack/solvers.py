@@ -6,7 +6,6 @@ from fractions import Fraction
 import numpy as np
 
 from workloads.errors import WorkloadError
-from workloads.knapsack.formulations import BATCH
 from workloads.knapsack.instance import Instance, exact_type
 from workloads.knapsack.problem import WIDEST_ROW
 from workloads.knapsack.rows import EngineRows, HostRows
@@ -67,7 +66,7 @@ def _hirschberg(rows: HostRows | EngineRows, weights: Array, values: Array, capa
         whole = len(items) == len(weights)
         if weights[items].sum() <= room:
             taken += items.tolist()
-        elif not whole and len(items) <= BATCH and len(items) * room <= _SMALL_TABLE_CELLS:
+        elif not whole and len(items) * room <= _SMALL_TABLE_CELLS:
             table = HostRows().table(weights[items], values[items], room)
             taken += items[_walk_back(table, weights[items])].tolist()
         else:
