@@ -19,7 +19,8 @@ from workloads.graph.problem import LAYERS
 from workloads.knapsack.solvers import METHODS
 from workloads.transport.instance import line_densities
 
-CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
+# Route files are for `tuner check`, whose own tests run them.
+CONFIGS = sorted(path for path in (ROOT / "configs").glob("*.yaml") if ".route" not in path.suffixes)
 ORT = "--backend=onnxruntime"
 QUICK = (ORT, "--duration=0", "--warmUp=0", "--iterations=3")
 KNAPSACK = ("workload", "solve", "knapsack", "items.txt")
