@@ -6,13 +6,27 @@ from collections.abc import Iterator, Mapping
 from routes.errors import RouteError, quoted
 
 
+class _HashShifts(dict[tuple[str, str], int]):
+    """What a setting adds to the baseline's hash. Tuples' hashes are nearly linear, so their sums would collide."""
+
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self._values = values
+
+    def __missing__(self, setting: tuple[str, str]) -> int:
+        name, value = setting
+        replaced = hash(f"{name}={self._values[name]}") if name in self._values else 0
+        self[setting] = hash(f"{name}={value}") - replaced
+        return self[setting]
+
+
 class _Baseline:
     """What routes share: the baseline's values, and one copy of each setting read so far."""
 
     def __init__(self, values: Mapping[str, str]) -> None:
         self.values = dict(values)
         self.tokens = frozenset(f"{name}={value}" for name, value in self.values.items())
-        self.hash_sum = sum(map(hash, self.values.items()))
+        self.hash_sum = sum(map(hash, self.tokens))
+        self.hash_shifts = _HashShifts(self.values)
         self.settings: dict[str, tuple[str, str]] = {}
 
     def setting(self, token: str) -> tuple[str, str]:
@@ -89,10 +103,8 @@ class Route(Mapping[str, str]):
     def __hash__(self) -> int:
         # Equal routes may have different baselines, so this is a sum over every knob: the baseline's, corrected.
         if self._hash is None:
-            usual, changes = self._baseline.values, self._changes
-            replaced = sum(map(hash, zip(changes, map(usual.get, changes), strict=True)))
-            absent = sum(hash((name, None)) for name in changes.keys() - usual.keys())
-            self._hash = hash(self._baseline.hash_sum + sum(map(hash, changes.items())) - replaced + absent)
+            shifts = map(self._baseline.hash_shifts.__getitem__, self._changes.items())
+            self._hash = hash(self._baseline.hash_sum + sum(shifts))
         return self._hash
 
     def __reduce__(self) -> tuple[object, ...]:

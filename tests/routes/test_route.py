@@ -38,3 +38,9 @@ def test_a_route_cannot_be_changed_through_its_changes():
 def test_a_malformed_route_is_refused(text):
     with pytest.raises(RouteError):
         Route.parse(text)
+
+
+def test_routes_that_differ_in_a_few_switches_do_not_share_hashes():
+    baseline = Route({f"-k{index}": "off" for index in range(10)})
+    changes = ({f"-k{index}": "on" for index in range(10) if mask >> index & 1} for mask in range(1024))
+    assert len({hash(baseline.with_changes(one)) for one in changes}) == 1024
