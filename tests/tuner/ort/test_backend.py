@@ -189,13 +189,13 @@ def test_the_platform_names_the_cpu_and_the_variables_that_matter(backend, monke
     assert platform.environment == {"ORT_INTRA_OP_NUM_THREADS": "1"}
 
 
-def test_what_importing_and_loading_pull_in(build, tmp_path):
+def test_the_snippet_needs_nothing_heavy():
+    code = "import sys, tuner.backends.ort.usage; assert not {'numpy', 'onnx', 'onnxruntime'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_engine_opens_beside_a_users_own_routes_module(build, tmp_path):
     engine = build(models.chain(tmp_path / "m.onnx")).engine
-    script = """
-import pathlib, sys, tuner.backends.ort.usage
-assert not {"numpy", "onnx", "onnxruntime"} & set(sys.modules)
-from tuner.backends.ort.backend import OnnxRuntimeBackend, Settings
-OnnxRuntimeBackend(Settings()).load(pathlib.Path(sys.argv[1]))
-assert "routes" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", script, engine], check=True)
+    (tmp_path / "routes.py").write_text("MINE = True")
+    code = "import routes, sys, tuner; tuner.load_engine(sys.argv[1]); assert sys.modules['routes'].MINE"
+    subprocess.run([sys.executable, "-c", code, engine], cwd=tmp_path, check=True)

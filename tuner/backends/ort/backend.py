@@ -8,6 +8,7 @@ import onnx
 import onnxruntime as ort
 
 from tuner.backends.ort import cpu, engine_file
+from tuner.backends.ort.knobs import list_knobs
 from tuner.backends.ort.options import UNOPTIMISED
 from tuner.backends.ort.session import IDLE_BETWEEN_RUNS, NEVER_RUN, SILENT, WARNINGS, SessionEngine, open_session
 from tuner.backends.protocol import Built, Engine, Inspection, KnobList, Platform, PrecisionStyle
@@ -41,9 +42,6 @@ class OnnxRuntimeBackend:
         return Inspection(interface, _computes_in_less_than_float32(model))
 
     def knobs(self, models: Sequence[Path]) -> KnobList:
-        # Opening an engine must not need `routes`, which a user's own module of that name can hide.
-        from tuner.backends.ort.knobs import list_knobs
-
         return list_knobs(models)
 
     def build(self, model: Path, route: Mapping[str, str], profiles: Sequence[Profile], folder: Path) -> Built:
