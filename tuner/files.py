@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tuner.errors import TunerError
@@ -63,6 +63,8 @@ def replacing(path: Path) -> Iterator[Path]:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         sync(partial)
+        with suppress(OSError):  # there may be no old file, or no modes on this file system
+            shutil.copymode(target, partial)
         os.replace(partial, target)
         sync(target.parent)
     except OSError as error:

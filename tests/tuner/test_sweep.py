@@ -152,3 +152,18 @@ def test_tune_takes_flags_in_either_spelling_and_raises_one_kind_of_error(rig):
         tuner.tune(rig.model, tune_build_routes="-a=[on|maybe]")
     with pytest.raises(tuner.TunerError, match="Did you mean maxTrials"):
         tuner.tune(rig.model, max_trails=3)
+
+
+def test_one_route_with_no_epsilon_says_how_far_it_is_from_the_reference(rig, cli):
+    rig.script(on("-a", error=0.01))
+    exact, rough = (cli(*rig.sweep(f"--setBuildRoute=-{knob}=on", "--json")) for knob in "ba")
+    assert not any("relL2" in note for note in exact.json["notes"])
+    assert any("own relL2" in note for note in rough.json["notes"])
+    assert "-a=on" in rough.err
+
+
+def test_a_replaced_engine_keeps_its_permissions(rig, cli):
+    engine = rig.folder / "best.onnx"
+    engine.touch(0o600)
+    cli(*rig.sweep("--maxTrials=1", f"--saveEngine={engine}"))
+    assert (engine.stat().st_size > 0, engine.stat().st_mode & 0o777) == (True, 0o600)

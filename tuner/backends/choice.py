@@ -24,7 +24,7 @@ def choose_backend(settings: Settings) -> tuple[str, str]:
             raise TunerError("-ort: knobs are ONNX Runtime's, but TensorRT is installed. Add --backend onnxruntime.")
         return "tensorrt", "Back end: TensorRT, which is installed."
     if need and settings.dry_run:
-        return "tensorrt", f"Back end: TensorRT, for {need}."
+        return "tensorrt", f"Back end: TensorRT, for {need[0].lower()}{need[1:]}."
     if need:
         raise TunerError(f"{need} needs TensorRT, which is not installed. {INSTALL_TENSORRT}")
     return "onnxruntime", "Back end: ONNX Runtime on the CPU, as TensorRT is not installed."

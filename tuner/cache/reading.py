@@ -1,9 +1,11 @@
 """Reading a cache a line at a time. Only its last line may be damaged, since a kill can tear no other."""
 
 import codecs
+import gc
 import json
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,6 +19,7 @@ from tuner.errors import TunerError
 
 MOST_LINE_BYTES = 32 << 20
 _HEADER_START = b'{"kind": "header"'
+_TRIAL_START = b'{"kind": "trial"'
 _DAMAGE = (ValueError, RecursionError, msgspec.MsgspecError, RouteError, TunerError)
 
 
@@ -36,10 +39,22 @@ def read_cache(path: Path) -> History:
     """Safe while a sweep is appending. It takes trtexec's caches too."""
     path = Path(os.path.realpath(path))
     try:
-        with path.open("rb") as file:
+        with path.open("rb", buffering=1 << 20) as file, _collector_paused():
             return _read(path, _lines(file, path))
     except OSError as error:
         raise TunerError(f"Cannot read the tuning cache {path}: {error.strerror}. Check the path.") from None
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Rows hold no cycles, and looking for them again and again would slow the reading of a long cache."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _lines(file: BinaryIO, path: Path) -> Iterator[tuple[int, bytes, int]]:
@@ -105,5 +120,5 @@ def _header_fields(path: Path, line: bytes) -> dict[str, Any]:
 
 def _decode(line: bytes) -> Row | None:
     """None for a kind of row that a later release has added."""
-    decoder = _DECODERS.get(_KIND.decode(line).kind)
+    decoder = _DECODERS.get("trial" if line.startswith(_TRIAL_START) else _KIND.decode(line).kind)
     return decoder.decode(line) if decoder else None

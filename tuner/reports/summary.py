@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from routes.effects import contributions
+from tuner.accuracy.gate import FLOOR, REDUCED_PRECISION_FLOOR
 from tuner.cache.folder import CacheFolder
 from tuner.cache.history import Entry, History
 from tuner.cache.rows import STATUSES, Result, Verdict
@@ -91,7 +92,7 @@ def summarise(history: History) -> Summary:
         reasons=dict(reasons.most_common(MOST_REASONS)),
         method=result.method,
         complete=result.complete,
-        notes=(*history.notes, *result.notes),
+        notes=(*history.notes, *_loose_rule(history), *result.notes),
     )
 
 
@@ -109,6 +110,16 @@ def _provisional(history: History) -> Result:
         method=pick.trial.method,
         complete=False,
     )
+
+
+def _loose_rule(history: History) -> tuple[str, ...]:
+    """With no ε the default sets the bar, and an expression's fixed values can make that bar low."""
+    gate, default = history.gate, history.passing_default
+    floor = REDUCED_PRECISION_FLOOR if history.header.reduced_precision else FLOOR
+    if history.settings.accuracy_threshold is not None or default is None or gate.epsilon <= 2 * floor:
+        return ()
+    who = "This route's" if history.settings.set_build_route is not None else "The default route's"
+    return (f"{who} own relL2 is {gate.epsilon / 2:.3g}, and no ε was given to hold it to. Give --accuracyThreshold.",)
 
 
 def _engine(history: History, winner: Entry) -> str | None:

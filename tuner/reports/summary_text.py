@@ -7,6 +7,7 @@ from tuner.reports.summary import Summary
 from tuner.text import printable, shorten
 
 _MOST_OUTPUTS = 6
+_MOST_CHANGES = 30
 
 
 def headline(summary: Summary) -> str:
@@ -50,6 +51,8 @@ def _route_rows(summary: Summary) -> list[tuple[str, str]]:
         part = summary.contributions.get(name)
         share = f"  gives {'' if part.measured else 'about '}{part.speedup:.2f}×" if part else ""
         texts.append(f"{name + '=' + value:<{width}}{share}".rstrip())
+    if len(texts) > _MOST_CHANGES:
+        texts[_MOST_CHANGES:] = [f"and {len(texts) - _MOST_CHANGES} more, which --json lists"]
     return _labelled("Changes", texts)
 
 

@@ -20,7 +20,8 @@ _MOST_FAILURES_BETWEEN_CHECKS = 24
 
 def trial_line(history: History, entry: Entry) -> TrialLine:
     speedup = history.speedup(entry)
-    return TrialLine(entry.trial.iter, history.status(entry), speedup, describe(entry.route), history.reason(entry))
+    name = history.settings.set_build_route or describe(entry.route)
+    return TrialLine(entry.trial.iter, history.status(entry), speedup, name, history.reason(entry))
 
 
 class SearchLoop:

@@ -11,8 +11,7 @@ _WORTH_CONFIRMING = 1.01
 
 def shortlist(history: History, entries: Iterable[Entry]) -> list[Entry]:
     """The fastest routes that pass, one for each engine, with the simplest of those as fast within noise among them."""
-    default = history.passing_default
-    slowest = default.ratio / _WORTH_CONFIRMING if default else math.inf
+    slowest = _slowest_worth_confirming(history)
     simplest_of: dict[object, Entry] = {}
     for entry in sorted(
         (entry for entry in entries if entry.ratio < slowest and history.passes(entry)), key=_simplicity
@@ -28,9 +27,16 @@ def shortlist(history: History, entries: Iterable[Entry]) -> list[Entry]:
 def replayed_shortlist(history: History) -> list[Entry]:
     """As a sweep arrives at it, a trial at a time, so that it names the engines which that sweep kept."""
     kept: list[Entry] = []
+    slowest = _slowest_worth_confirming(history)
     for entry in history.entries.values():
-        kept = shortlist(history, [*kept, entry])
+        if entry.ratio < slowest:
+            kept = shortlist(history, [*kept, entry])
     return kept
+
+
+def _slowest_worth_confirming(history: History) -> float:
+    default = history.passing_default
+    return default.ratio / _WORTH_CONFIRMING if default else math.inf
 
 
 def _simplicity(entry: Entry) -> tuple[int, float, int]:

@@ -19,6 +19,8 @@ DISTURBED = 2.0
 """When the default takes this many times its usual time, even ratios mislead: thread counts then win falsely."""
 
 _MOST_RUNS = 200
+_PATIENCE = 3
+_FINE_ERROR = 0.007
 _CLEAR_LOSS = math.log(1.05)
 
 
@@ -106,9 +108,15 @@ def _screen_once(duel: Duel, effort: Effort) -> Estimate:
         pairs += duel.take(min(step, missing) if missing > 0 else step)
         result = estimate(pairs)
         lasted = max(time.monotonic() - started, duel.spent_seconds - spent)
-        enough = len(pairs) >= effort.pairs and (lasted >= effort.seconds or len(pairs) >= MOST_PAIRS)
+        seconds = effort.seconds * (_PATIENCE if _is_open(result) else 1)
+        enough = len(pairs) >= effort.pairs and (lasted >= seconds or len(pairs) >= MOST_PAIRS)
         if enough or _is_clear_loser(result, len(pairs)):
             return result
+
+
+def _is_open(result: Estimate) -> bool:
+    """Whether noise could still hide a gain of a few percent, which the mixed searches would then drop for good."""
+    return result.error > _FINE_ERROR and abs(result.log_ratio) < 4 * result.error
 
 
 def _is_clear_loser(result: Estimate, pairs: int) -> bool:
