@@ -61,7 +61,9 @@ def test_yaml_reads_the_same_however_it_was_saved(tmp_path, save):
 
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
 def test_route_files_and_knob_lists_read_the_same_however_they_were_saved(tmp_path, cli, save):
-    knobs = '[I] log line\n{"tuner_options": [{"option": "-a", "allowed_values": "-a=[on|off]", "default_value": "on"}]}'
+    knobs = (
+        '[I] log line\n{"tuner_options": [{"option": "-a", "allowed_values": "-a=[on|off]", "default_value": "on"}]}'
+    )
     (tmp_path / "k.json").write_bytes(save(knobs))
     (tmp_path / "r.txt").write_bytes(save("# comment\n\n-a=[on|off]  # both\n"))
     ran = cli("run", "--dryRun", "--knobFile", tmp_path / "k.json", "--tuneBuildRouteFile", tmp_path / "r.txt")

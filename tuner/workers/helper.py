@@ -115,7 +115,8 @@ class _Watch:
         self._verbose = verbose
 
     def read(self, timeout: float, *others: socket.socket) -> list[int | socket.socket]:
-        ready: list[int | socket.socket] = select.select([*self.open, *others], [], [], timeout)[0]
+        watched: list[int | socket.socket] = [*self.open, *others]
+        ready = select.select(watched, [], [], timeout)[0]
         for descriptor in [descriptor for descriptor in self.open if descriptor in ready]:
             chunk = os.read(descriptor, 1 << 16)
             if not chunk:

@@ -32,14 +32,15 @@ def test_workers_threads_and_sweeps_on_one_device_take_turns(cluster, connect, n
     for name in "ab":
         cluster.add(name, "--nthreads=3", CUDA_VISIBLE_DEVICES="same")
     sweeps = [connect(cluster.address, backend) for _ in range(2)]
-    drive(sweeps[0], lambda: sweeps[0].slots() == 2)
+    # As in a real sweep, a probe visits every worker. Dask may give all of one sweep's jobs to the same one.
+    sweeps[0].require(job(jobs.describe), {"device": "G1", "version": "1"})
+    drive(sweeps[0], lambda: "shares a device with worker" in notes.text and sweeps[0].slots() == 2)
     order = [sweeps[0]] * 3 + [sweeps[1]]
     for sweep in order:
         sweep.submit(job(jobs.span))
     spans = sorted(next_ended(sweep)[1].result for sweep in order)
     assert {worker for _, _, worker in spans} == {"a", "b"}
     assert all(earlier[1] < later[0] for earlier, later in itertools.pairwise(spans))
-    assert "shares a device with worker" in notes.text
 
 
 def test_the_commonest_kind_is_chosen_and_the_others_are_left_out(cluster, connect, notes):
