@@ -9,10 +9,10 @@ from tuner.cache.history import Entry
 from tuner.cache.rows import Confirmed, Result, Verdict
 from tuner.families import THREADING, describe
 from tuner.jobs.messages import BlockResult, effort_of
-from tuner.sweep.shortlist import FINALISTS, replayed_shortlist
+from tuner.sweep.shortlist import FINALISTS, depends_on_load, replayed_shortlist
 from tuner.sweep.trial_row import failed, judged
 from tuner.sweep.trials import Trials
-from tuner.timing.confirm import BLOCKS, Decision, Finalist, confirm, pairs_per_block
+from tuner.timing.confirm import BLOCKS, Decision, Finalist, confirm, pairs_per_block, second_choice
 from tuner.timing.cpu_load import CpuUse, busy_share
 from tuner.timing.estimate import Pair, estimate
 from tuner.timing.pairing import SAMPLE_MS
@@ -82,7 +82,11 @@ class _Confirmation:
             Finalist(self._reference.ratio / entry.ratio, len(entry.route.changes)) for entry in self._finalists
         ]
         usual_ms = self._trials.usual_ms if self._reference.route == self._history.anchor else None
-        return self._result(confirm(finalists, self._time_block, usual_ms))
+        decision = confirm(finalists, self._time_block, usual_ms)
+        if decision.verdict == "faster" and self._wins_by_load(self._finalists[decision.pick]):
+            calm = [at for at, entry in enumerate(self._finalists) if not self._wins_by_load(entry)]
+            decision = second_choice(finalists, decision, calm, usual_ms)
+        return self._result(decision)
 
     def _restore_engines(self) -> None:
         history, trials = self._history, self._trials
@@ -157,12 +161,15 @@ class _Confirmation:
             doubt = f"{describe(pick.route)} could not be confirmed: {decision.doubt}."
             return replace(result, notes=(doubt,) if decision.doubt else ())
         load = self._load_warning(pick)
-        if load and set(THREADING) & set(pick.route.changes) and self._lab.settings.tune_build_routes is None:
+        if self._wins_by_load(pick):
             advice = "If you deploy under such load, name that knob in --tuneBuildRoutes."
             return replace(result, verdict="unconfirmed", notes=(f"{load[0]} {advice}",))
         shapes, warnings = self._other_shapes(pick)
         shapes = {self._history.header.timed_shapes: finding.speedup} | shapes
         return replace(result, winner=pick.trial.iter, time_ms=time_ms, shapes=shapes, notes=load + warnings)
+
+    def _wins_by_load(self, entry: Entry) -> bool:
+        return depends_on_load(self._history, entry) and bool(self._load_warning(entry))
 
     def _load_warning(self, pick: Entry) -> tuple[str, ...]:
         if self._lab.settings.backend != "onnxruntime" or (share := busy_share(self._cpu_use)) is None:

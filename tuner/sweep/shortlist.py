@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 
 from tuner.cache.history import Entry, History
+from tuner.families import THREADING
 
 FINALISTS = 3
 _WORTH_CONFIRMING = 1.01
@@ -21,7 +22,15 @@ def shortlist(history: History, entries: Iterable[Entry]) -> list[Entry]:
     if len(ranked) <= FINALISTS:
         return ranked
     simplest = min((entry for entry in ranked if _ties(entry, ranked[0])), key=_simplicity)
-    return ranked[:FINALISTS] if simplest in ranked[:FINALISTS] else [*ranked[: FINALISTS - 1], simplest]
+    # On a busy machine only such a route can be claimed.
+    calm = [entry for entry in ranked if not depends_on_load(history, entry)][:1]
+    chosen = list(dict.fromkeys([ranked[0], simplest, *calm, *ranked]))[:FINALISTS]
+    return [entry for entry in ranked if entry in chosen]
+
+
+def depends_on_load(history: History, entry: Entry) -> bool:
+    """Whether a route changes threading that the user did not ask to tune."""
+    return history.settings.tune_build_routes is None and any(name in THREADING for name in entry.route.changes)
 
 
 def replayed_shortlist(history: History) -> list[Entry]:

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -87,6 +87,21 @@ def confirm(
             return Decision("faster" if findings[pick].low > FASTER else "keep-default", pick, findings)
         expected = [max(old, new.speedup) for old, new in zip(expected, findings, strict=True)]
     return Decision("unconfirmed", pick, findings, doubt)
+
+
+def second_choice(
+    finalists: Sequence[Finalist], decision: Decision, allowed: Iterable[int], usual_ms: float | None
+) -> Decision:
+    """The same timings with the best of the `allowed` finalists as the pick, if one is faster beyond doubt."""
+    found = decision.findings
+    sound = [
+        at
+        for at in allowed
+        if found[at].low > FASTER and not _doubt(found[at], finalists[at].screened_speedup, usual_ms)
+    ]
+    if not sound:
+        return decision
+    return Decision("faster", sound[_pick([finalists[at] for at in sound], [found[at] for at in sound])], found)
 
 
 def _pick(finalists: Sequence[Finalist], findings: Sequence[Finding]) -> int:
