@@ -1,5 +1,6 @@
 """The ask, build, tell loop, within its budgets."""
 
+import math
 import statistics
 import time
 from collections import deque
@@ -7,6 +8,7 @@ from collections.abc import Iterable
 
 from routes import make_search
 from routes.route import Route
+from routes.searches.base import Search
 from routes.space import Space
 from tuner.cache.history import Entry, History
 from tuner.families import describe
@@ -29,9 +31,8 @@ class SearchLoop:
         """`started` is when this invocation did, on the monotonic clock."""
         self._trials, self._history, self._lab = trials, trials.history, trials.lab
         settings = self._lab.settings
-        name = self._history.header.searching_algorithm
-        self._search = make_search(name, space, settings.max_trials, settings.seed, self._history.prior)
-        self._most_builds = make_search(name, space).most_builds
+        self._name, self._space = self._history.header.searching_algorithm, space
+        self._search = self._replayed(settings.max_trials)
         self._total = min(self._search.most_builds, self._search.budget or self._search.most_builds)
         self._deadline = None if settings.tuning_time_out is None else started + settings.tuning_time_out
         retries = [entry.route for entry in self._history.entries.values() if entry.failed and settings.retry_failed]
@@ -39,7 +40,6 @@ class SearchLoop:
         self._out: dict[int, tuple[Route, float]] = {}
         self._durations: deque[float] = deque(maxlen=50)
         self._patience = FAILURES_BEFORE_HEALTH_CHECK
-        self._tell(self._history.told.values())
 
     def run(self) -> bool:
         """Whether the search had nothing more to ask, as opposed to running out of budget."""
@@ -64,7 +64,7 @@ class SearchLoop:
             return False
         if self._durations and self._time_left() < statistics.median(self._durations):
             return False
-        asked = self._waiting.popleft() if self._waiting else self._search.ask()
+        asked = self._waiting.popleft() if self._waiting else self._ask()
         if asked is None:
             return False
         route = self._history.baseline.with_changes(asked)
@@ -72,6 +72,16 @@ class SearchLoop:
         others = f" and {len(self._out) - 1} more" if len(self._out) > 1 else ""
         self._lab.progress.begin(f"Trying {describe(route)}{others}")
         return True
+
+    def _ask(self) -> Route | None:
+        """`adaptive` drops idle changes in its last builds, so it must know how many builds the time allows."""
+        if self._name == "adaptive" and not self._out and math.isfinite(seconds := self._time_left()):
+            budget = len(self._history.told) + max(1, int(seconds / statistics.median(self._durations)))
+            # A search that is made afresh would not know of routes that other workers are building.
+            is_short = budget < self._total and self._lab.executor.slots() == 1
+            if is_short and (route := self._replayed(budget).ask()) is not None:
+                return route
+        return self._search.ask()
 
     def _collect(self) -> None:
         if (ended := self._lab.next_outcome()) is None:
@@ -82,7 +92,7 @@ class SearchLoop:
             self._waiting.appendleft(route)
             return
         self._durations.append(time.monotonic() - submitted)
-        self._tell([self._history.told[route]])
+        self._tell(self._search, [self._history.told[route]])
         if not entry.failed:
             self._patience = FAILURES_BEFORE_HEALTH_CHECK
         self._lab.progress.finished(trial_line(self._history, entry), self._standing())
@@ -90,12 +100,17 @@ class SearchLoop:
             fault = "fails" if entry.failed else "itself misses ε"
             self._lab.progress.note(f"The default route {fault}, so no speed-up can be claimed: {reason}")
 
-    def _tell(self, entries: Iterable[Entry]) -> None:
+    def _replayed(self, budget: int | None) -> Search:
+        search = make_search(self._name, self._space, budget, self._lab.settings.seed, self._history.prior)
+        self._tell(search, self._history.told.values())
+        return search
+
+    def _tell(self, search: Search, entries: Iterable[Entry]) -> None:
         for entry in entries:
             route, ratio, share = self._history.search_result(entry)
             twin = self._history.by_iter.get(entry.trial.twin) if entry.trial.twin is not None else None
             same_as = twin.route if twin else None
-            self._search.tell(route, ratio, share, stderr=entry.trial.ratio_error, same_as=same_as)
+            search.tell(route, ratio, share, stderr=entry.trial.ratio_error, same_as=same_as)
 
     def _time_left(self) -> float:
         """For searching. The first trial of an invocation always ends, so that retrying one command gets somewhere."""
@@ -105,10 +120,8 @@ class SearchLoop:
         return self._deadline - time.monotonic() - min(seconds_to_confirm(self._trials), budget / 2)
 
     def _is_complete(self) -> bool:
-        done = len(self._history.entries)
-        if self._search.budget is not None and done >= self._search.budget:
-            return done >= self._most_builds
-        return not self._waiting and self._search.ask() is None
+        is_spent = self._search.budget is not None and len(self._history.entries) >= self._search.budget
+        return not self._waiting and (self._replayed(None) if is_spent else self._search).ask() is None
 
     def _standing(self) -> Standing:
         done = len(self._history.entries)
