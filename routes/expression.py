@@ -104,7 +104,7 @@ def _literal_values(term: _Term, knob: Knob) -> tuple[str, ...]:
 def _pattern_values(term: _Term, knobs: Knobs, matcher: NameMatcher) -> dict[str, tuple[str, ...]]:
     names = matcher.whole(term.name[1:])
     if not names:
-        hint = suggestion(term.name, knobs) or " `tuner knobs` lists the names."
+        hint = suggestion(term.name, knobs) or " `tuner knobs` lists the names, some only with --model."
         raise RouteError(f"Unknown knob {quoted(term.name)}: no name equals or matches it.{hint}")
     matcher.spend(len(names) * len(term.values or ()))
     example = f"{names[0]}, for one, takes {knobs[names[0]].allowed}."

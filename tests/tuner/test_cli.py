@@ -110,3 +110,9 @@ def test_a_terminal_gets_a_live_table_in_which_markup_and_escapes_stay_text(rig)
     out, _ = tuner.communicate()
     assert b"Speed-up" in shown and b"2.000x" in shown and b"2/2" in shown
     assert out.startswith("Faster") and "[red]\\x1b]0;x\\x07" in out
+
+
+def test_part_of_a_name_finds_tensorrts_knobs_and_a_miss_names_the_flag_that_lists_more(rig, cli):
+    assert "-kgen:tiling=" in cli("knobs", "tiling").out
+    missed = cli("knobs", "^precision:")
+    assert (missed.code, "--model" in missed.err) == (2, True)

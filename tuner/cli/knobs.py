@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import click
 
-from routes import Knobs
+from routes import Knobs, RouteError
 from tuner.errors import TunerError, suggestion
 from tuner.progress import Progress
 from tuner.settings import Settings
@@ -24,7 +24,23 @@ def find_knobs(settings: Settings, pattern: str, progress: Progress, exact: bool
         return knobs
     if exact and not knobs.named("-" + pattern.removeprefix("-")):
         raise TunerError(f"No knob is named {pattern!r}.{suggestion(pattern, knobs)} `tuner knobs` takes patterns.")
-    return knobs.matching(pattern)
+    try:
+        return knobs.matching(pattern)
+    except RouteError as error:
+        if settings.model or settings.workload or settings.knob_file:
+            raise
+        if settings.backend == "auto" and _is_tensorrts(pattern):
+            return find_knobs(replace(settings, backend="tensorrt"), pattern, progress)
+        raise TunerError(f"{error} Some knobs are listed only with --model or --workload.") from None
+
+
+def _is_tensorrts(pattern: str) -> bool:
+    from tuner.backends.trt.knobs import bundled_knobs
+
+    try:
+        return bool(bundled_knobs().matching(pattern))
+    except RouteError:
+        return False
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
