@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from importlib import import_module
+from numbers import Integral
 
 from routes.errors import RouteError, quoted
 from routes.searches.base import Outcome, Search
@@ -20,9 +21,9 @@ def make_search(
         raise RouteError(f"Unknown search {quoted(name)}. Choose from {', '.join(SEARCHES)}.")
     if not isinstance(space, Space):
         raise RouteError(f"space must come from parse, not be a {type(space).__name__}.")
-    if budget is not None and (not isinstance(budget, int) or budget < 0):
+    if budget is not None and (not isinstance(budget, Integral) or budget < 0):
         raise RouteError(f"The budget must be a whole number of routes, not {quoted(budget)}.")
-    if not isinstance(seed, int):
+    if not isinstance(seed, Integral):
         raise RouteError(f"The seed must be a whole number, not {quoted(seed)}.")
     strategy: type[Search] = getattr(import_module(f"{__name__}.{name.replace('-', '_')}"), _CLASSES[name])
-    return strategy(space, budget, seed, prior)
+    return strategy(space, None if budget is None else int(budget), int(seed), prior)

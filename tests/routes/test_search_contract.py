@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from routes import RouteError, make_search, parse
@@ -102,3 +103,9 @@ def test_a_bad_request_raises_our_error(arguments):
 def test_importing_the_package_does_not_import_numpy():
     code = "import sys, routes, routes.effects; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+@every_search
+def test_numpy_integers_serve_as_budget_and_seed(name):
+    plain, drawn = (sweep(make_search(name, SPACE, kind(3), kind(7)), measure) for kind in (int, np.int64))
+    assert drawn == plain
