@@ -35,6 +35,10 @@ class Scenario:
     """What `execute_async_v3` costs the host."""
     first_run_ms: float = 50.0
     noise: float = 0.002
+    tick_ms: float = 0.0
+    """The step in which events' times move, if any. It is 0.002048 in published traces of a B200."""
+    graph_bytes: int = 0
+    """The free memory that instantiating a graph needs."""
     effects: dict = field(default_factory=dict)
     """By route token: time (a factor), error, nan, flip (an output's name), unwritten, fault, fail, crash, ignored
     (a descriptor) or, for RTX, uncapturable."""

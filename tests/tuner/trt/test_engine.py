@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tests.tuner.trt import models
+from tuner.backends.trt.stopwatch import between_ticks
 from tuner.errors import DeviceMemoryError, EngineError
 
 INPUTS, EXPECTED = models.dense_sample()
@@ -33,6 +34,25 @@ def test_report_08_times_are_the_devices_and_leave_out_the_host(load, device):
     slow, fast = (statistics.median(engine.time(INPUTS, 20)) for engine in (default, tuned))
     assert (slow, slow / fast) == pytest.approx((0.03, 1.5), rel=0.01)
     assert default.method == "CUDA events around a CUDA graph, transfers excluded, TF32 on by default"
+
+
+@pytest.mark.parametrize("milliseconds", [0.0296, 0.0298, 0.0302])
+def test_a_quick_engine_is_timed_more_finely_than_the_event_clock_ticks(load, device, milliseconds):
+    device.scenario.tick_ms, device.scenario.gpu_ms = 0.002048, milliseconds
+    assert statistics.median(load().time(INPUTS, 66)) == pytest.approx(milliseconds, rel=0.003)
+
+
+def test_a_stall_stays_out_of_the_other_runs_times():
+    assert between_ticks([0.028, 0.030, 4.0, 0.029]) == pytest.approx([0.029, 0.029, 4.0, 0.029])
+
+
+def test_no_room_for_a_graph_is_a_memory_error_and_not_a_slower_way_to_time(load, device):
+    device.scenario.memory, device.scenario.graph_bytes = 5 << 19, 1 << 20
+    first, second = load(), load()
+    with pytest.raises(DeviceMemoryError, match="no memory left for a CUDA graph"):
+        second.time(INPUTS, 3)
+    first.close()
+    assert second.time(INPUTS, 3) and "around a CUDA graph" in second.method
 
 
 @pytest.mark.parametrize("flags", [{}, {"noCudaGraph": True}])

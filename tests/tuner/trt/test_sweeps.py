@@ -94,6 +94,12 @@ def test_defect_02_one_wrong_bit_of_a_bool_int64_or_bfloat16_output_costs_a_rout
         )
 
 
+def test_two_engines_either_side_of_a_tick_of_the_event_clock_are_equally_fast(simulate, tune, tmp_path):
+    simulate(tick_ms=0.002048, gpu_ms=0.0298, effects={"-copy_ppg=off": {"time": 0.993}})
+    models.dense(tmp_path / "model.onnx")
+    assert tune("--onnx=model.onnx", "--tuneBuildRoutes=-copy_ppg=*")["verdict"] == "keep-default"
+
+
 def test_report_06_a_sweep_of_nonzero_on_a_device_with_room_for_one_engine(simulate, tune, tmp_path):
     simulate(effects={"-copy_ppg=off": {"time": 0.5}}, gpu_ms=2, memory=3 << 19, no_room="an assertion failed")
     case = models.CASES["data-dependent"](tmp_path / "model.onnx")

@@ -1,12 +1,25 @@
 """Timing on the device with CUDA events, and with a CUDA graph where the engine can be captured."""
 
+import statistics
 from typing import Any
 
 from tuner.backends.trt.bindings import Bindings
 from tuner.backends.trt.gpu import Gpu
+from tuner.errors import DeviceMemoryError
 from tuner.settings import Settings
 
 _QUEUED_RUNS = 128
+_TWO_TICKS_MS = 0.005
+
+
+def between_ticks(times: list[float]) -> list[float]:
+    """Gives the readings around the median their mean, which is finer than a tick. Stalls stay as they are.
+
+    Events' times move in steps of up to 2 µs, so the plain medians of two equal 30 µs engines can be 7% apart.
+    """
+    middle = statistics.median_low(times)
+    mean = statistics.fmean(time for time in times if abs(time - middle) <= _TWO_TICKS_MS)
+    return [mean if abs(time - middle) <= _TWO_TICKS_MS else time for time in times]
 
 
 class Stopwatch:
@@ -43,13 +56,16 @@ class Stopwatch:
                 error, executable = cuda.cudaGraphInstantiate(graph, 0)
             self._gpu.release("cudaGraphDestroy", graph)
         cuda.cudaGetLastError()
+        if error == cuda.cudaError_t.cudaErrorMemoryAllocation:
+            # Falling back would time this engine in a slower way than the one beside it.
+            raise DeviceMemoryError("The GPU has no memory left for a CUDA graph. Free some, or pass --noCudaGraph.")
         return None if error else executable
 
     def time(self, runs: int) -> list[float]:
         times: list[float] = []
         while len(times) < runs:
             times += self._time_queued(min(runs - len(times), _QUEUED_RUNS))
-        return times
+        return times and between_ticks(times)
 
     def _time_queued(self, runs: int) -> list[float]:
         call, cuda, stream = self._gpu.call, self._gpu.cuda, self._stream

@@ -228,6 +228,7 @@ def cudaStreamEndCapture(stream):
 
 @_call(results=1)
 def cudaGraphInstantiate(graph, flags):
+    _require(_DEVICE.has_room(_DEVICE.scenario.graph_bytes), _E.cudaErrorMemoryAllocation)
     return _Handle(_Executable(_find(graph, _Graph)))
 
 
@@ -271,6 +272,8 @@ def cudaEventElapsedTime(start, end):
     start, end = _find(start, _Event), _find(end, _Event)
     _require(start.stream and end.stream, _E.cudaErrorInvalidResourceHandle)
     _require(start.is_done and end.is_done, _E.cudaErrorNotReady)
+    if tick := _DEVICE.scenario.tick_ms:
+        return (end.stamp // tick - start.stamp // tick) * tick
     return end.stamp - start.stamp
 
 
