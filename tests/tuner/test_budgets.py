@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.standins.rig import on
+from tests.tuner.test_sweep import save_samples
 
 
 def test_adaptive_plans_for_the_builds_that_a_time_limit_allows(rig, cli, monkeypatch):
@@ -18,6 +19,18 @@ def test_adaptive_plans_for_the_builds_that_a_time_limit_allows(rig, cli, monkey
     summary = cli(*rig.sweep("--tuningTimeOut=14500", "--json")).json
     assert rig.builds == counted * 2
     assert (summary["changes"], summary["complete"]) == ({"-k7": "on"}, False)
+
+
+def test_a_time_limit_leaves_room_to_time_the_winner_at_other_shapes(rig, cli, monkeypatch):
+    rig.script(knobs={f"-k{n}": ["off", "on"] for n in range(12)}, base_ms=10_000)
+    start = time.monotonic()
+    clock = SimpleNamespace(monotonic=lambda: start + 1000 * len(rig.rows("trial")))
+    monkeypatch.setattr("tuner.sweep.searching.time", clock)
+    built = []
+    for name, batches in {"alike": [1] * 9, "unlike": range(1, 10)}.items():
+        cli(*rig.sweep("--tuningSearch=fast", "--tuningTimeOut=6000", save_samples(rig.folder / name, batches)))
+        built.append(len(rig.rows("trial")))
+    assert built == [4, 3]
 
 
 @pytest.mark.parametrize(("budget", "complete"), [(2, False), (3, True)])

@@ -33,9 +33,13 @@ def seconds_to_confirm(trials: Trials) -> float:
     default_ms = trials.usual_ms or anchor.gpu_time or 0.0
     timing = 2 * (effort.warm_up_ms + (pairs_per_block(effort, default_ms) + 1) * max(default_ms, SAMPLE_MS)) / 1000
     block = 0.1 + 2 * (anchor.load_time or 0.0) + timing
-    checks = len(trials.lab.prepared.plan.samples) * default_ms / 1000
+    samples = trials.lab.prepared.plan.samples
+    checks = len(samples) * default_ms / 1000
+    other_shapes = min(MOST_OTHER_SHAPES, len({sample.shapes for sample in samples}) - 1)
     finalists = min(FINALISTS, len(trials.finalists) + 1)
-    return 1.2 * (BLOCKS * max(effort.seconds, finalists * block) + finalists * checks + 2 * block)
+    return 1.2 * (
+        BLOCKS * max(effort.seconds, finalists * block) + finalists * checks + 2 * block + other_shapes * timing
+    )
 
 
 def decide(trials: Trials, is_single: bool) -> Result:
