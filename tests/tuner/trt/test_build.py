@@ -80,9 +80,17 @@ def test_a_bad_route_gives_no_engine(build, route, reason, tmp_path):
 @pytest.mark.parametrize("descriptor", [1, 2])
 def test_a_value_that_only_the_compiler_rejects_fails_the_build(build, device, descriptor, capfd):
     device.scenario.effects = {"-kgen:topk_algo=7": {"ignored": descriptor}}
-    with pytest.raises(BuildError, match="ignored part of the route: -kgen:topk_algo=7: invalid compilation option"):
+    with pytest.raises(BuildError, match="ignored part of the route: -kgen:topk_algo=7 invalid compilation option"):
         build("-kgen:topk_algo=7")
     assert "invalid compilation option" in capfd.readouterr().err
+
+
+def test_an_ignored_default_or_stale_environment_option_fails_no_build_and_hides_no_other(build, device, monkeypatch):
+    monkeypatch.setenv("__LUNOWUD", "-retired:option=on")
+    device.scenario.effects = {"-peep:max=0": {"ignored": 1}, "-kgen:topk_algo=7": {"ignored": 1}}
+    assert build("-peep:max=0 -copy_ppg=off").notes == ()
+    with pytest.raises(BuildError, match="ignored part of the route: -kgen:topk_algo=7 invalid"):
+        build("-peep:max=0 -kgen:topk_algo=7")
 
 
 def test_a_dropped_route_fails_the_build(build):

@@ -10,6 +10,7 @@ from tests.tuner.trt import models
 from tests.tuner.trt.commands import route_of, trials
 from tuner.backends import BACKENDS
 from tuner.errors import BuildError
+from tuner.settings import Settings
 from tuner.settings.forms import read_settings
 
 INPUTS, EXPECTED = models.dense_sample()
@@ -33,6 +34,13 @@ def test_tensorrt_says_that_it_used_a_route_and_refuses_an_unknown_knob(machine,
     assert build({"-copy_ppg": "off"})[1].notes == ()
     with pytest.raises(BuildError, match="is not a valid knob"):
         build({"-no_such_knob": "on"})
+
+
+def test_the_compiler_takes_a_route_that_spells_out_every_searched_default(machine, build, capfd):
+    machine()
+    listed = BACKENDS["tensorrt"].open(Settings()).knobs([])
+    assert build({name: listed.knobs[name].default for name in listed.searched})[1].notes == ()
+    assert len(listed.searched) > 150 and "invalid compilation option" not in capfd.readouterr().err
 
 
 def test_a_bad_value_that_got_past_our_check_is_caught_in_the_raw_output(machine, build, monkeypatch):

@@ -10,6 +10,7 @@ from typing import Any
 
 from polygraphy.exception import PolygraphyException
 
+from routes import Knobs
 from tuner.backends.protocol import Built
 from tuner.backends.trt import knobs, route_proof
 from tuner.backends.trt.library import Library, Log, one_line
@@ -41,12 +42,16 @@ def build_engine(
         _add_profile(library, parsed, config, profile)
     has_route = bool(native_route(route))
     if has_route:
-        if not library.edition.is_rtx:
-            route_proof.check_values(route, knobs.live_knobs(library, config))
+        native = Knobs() if library.edition.is_rtx else knobs.live_knobs(library, config)
+        route_proof.check_values(route, native)
         route_proof.set_route(config, route)
+        excused = route_proof.excused_options(route, native)
     cache = settings.timing_cache_file and SharedTimingCache(library, config, settings.timing_cache_file)
 
-    with library.logging() as log, route_proof.watching_raw_output(log) if has_route else contextlib.nullcontext():
+    with (
+        library.logging() as log,
+        route_proof.watching_raw_output(log, excused) if has_route else contextlib.nullcontext(),
+    ):
         try:
             plan = import_polygraphy(library).engine_bytes_from_network((parsed.builder, parsed.network), config)
         except PolygraphyException:

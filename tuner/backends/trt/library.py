@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tuner.backends.trt.output_watcher import complains
 from tuner.errors import TunerError
 from tuner.settings import Settings
 from tuner.text import shorten
@@ -41,12 +42,14 @@ class Log:
     errors: list[str] = field(default_factory=list)
     echoed_route: bool = False
     ignored_option: str | None = None
+    excused: frozenset[str] = frozenset()
+    """The options that the compiler may ignore."""
 
     def add(self, message: str, is_error: bool) -> None:
         if is_error and len(self.errors) < _KEPT_ERRORS:
             self.errors.append(message)
         self.echoed_route |= ROUTE_ECHO in message
-        if IGNORED_OPTION in message:
+        if complains(message, IGNORED_OPTION, self.excused):
             self.ignored_option = message
 
     @property

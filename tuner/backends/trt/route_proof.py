@@ -32,6 +32,16 @@ def set_route(config: Any, route: Mapping[str, str]) -> None:
         raise BuildError(f"TensorRT did not keep the route: it reads back as {one_line(config.build_route)!r}.")
 
 
+def excused_options(route: Mapping[str, str], knobs: Knobs) -> frozenset[str]:
+    """Those whose loss leaves the engine the route's own: defaults, and what the environment adds to every build.
+
+    A route can spell out 150 defaults, and one that the compiler will not take must not fail the whole sweep.
+    """
+    defaults = {f"{name}={knobs[name].default}" for name in route if name in knobs}
+    tokens = {f"{name}={value}" for name, value in route.items()}
+    return frozenset((defaults & tokens) | (set(os.environ.get("__LUNOWUD", "").split()) - tokens))
+
+
 def judge(log: Log) -> tuple[str, ...]:
     """Notes on a build that had a route and gave an engine. Raises where that engine is not the route's."""
     if log.ignored_option:
@@ -42,12 +52,13 @@ def judge(log: Log) -> tuple[str, ...]:
 
 
 @contextmanager
-def watching_raw_output(log: Log) -> Iterator[None]:
+def watching_raw_output(log: Log, excused: frozenset[str]) -> Iterator[None]:
     """Adds to `log` a complaint that the compiler prints straight to either descriptor.
 
     The watcher is a process, since a thread would die with a crashing builder and take its last output along.
     """
-    command = [sys.executable, "-I", "-S", str(_WATCHER), IGNORED_OPTION]
+    log.excused = excused
+    command = [sys.executable, "-I", "-S", str(_WATCHER), IGNORED_OPTION, *excused]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as watcher:
         assert watcher.stdin and watcher.stdout
         if not watcher.stdout.read(1):

@@ -205,12 +205,12 @@ def _obeyed_tokens(config):
     """A bad value is dropped, and only the compiler's raw output says so."""
     allowed = {option["option"]: option["allowed_values"].partition("=")[2] for option in _database()["tuner_options"]}
     tokens = [f"-builder:optimization_level={config.builder_optimization_level}"]
-    for token in config._route.split():
+    for token in [*os.environ.get("__LUNOWUD", "").split(), *config._route.split()]:
         name, _, value = token.partition("=")
-        is_listed = value in allowed[name].strip("[]").split("|")
-        is_valid = is_listed or (value.isdigit() and allowed[name].endswith(("int", "...]")))
+        values = allowed.get(name, "")
+        is_valid = value in values.strip("[]").split("|") or (value.isdigit() and values.endswith(("int", "...]")))
         descriptor = DEVICE.scenario.effects.get(token, {}).get("ignored", None if is_valid else 2)
-        complaint = f"{token}: invalid compilation option, ignored\n".encode()
+        complaint = f'{token} invalid compilation option, ignored (invalid value "{value}")\n'.encode()
         if descriptor == 1:
             # Through C's buffer, which nothing flushes.
             ctypes.CDLL(None).printf(b"%s", complaint)
