@@ -3,6 +3,7 @@
 import errno
 import os
 import pkgutil
+import shutil
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from tuner.files import sha256
 from tuner.plain import Plain, to_json
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_DISK_TEXTS = (*map(os.strerror, _DISK_ERRORS), "Failed to write external initializers")
+_LEAST_FREE_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,15 @@ class Workplace:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """Libraries in C++ pass the reason on as text, and may be wrapped by our own errors."""
+    """Libraries in C++ pass the reason on as text, or not at all."""
     if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
         return True
-    return any(os.strerror(code) in str(error) for code in _DISK_ERRORS)
+    if any(text in str(error) for text in _DISK_TEXTS):
+        return True
+    try:  # a worker's TMPDIR is beside its output
+        return shutil.disk_usage(os.environ["TMPDIR"]).free < _LEAST_FREE_BYTES
+    except (KeyError, OSError):
+        return False
 
 
 def perform(order: Order, channel: TextIO) -> None:
@@ -67,7 +75,7 @@ def perform(order: Order, channel: TextIO) -> None:
 
 def _failure(error: BaseException, place: Workplace) -> Plain:
     if is_disk_full(error):
-        reason = getattr(error, "strerror", None) or error
+        reason = next((text for text in _DISK_TEXTS if text in str(error)), os.strerror(errno.ENOSPC))
         return {"state": "refused", "error": f"Cannot write in {place.out.parents[1]}: {reason}. Free some space."}
     if isinstance(error, TunerError) or type(error).__name__ in ("RouteError", "WorkloadError"):
         return {"state": "refused", "error": str(error)}

@@ -11,7 +11,6 @@ import importlib
 import json
 import os
 import resource
-import select
 import shutil
 import signal
 import socket
@@ -23,8 +22,10 @@ from typing import NoReturn
 
 from tuner.plain import Plain, from_plain, to_json
 from tuner.workers.child import Order, perform
+from tuner.workers.waiting import readable
 
 _TAIL_BYTES = 4096
+_LONGEST_TICK = 0.5
 _PR_SET_PDEATHSIG = 1
 _LIBC = ctypes.CDLL(None)
 
@@ -60,13 +61,17 @@ def _supervise(order: Order, link: socket.socket, owner: int) -> Plain | None:
     os.close(messages_out)
     os.close(output_out)
     watch = _Watch(messages_in, output_in, order.verbose)
-    ending = None
+    ending, seconds, last = None, 0.0, started
     while not ending:
-        if link in watch.read(0.05, link) or os.getppid() != owner:
+        is_closed = link.fileno() in watch.read(0.05, link.fileno())
+        # A long gap means that the whole job was suspended, which is not the route's doing.
+        now = time.monotonic()
+        seconds, last = seconds + min(now - last, _LONGEST_TICK), now
+        if is_closed or os.getppid() != owner:
             ending = "abandoned"
         elif messages_in not in watch.open or os.waitid(os.P_PID, worker, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             ending = "ended"
-        elif order.time_limit is not None and time.monotonic() - started > order.time_limit:
+        elif order.time_limit is not None and seconds > order.time_limit:
             ending = "timed-out"
     status = _end(worker)
     watch.finish()
@@ -74,7 +79,10 @@ def _supervise(order: Order, link: socket.socket, owner: int) -> Plain | None:
         shutil.rmtree(order.folder, ignore_errors=True)
         return None
     shutil.rmtree(Path(order.folder, "scratch"), ignore_errors=True)
-    return _outcome(watch, ending, status, order) | {"seconds": time.monotonic() - started, "place": order.folder}
+    return _outcome(watch, ending, status, order) | {
+        "seconds": seconds + time.monotonic() - last,
+        "place": order.folder,
+    }
 
 
 def _become_worker(order: Order, helper: int, messages: int, output: int) -> NoReturn:
@@ -114,9 +122,8 @@ class _Watch:
         self._output = output
         self._verbose = verbose
 
-    def read(self, timeout: float, *others: socket.socket) -> list[int | socket.socket]:
-        watched: list[int | socket.socket] = [*self.open, *others]
-        ready = select.select(watched, [], [], timeout)[0]
+    def read(self, timeout: float, *others: int) -> list[int]:
+        ready = readable([*self.open, *others], timeout)
         for descriptor in [descriptor for descriptor in self.open if descriptor in ready]:
             chunk = os.read(descriptor, 1 << 16)
             if not chunk:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import select
 import shutil
 import socket
 import subprocess
@@ -15,6 +14,7 @@ from tuner.own_packages import HOME
 from tuner.plain import from_plain, to_json
 from tuner.workers.child import Order
 from tuner.workers.protocol import Job, Outcome
+from tuner.workers.waiting import readable
 
 # Our own packages are imported before anything on the user's path can take their names.
 _START = (
@@ -40,7 +40,7 @@ class Host:
     def poll(self, timeout: float) -> Outcome | None:
         assert self._helper and self._running
         link = self._helper[1]
-        while select.select([link], [], [], timeout)[0]:
+        while readable([link.fileno()], timeout):
             try:
                 chunk = link.recv(1 << 20)
             except ConnectionError:
