@@ -86,8 +86,8 @@ def copy_file(source: Path, path: Path) -> None:
 
 def check_writable(path: Path, flag: str) -> None:
     """Refuse now a path that could not be written hours later. Missing folders are made when it is written."""
-    target = path.resolve()
-    if target.exists() and not target.is_file():
+    target = Path(os.path.realpath(path))
+    if os.path.lexists(target) and not target.is_file():
         raise TunerError(f"{flag} {path} is not a regular file. Give the name of a file.")
     folder = next(parent for parent in target.parents if parent.exists())
     probe = folder / f".tuner-{secrets.token_hex(4)}.partial"

@@ -8,14 +8,20 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
+import onnx
 import psutil
 import pytest
+from onnx import helper, numpy_helper
 
 from tests.standins.rig import on, wait_until
 from tuner import files
+from tuner.errors import BuildError
 from tuner.sweep import trials
 from tuner.timing.cpu_load import busy_share, cpu_use
+from tuner.workers import child
 
 ALL = "--tuneBuildRoutes=-.*=*"
 TEN_KNOBS = {f"-k{n}": ["off", "on"] for n in range(10)}
@@ -185,3 +191,87 @@ def test_fewer_threads_that_win_under_load_are_claimed_only_if_asked_for(rig, cl
     assert (unasked["verdict"], unasked["changes"], unasked["speedup"]) == ("unconfirmed", {}, None)
     asked = cli(*rig.sweep("--tuneBuildRoutes=-ort:threads=*", "--json")).json
     assert (asked["verdict"], "only under load" in asked["notes"][-1]) == ("faster", True)
+
+
+def test_a_disk_that_fills_is_noticed_where_the_library_gives_no_reason(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    error = BuildError("Protobuf serialization failed")
+    assert not child.is_disk_full(error)
+    monkeypatch.setattr(child.shutil, "disk_usage", lambda folder: SimpleNamespace(free=0))
+    assert child.is_disk_full(error)
+
+
+def test_an_engine_that_onnx_runtime_cannot_write_is_not_blamed_on_its_route(tmp_path):
+    x, y = (helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 256]) for name in "xy")
+    weight = numpy_helper.from_array(np.eye(256, dtype=np.float32), "w")
+    graph = helper.make_graph([helper.make_node("MatMul", ["x", "w"], ["y"])], "wide", [x], [y], [weight])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), tmp_path / "m.onnx")
+    ran = subprocess.run(
+        [sys.executable, "-m", "tuner", "run", "--model=m.onnx", "--backend=onnxruntime", "--maxTrials=1"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)),
+    )
+    assert (ran.returncode, "Free some space" in ran.stderr) == (2, True)
+    assert '"trial"' not in (tmp_path / "m.tuning.jsonl").read_text()
+
+
+def test_time_for_which_the_whole_job_was_suspended_does_not_count_against_a_route(rig):
+    rig.script(build_seconds=0.3)
+    with rig.start(*rig.sweep("--setBuildRoute=-a=on", "--trialTimeOut=4")) as tuner:
+        wait_until(lambda: rig.builds)
+        family = psutil.Process(tuner.pid).children(recursive=True)
+        for process in family:
+            process.suspend()
+        time.sleep(4.1)
+        for process in family:
+            process.resume()
+        tuner.communicate()
+    assert [row["status"] for row in rig.rows("trial")] == ["ok"]
+
+
+def test_a_program_with_over_a_thousand_open_files_can_tune(rig):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limits[1] < 2048:
+        pytest.skip("this machine allows too few open files")
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(2048, limits[0]), limits[1]))
+    held = [os.open(os.devnull, os.O_RDONLY) for _ in range(1100)]
+    try:
+        with rig.start(*rig.sweep(ALL), pass_fds=held) as tuner:
+            said = tuner.communicate()[1]
+    finally:
+        for descriptor in held:
+            os.close(descriptor)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert tuner.returncode == 0, said
+
+
+def test_a_route_is_never_its_own_reference_because_the_default_failed(rig, cli):
+    model = onnx.load(rig.model)
+    model.graph.node[0].op_type, model.graph.node[0].domain = "Plugin", "mine"
+    model.opset_import.add(domain="mine", version=1)
+    onnx.save(model, rig.model)
+    wrong = on("-c", time=0.5, error=100)
+    rig.script({"when": {"-a": "off", "-b": "off", "-c": "off"}, "build": "segfault"}, wrong)
+    ran = cli(*rig.sweep(ALL, "--saveEngine=best.onnx"))
+    assert (ran.code, "--loadRefOutputs and --overwrite" in ran.err, Path("best.onnx").exists()) == (2, True, False)
+    rig.script(wrong, on("-a", time=0.8))
+    assert cli("run", "--continue", "--retryFailed", "--json").json["changes"] == {"-a": "on"}
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--saveRoute=sweep.yaml", "also the --config"),
+        ("--saveRoute=routes.txt", "also the --tuneBuildRouteFile"),
+        ("--saveEngine=model.tuning.jsonl.engines/work/best.onnx", "the cache's own folder"),
+        ("--saveEngine=loop", "not a regular file"),
+    ],
+)
+def test_an_output_that_would_destroy_a_file_or_be_lost_is_refused_before_any_build(rig, cli, flag, cause):
+    Path("sweep.yaml").write_text("tuneBuildRouteFile: routes.txt")
+    Path("routes.txt").write_text("-a=*")
+    Path("loop").symlink_to("loop")
+    ran = cli(*rig.sweep("--config=sweep.yaml", flag))
+    assert (ran.code, cause in ran.err, rig.builds) == (2, True, [])

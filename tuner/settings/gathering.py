@@ -9,6 +9,7 @@ from tuner.files import read_text
 from tuner.plain import Plain
 from tuner.settings import Settings
 from tuner.settings.forms import Given, read_given, relative_to
+from tuner.settings.paths import output_paths
 from tuner.settings.yaml_file import read_yaml
 
 # A flag on one side replaces whatever the file has on the others.
@@ -46,12 +47,21 @@ def gather(plain: Plain, config: str | os.PathLike[str] | None, prefix: str = ""
     """Flags over the configuration file, with a route file read into its expression."""
     given = read_given(plain, relative_to(Path.cwd()), prefix)
     if config is not None:
-        given = _under(given, _read_config(relative_to(Path.cwd())(os.fspath(config))))
+        path = relative_to(Path.cwd())(os.fspath(config))
+        given = _under(given, _read_config(path))
+        _spare(path, "--config", given)
     if route_file := given.pop("tune_build_route_file", None):
+        _spare(route_file, "--tuneBuildRouteFile", given)
         if given.get("tune_build_routes") is not None:
             raise TunerError("Give --tuneBuildRoutes or --tuneBuildRouteFile, not both.")
         given["tune_build_routes"] = read_text(route_file, "route file")
     return given
+
+
+def _spare(path: Path, role: str, given: Given) -> None:
+    for flag, output in output_paths(Settings(**given)).items():
+        if os.path.realpath(output) == os.path.realpath(path):
+            raise TunerError(f"{flag} {output} is also the {role}, which it would replace. Choose another path.")
 
 
 def _read_config(path: Path) -> Given:

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from tuner.cache.folder import CacheFolder
 from tuner.errors import TunerError
 from tuner.files import check_writable, replacing, sha256
 from tuner.settings import Settings
@@ -40,6 +41,8 @@ def check_outputs(settings: Settings, cache: Path, inputs: Mapping[str, FileSet]
         real = os.path.realpath(path)
         if real in taken:
             raise TunerError(f"{flag} {path} is also {taken[real]}, which it would replace. Choose another path.")
+        if Path(real).is_relative_to(os.path.realpath(CacheFolder(cache).path)):
+            raise TunerError(f"{flag} {path} is in the cache's own folder, which is tidied. Choose another path.")
         taken[real] = flag
         check_writable(path, flag)
         # The cache's folder holds at least the default's engine and a candidate's.

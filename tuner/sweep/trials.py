@@ -13,6 +13,7 @@ from tuner.cache.writing import append
 from tuner.errors import TunerError
 from tuner.families import describe
 from tuner.files import sync
+from tuner.samples.plan import DEFAULT_ROUTE
 from tuner.sweep.delivery import deliver
 from tuner.sweep.lab import Engine, Lab
 from tuner.sweep.shortlist import shortlist
@@ -92,6 +93,8 @@ class Trials:
             result = self.lab.trial_result(outcome)
             if result.failure and route == self.history.anchor:
                 raise self.sick(result.error)
+            if result.accuracy:
+                self._check_reference(route)
             trial = trial_row(self.history, route, result, outcome)
             self._store_engine(Entry(route, trial), outcome)
         except FilesLost:
@@ -135,6 +138,16 @@ class Trials:
             f"The default worked before and now fails: {reason}\n"
             f"That points to the machine, not the routes. Once it is mended, --continue{again}."
         )
+
+    def _check_reference(self, route: Route) -> None:
+        """Where the default supplies the references and has failed, a route has been compared only with itself."""
+        history = self.history
+        if DEFAULT_ROUTE in self.lab.prepared.plan.reference and history.baseline not in (route, history.anchor):
+            raise TunerError(
+                f"{describe(route)} runs, but nothing can check its outputs: the default route fails, and ONNX Runtime "
+                "cannot run the model. Start afresh with --loadRefOutputs and --overwrite, or mend the default and "
+                "--continue --retryFailed."
+            )
 
     def _store_engine(self, entry: Entry, outcome: Outcome) -> None:
         history, settings = self.history, self.lab.settings
