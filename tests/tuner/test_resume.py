@@ -7,6 +7,11 @@ import numpy as np
 import pytest
 
 from tests.standins.rig import on, write_doubler
+from tuner.cache.fingerprint import of_files
+from tuner.settings import Settings
+from tuner.settings.forms import read_settings
+from tuner.sweep.resuming import resume_command
+from tuner.workers.protocol import FileSet
 
 ALL = "--tuneBuildRoutes=-.*=*"
 MIXED = (ALL, "--tuningSearch=mixed")
@@ -139,3 +144,40 @@ def test_a_newer_format_is_refused_and_left_alone(rig, cli):
     for extra in ([], ["--continue"]):
         ran = cli(*rig.sweep(ALL, *extra))
         assert (ran.code, "Upgrade the tuner" in ran.err, rig.cache.read_text()) == (2, True, text)
+
+
+def test_times_stay_comparable_after_the_defaults_damaged_line_is_deleted(rig, cli):
+    rig.script(on("-c", time=0.25), on("-b", time=1.2), on("-a", time=0.2))
+    cli(*rig.sweep(ALL, "--maxTrials=3"))
+    header, _, *later, _ = rig.cache.read_text().splitlines(keepends=True)
+    rig.cache.write_text("".join([header, *later]))
+    assert cli("run", "--continue", "--maxTrials=9", "--json").json["changes"] == {"-a": "on"}
+    assert [row["ratio"] for row in rig.rows("trial")] == pytest.approx([0.25, 1.2, 1, 0.2])
+
+
+def test_a_file_name_that_is_not_utf8_does_not_damage_the_cache(rig, cli):
+    name = os.fsdecode(b"caf\xe9.onnx")
+    cli(*rig.sweep(ALL, "--maxTrials=1", "--json"))
+    cli("run", "--continue", "--maxTrials=2", f"--saveEngine={name}", "--json")
+    assert cli("run", "--continue", "--json").json["engine"] == str(rig.folder / name)
+
+
+def test_the_fingerprint_knows_which_input_holds_which_file_in_any_order():
+    files = {f"/{name}": FileSet("/", {name: name}) for name in ("one", "two")}
+    written, reordered, swapped = (
+        of_files(read_settings({"loadInputs": text}, Path("/")), files)
+        for text in ("a:one,b:two", "b:two,a:one", "b:one,a:two")
+    )
+    assert written == reordered != swapped
+
+
+def test_the_command_that_resumes_goes_on_retrying():
+    assert resume_command(Path("/c"), Settings(retry_failed=True)).endswith(" --retryFailed")
+
+
+def test_a_warm_start_judges_the_earlier_losses_by_the_new_epsilon(rig, cli):
+    rig.script(on("-a", error=0.5))
+    rule = ("--tuneBuildRoutes=-a=*", "--accuracyAlgorithm=lInf")
+    cli(*rig.sweep(*rule, "--accuracyThreshold=1"))
+    cli(*rig.sweep(*rule, "--accuracyThreshold=0.1", f"--warmStart={rig.cache}", "--maxTrials=1"))
+    assert [share for _, _, share in rig.rows("prior")[0]["results"]] == pytest.approx([0, 5])

@@ -90,7 +90,9 @@ class History:
         if trial.ratio and trial.identity:
             self.by_identity.setdefault(trial.identity, entry)
         if trial.ratio and self.anchor is None:
-            self.anchor = route
+            # A first ratio other than 1 is to a default whose own line has been deleted.
+            is_lost = trial.ratio != 1 and not trial.imported and self.default is None
+            self.anchor = self.baseline if is_lost else route
         if trial.accuracy and self._default_accuracy is None and route == self.baseline:
             self._default_accuracy, self._gate = trial.accuracy.overall, None
         if not entry.failed:

@@ -120,5 +120,13 @@ def _header_fields(path: Path, line: bytes) -> dict[str, Any]:
 
 def _decode(line: bytes) -> Row | None:
     """None for a kind of row that a later release has added."""
-    decoder = _DECODERS.get("trial" if line.startswith(_TRIAL_START) else _KIND.decode(line).kind)
-    return decoder.decode(line) if decoder else None
+    try:
+        decoder = _DECODERS.get("trial" if line.startswith(_TRIAL_START) else _KIND.decode(line).kind)
+        return decoder.decode(line) if decoder else None
+    except msgspec.DecodeError:
+        if b"\\udc" not in line:
+            raise
+    # A file name that is not UTF-8 is stored with lone surrogates, which only Python's own reader takes.
+    fields = json.loads(line)
+    row = LATER_ROWS.get(msgspec.convert(fields, _Kind).kind)
+    return msgspec.convert(fields, row, strict=False) if row else None

@@ -1,10 +1,12 @@
 """The files that settings name, and where they are once a folder has moved."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tuner.settings.compound import TensorFile
 from tuner.settings.forms import map_paths
 from tuner.settings.table import FLAGS, Settings
 
@@ -17,13 +19,18 @@ def input_paths(settings: Settings) -> dict[str, list[Path]]:
     named: dict[str, list[Path | None]] = {
         "model": [settings.model],
         "workload data": [settings.data],
-        "samples": [file.path for sample in settings.load_inputs for file in sample],
-        "references": [file.path for sample in settings.load_ref_outputs for file in sample],
+        "samples": _by_name(settings.load_inputs),
+        "references": _by_name(settings.load_ref_outputs),
         "plugins": [*settings.static_plugins, *settings.dynamic_plugins, *settings.plugins_to_serialize],
         "accuracy function": [function.file if function else None],
     }
     present = {role: [path for path in paths if path] for role, paths in named.items()}
     return {role: paths for role, paths in present.items() if paths}
+
+
+def _by_name(samples: Iterable[Iterable[TensorFile]]) -> list[Path | None]:
+    """So that the fingerprint tells which tensor has which content, in whatever order they were written."""
+    return [file.path for sample in samples for file in sorted(sample, key=lambda file: file.name or "")]
 
 
 def output_paths(settings: Settings) -> dict[str, Path]:

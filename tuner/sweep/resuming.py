@@ -120,9 +120,16 @@ def check_fingerprint(history: History, now: fingerprint.Fingerprint, whole: boo
         )
 
 
-def prior_row(path: Path) -> Prior:
-    """It is stored in the new cache, so that resuming does not depend on the old one."""
+def prior_row(path: Path, settings: Settings | None = None) -> Prior:
+    """It is stored in the new cache, so that resuming does not depend on the old one.
+
+    Losses are shares of the ε in `settings`, where those give one that the old records can be judged by.
+    """
     earlier = read_cache(path)
+    has_epsilon = settings is not None and settings.accuracy_threshold is not None
+    if settings and has_epsilon and (earlier.settings.accuracy_function or not settings.accuracy_function):
+        rule = ("accuracy_algorithm", "accuracy_threshold", "accuracy_function")
+        earlier.adjust(replace(earlier.settings, **{name: getattr(settings, name) for name in rule}))
     results = [earlier.search_result(entry) for entry in earlier.entries.values()]
     if len(results) > MOST_PRIOR_ROUTES:
         results.sort(key=lambda result: (bool(result[0].changes), result[2] > 1, result[1] or float("inf")))
@@ -135,4 +142,5 @@ def prior_row(path: Path) -> Prior:
 def resume_command(path: Path, settings: Settings) -> str:
     place = [f"--devices={','.join(map(str, settings.devices))}"] if settings.devices else []
     place += [f"--scheduler={settings.scheduler}"] if settings.scheduler else []
-    return shlex.join(["tuner", "run", "--continue", "--tuningCacheFile", str(path), *place])
+    retry = ["--retryFailed"] if settings.retry_failed else []
+    return shlex.join(["tuner", "run", "--continue", "--tuningCacheFile", str(path), *place, *retry])

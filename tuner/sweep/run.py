@@ -108,7 +108,7 @@ class _Invocation:
         if self._prior:
             rows.append(self._prior)
         if settings.warm_start:
-            rows.append(resuming.prior_row(settings.warm_start))
+            rows.append(resuming.prior_row(settings.warm_start, settings))
             if settings.tuning_search != "adaptive":
                 self._progress.note("--warmStart guides only the adaptive search. Add --tuningSearch adaptive.")
         lab.prepare()
