@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tuner
+from routes.route import Route
 from tests.conftest import ROOT
 from tests.standins.rig import on
 from tuner.cache import writing
@@ -85,7 +86,8 @@ JSON = st.recursive(
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(st.data())
 def test_only_our_own_errors_escape_from_a_mangled_cache(tmp_path_factory, data):
-    rows = [json.loads(line) for line in (V1 / "sweep.jsonl").read_text().splitlines()]
+    cache = V1 / data.draw(st.sampled_from(["sweep.jsonl", "every-row.jsonl"]))
+    rows = [json.loads(line) for line in cache.read_text().splitlines()]
     place = data.draw(st.sampled_from(rows))
     key = data.draw(st.sampled_from(sorted(place)))
     while isinstance(place[key], dict) and place[key] and data.draw(st.booleans()):
@@ -113,6 +115,26 @@ def test_the_version_1_cache_opens_whole(tmp_path):
     assert {key: summary[key] for key in expected} == expected
     assert history.intact_bytes == history.path.stat().st_size
     assert (history.settings.model, summary["engine"]) == (tmp_path / "v1/model.onnx", str(tmp_path / "v1/engine.onnx"))
+
+
+def test_the_version_1_cache_with_every_kind_of_row_opens_whole():
+    """The tuner wrote it on the scripted back end. Only its folder was then renamed, to /project."""
+    path = V1 / "every-row.jsonl"
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    assert {row["kind"] for row in rows} == {"header", "prior", "trial", "settings", "health-check", "result"}
+    assert {row["passed"] for row in rows if "passed" in row} == {True, False}
+    assert [row["verdict"] for row in rows if "verdict" in row] == ["failed", "no-baseline", "faster"]
+    history = read_cache(path)
+    summary, expected = json.loads(to_json(summarise(history))), json.loads((V1 / "every-row.json").read_text())
+    assert {key: summary[key] for key in expected} == expected
+    assert list(expected["trials"].values()) == [3, 1, 2, 1, 1, 1]
+    assert history.intact_bytes == path.stat().st_size
+    # Trials 1 to 3 were struck out by the health check that failed.
+    assert [entry.trial.iter for entry in history.entries.values()] == [0, *range(4, 12)]
+    assert [[str(Route(route.changes)), time, share] for route, time, share in history.prior] == rows[1]["results"]
+    for row in (row for row in rows if row["kind"] == "trial"):
+        kept = json.loads(to_json(history.by_iter[row["iter"]].trial))
+        assert {key: kept[key] for key in row} == row | {"build_route": ""}
 
 
 def test_the_version_1_engine_runs():
