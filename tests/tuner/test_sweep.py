@@ -167,3 +167,12 @@ def test_a_replaced_engine_keeps_its_permissions(rig, cli):
     engine.touch(0o600)
     cli(*rig.sweep("--maxTrials=1", f"--saveEngine={engine}"))
     assert (engine.stat().st_size > 0, engine.stat().st_mode & 0o777) == (True, 0o600)
+
+
+def test_a_report_does_not_name_an_engine_that_has_since_been_replaced(rig, cli):
+    rig.script(on("-a", time=0.5))
+    saved = Path(cli(*rig.sweep(ALL, "--saveEngine=best.onnx", "--json")).json["engine"])
+    winner = saved.read_bytes()
+    assert cli("report", rig.cache, "--json").json["engine"] == str(saved)
+    saved.write_text("another sweep's")
+    assert Path(cli("report", rig.cache, "--json").json["engine"]).read_bytes() == winner

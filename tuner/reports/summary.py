@@ -1,6 +1,7 @@
 """The outcome of a sweep: the fields that --json prints and `tune` returns."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
 from routes.effects import contributions
@@ -9,6 +10,7 @@ from tuner.cache.folder import CacheFolder
 from tuner.cache.history import Entry, History
 from tuner.cache.rows import STATUSES, Result, Verdict
 from tuner.families import describe, native_route
+from tuner.files import sha256
 from tuner.sweep.shortlist import replayed_shortlist
 
 MOST_REASONS = 5
@@ -124,8 +126,10 @@ def _loose_rule(history: History) -> tuple[str, ...]:
 
 def _engine(history: History, winner: Entry) -> str | None:
     saved, kept = history.settings.save_engine, CacheFolder(history.path).engine(winner.trial)
-    if history.result and saved and saved.is_file():
-        return str(saved)
+    # A later sweep may have saved its own engine under that name.
+    with suppress(OSError):
+        if history.result and saved and saved.is_file() and sha256(saved) == winner.trial.engine_hash:
+            return str(saved)
     return str(kept) if kept.is_file() else None
 
 
