@@ -88,16 +88,11 @@ def _check_outputs(
     outputs: dict[str, Path | None], files: Sequence[Path], against: Sequence[Path], update: bool
 ) -> None:
     from tuner.check.run import files_read
+    from tuner.reports.destinations import check_reports
 
     taken = {os.path.realpath(path): "an input" for file in files for path in files_read(file)}
     taken |= {os.path.realpath(path): "an input" for path in against}
-    for flag, path in outputs.items():
-        if path:
-            real = os.path.realpath(path)
-            if real in taken:
-                raise TunerError(f"{flag} {path} is also {taken[real]}, which it would replace. Choose another path.")
-            taken[real] = flag
-            check_writable(path, flag)
+    check_reports({flag: path for flag, path in outputs.items() if path}, taken)
     for file in files if update else ():
         if file.is_file():
             check_writable(file, "--update")

@@ -101,6 +101,14 @@ def test_several_files_are_all_checked_and_the_worst_counts(rig, cli, route):
     assert "error: Cannot read the route file absent.yaml" in ran.err
 
 
+def test_a_report_replaces_an_earlier_one_and_never_a_route_file(rig, cli, route):
+    rig.script(knobs={"-b": ["off"]})
+    shutil.copy(route, "first.yaml")
+    assert cli("check", "--junit", "first.yaml", route).code == 2
+    assert (rig.folder / "first.yaml").read_bytes() == route.read_bytes()
+    assert [cli("check", route, "--junit=results", "--markdown=summary").code for _ in range(2)] == [1, 1]
+
+
 def test_retuning_starts_from_the_recorded_route_and_only_update_writes(rig, cli, route):
     rig.script(on("-a", time=0.9), on("-b", time=0.5))
     before = route.read_bytes()
@@ -153,10 +161,11 @@ def test_where_the_default_won_only_it_is_built(rig, cli):
         (["--tolerance=-1"], "such as 5%"),
         (["--against=best.onnx", "--against=best.onnx"], "once for each route file"),
         (["--against=absent.onnx"], "is not a file"),
-        (["--junit=route.yaml"], "is also an input"),
-        (["--markdown=model.onnx"], "is also an input"),
-        (["--against=best.onnx", "--junit=best.onnx"], "is also an input"),
-        (["--junit=same", "--markdown=same"], "is also --junit"),
+        (["--junit=route.yaml"], "would replace an input"),
+        (["--markdown=model.onnx"], "would replace an input"),
+        (["--against=best.onnx", "--junit=best.onnx"], "would replace an input"),
+        (["--markdown=best.onnx"], "is not a report"),
+        (["--junit=same", "--markdown=same"], "the file of --junit"),
         (["--junit=."], "not a regular file"),
     ],
 )
