@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Verdict = Literal["pass", "inconclusive", "regression", "error"]
-_MILDEST_FIRST: tuple[Verdict, ...] = ("pass", "inconclusive", "regression", "error")
+# A job may retry or excuse a set-up error, so one must not hide a regression.
+_MILDEST_FIRST: tuple[Verdict, ...] = ("pass", "inconclusive", "error", "regression")
 
 CODES: dict[str, Verdict] = {
     "knob-gone": "regression",

@@ -56,7 +56,7 @@ def command(
 ) -> int:
     """Rebuild the routes that `tuner run --saveRoute` recorded, and check that they are still accurate and fast.
 
-    Exits with 0 for a pass or an inconclusive check, 1 for a regression, and 2 where a file could not be checked.
+    Exits with 0 for a pass or an inconclusive check, 1 for any regression, else 2 if a file could not be checked.
     """
     from tuner.check import writing
     from tuner.check.findings import exit_code

@@ -97,8 +97,9 @@ def test_several_files_are_all_checked_and_the_worst_counts(rig, cli, route):
     assert "knob-gone" in (rig.folder / "out/gate.md").read_text()
 
     ran = cli("check", "absent.yaml", "gone.yaml", "--json")
-    assert found(ran) == (2, "error", ["cannot-check", "knob-gone"])
+    assert found(ran) == (1, "regression", ["cannot-check", "knob-gone"])
     assert "error: Cannot read the route file absent.yaml" in ran.err
+    assert found(cli("check", "absent.yaml", route, "--json")) == (2, "error", ["cannot-check"])
 
 
 def test_a_report_replaces_an_earlier_one_and_never_a_route_file(rig, cli, route):

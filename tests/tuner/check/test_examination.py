@@ -122,7 +122,7 @@ def test_the_shipped_engine_tells_which_side_moved(machine, route, default, alon
 def test_a_shipped_engine_that_does_not_run_is_an_error_and_the_rest_is_checked(machine):
     machine.is_dead = lambda engine: engine is machine.shipped
     machine.route_ms *= 2
-    assert machine.found(shipped=machine.shipped) == ("error", ["shipped-unusable", "speedup-fell"])
+    assert machine.found(shipped=machine.shipped) == ("regression", ["shipped-unusable", "speedup-fell"])
 
 
 def test_with_no_default_the_speedup_is_unknown(machine):
