@@ -1,4 +1,4 @@
-"""The three models fitted to one sweep, and what an earlier sweep hints to them."""
+"""The models fitted to one sweep, and what an earlier sweep hints to them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from routes.surrogate import losses, times
 from routes.surrogate.encoding import Encoding, Floats, Levels
 from routes.surrogate.failures import FailureModel
 from routes.surrogate.sparse import Hint
+from routes.surrogate.speeds import SpeedModel
 
 Observation = tuple[Mapping[str, str], Result]  # A route's changes, and what came of them.
 _MOST_RESULTS = 240
@@ -68,6 +69,12 @@ class Beliefs:
         return model
 
     @cached_property
+    def speed(self) -> SpeedModel:
+        """Speed is a share of the fastest route's."""
+        times = self.times[self.ran]
+        return SpeedModel(self.encoding, self.rows[self.ran], times.min() / times, self._pending)
+
+    @cached_property
     def loss(self) -> losses.LossModel | None:
         lost, hint = self.losses[self.sound], self._hints.loss
         if not len(lost) or (
@@ -79,8 +86,12 @@ class Beliefs:
     def predict(self, rows: Levels, rival: Levels | None = None) -> tuple[Floats, Floats, Floats, Floats]:
         """Per route: mean and deviation of log time, and the log chances that it works and that it is accurate."""
         design = self.encoding.design(rows)
+        return *self.time.predict(design, rival), *self.chances(rows, design)
+
+    def chances(self, rows: Levels, design: Floats) -> tuple[Floats, Floats]:
+        """Per route, the log chances that it works and that it is accurate."""
         accurate = -np.logaddexp(0, -1.7 * self.loss.margin(design)) if self.loss else np.zeros(len(rows))
-        return *self.time.predict(design, rival), -self.failure.hazard(rows, design), accurate
+        return -self.failure.hazard(rows, design), accurate
 
 
 def most_telling(results: Sequence[Result]) -> list[int]:

@@ -103,8 +103,27 @@ class Proposals:
             total: Floats = np.log(deviation * _ramp(lead / deviation)) + works + accurate
             return total
 
-        score, rng = self._only_new(improvement), self._rng
-        parents = built[rng.integers(min(len(built), 8), size=120)]
+        return self._best_near(built[:8], improvement, tries=120)
+
+    def best_combination(self, change_cost: float) -> tuple[Levels | None, float]:
+        """As `most_promising`, but by the model that assumes no effect adds up. Some route must have passed."""
+        beliefs = self._beliefs
+        built = beliefs.rows[beliefs.passed][np.argsort(beliefs.times[beliefs.passed], kind="stable")]
+        to_beat = (beliefs.speed.predict(built)[0] - change_cost * np.count_nonzero(built, axis=1)).max()
+
+        def improvement(rows: Levels) -> Floats:
+            mean, deviation = beliefs.speed.predict(rows)
+            works, accurate = beliefs.chances(rows, self._encoding.design(rows))
+            lead = mean - change_cost * np.count_nonzero(rows, axis=1) - to_beat
+            total: Floats = np.log(deviation * _ramp(lead / deviation)) + works + accurate
+            return total
+
+        return self._best_near(built[:16], improvement, tries=200)
+
+    def _best_near(self, built: Levels, log_improvement: Score, tries: int) -> tuple[Levels | None, float]:
+        """Climbs from the first of `built`, and from the best of some mutations of them all."""
+        score, rng = self._only_new(log_improvement), self._rng
+        parents = built[rng.integers(len(built), size=tries)]
         mutated = rng.random(parents.shape) < rng.uniform(1, 6, (len(parents), 1)) / parents.shape[1]
         rows = np.where(mutated, rng.integers(self._encoding.sizes, size=parents.shape), parents)
         ends = [climb(self._encoding, start, score, rng, steps=5) for start in (built[0], rows[score(rows).argmax()])]
