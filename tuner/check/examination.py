@@ -114,7 +114,7 @@ class Examination(Generic[E]):
                 report.against_speedup, report.against_interval = math.exp(versus.now.gain), interval(versus.now)
             if all(fall.is_settled(report.tolerance) for fall in (speed, versus) if fall):
                 break
-        report.reasons += timing_reasons(speed, versus, report)
+        report.reasons += timing_reasons(speed, versus, report, measured.under_load)
 
     def _build(self, route: Mapping[str, str], default: Build[E] | None) -> Build[E] | Failure:
         self._report.builds += 1

@@ -46,6 +46,8 @@ class Retuned:
     interval: tuple[float, float] | None
     rule: str | None
     updated: bool
+    under_load: bool = False
+    notes: tuple[str, ...] = ()
 
 
 @dataclass

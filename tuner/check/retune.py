@@ -18,7 +18,7 @@ _BETWEEN_TERMS = re.compile(r"\s+(?=-[^\s=]+=)")
 
 
 def retune(recorded: RouteFile, knobs: Knobs, overrides: Given, update: Path | None, progress: Progress) -> Retuned:
-    """`update` is the route file to rewrite, which a result that is not confirmed never does."""
+    """`update` is the route file to rewrite, which a result that is unconfirmed or timed under load never does."""
     expression = still_valid(recorded.settings.tune_build_routes, knobs, progress)
     settings = replace(recorded.settings, tune_build_routes=expression)
     progress.say("Tuning again, from the recorded route.")
@@ -36,13 +36,23 @@ def retune(recorded: RouteFile, knobs: Knobs, overrides: Given, update: Path | N
             progress.say("A retune's cache is temporary, so it cannot be resumed after all. Run the check again.")
             raise
         if summary.verdict == "failed":
-            return Retuned(summary.verdict, None, None, None, None, updated=False)
+            return Retuned(summary.verdict, None, None, None, None, updated=False, notes=summary.notes)
         found = replace(read_route(folder / "route.yaml"), settings=settings)
-    update = None if summary.verdict == "unconfirmed" else update
+    under_load = found.measured.under_load
+    update = None if summary.verdict == "unconfirmed" or under_load else update
     if update:
         write_route(found, update)
     rule = found.gate.describe()
-    return Retuned(summary.verdict, str(found.route), summary.speedup, summary.interval, rule, updated=bool(update))
+    return Retuned(
+        summary.verdict,
+        str(found.route),
+        summary.speedup,
+        summary.interval,
+        rule,
+        updated=bool(update),
+        under_load=under_load,
+        notes=summary.notes,
+    )
 
 
 def still_valid(expression: str | None, knobs: Knobs, progress: Progress) -> str | None:

@@ -35,6 +35,7 @@ _LEFT_OUT = (
     *("set_build_route", "skip_inference", "tune_build_route_file"),
 )
 _CLOSE = 1.05
+_LOAD_NOTE = "Other programs took "  # a cache records load only as this note on its result
 _HEADING = "# Written by `tuner run --saveRoute`, for `tuner check`. Paths are relative to this file.\n"
 
 Epsilon = Annotated[float, Meta(ge=0)]
@@ -48,6 +49,8 @@ class Measured(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The standard error of the speed-up's logarithm, for the two engines that were timed."""
     contenders: Annotated[int, Meta(ge=1, le=10**9)] = 1
     """How many engines came close to the winner, itself included. The more there were, the luckier its build."""
+    under_load: bool = False
+    """Other programs took much of the CPU meanwhile, which inflates a speed-up."""
     time_ms: Duration | None = None
     default_time_ms: Duration | None = None
     trial_seconds: Duration | None = None
@@ -196,6 +199,7 @@ def _measured(history: History, winner: Entry) -> Measured:
         interval=(_rounded(confirmed.interval[0]), _rounded(confirmed.interval[1])) if confirmed else None,
         error=round(confirmed.error, 5) if confirmed else 0.0,
         contenders=max(1, len(close)) if winner.route.changes else 1,
+        under_load=bool(confirmed) and any(note.startswith(_LOAD_NOTE) for note in result.notes),
         time_ms=result.time_ms and _rounded(result.time_ms),
         default_time_ms=result.default_time_ms and _rounded(result.default_time_ms),
         trial_seconds=winner.trial.trial_time and round(winner.trial.trial_time, 2),

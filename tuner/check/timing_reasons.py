@@ -10,8 +10,11 @@ from tuner.families import THREADING
 _FALLS = ("speedup-fell", "slower-than-shipped", "default-caught-up")
 
 
-def timing_reasons(speed: Fall | None, versus: Fall | None, report: Report) -> list[Reason]:
-    """`speed` is the fall of the speed-up, and `versus` that of the route's speed from the shipped engine's."""
+def timing_reasons(speed: Fall | None, versus: Fall | None, report: Report, under_load: bool) -> list[Reason]:
+    """`speed` is the fall of the speed-up, and `versus` that of the route's speed from the shipped engine's.
+
+    `under_load` is how the recorded speed-up was timed.
+    """
     tolerance = report.tolerance
     own, shipped = (fall.standing(tolerance) if fall else None for fall in (speed, versus))
     allowed = f"the tolerance of {100 * tolerance:g}%"
@@ -24,6 +27,8 @@ def timing_reasons(speed: Fall | None, versus: Fall | None, report: Report) -> l
             reasons.append(Reason("default-caught-up", f"{change}, {advice}."))
         elif own == "fell":
             hint = "" if versus else " If the default may have caught up, --against ENGINE can tell."
+            if under_load:
+                hint += " The recorded figure is from a busy machine and may be inflated: record it on a quiet one."
             reasons.append(Reason("speedup-fell", f"{change}: a fall beyond {allowed}.{hint}"))
         elif shipped != "held":
             reasons.append(Reason("timing-unclear", f"{change}. {_doubt(speed, allowed)}"))

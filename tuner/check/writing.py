@@ -102,11 +102,11 @@ def _rows(report: Report) -> list[tuple[str, str]]:
     if report.changed or report.builds:
         rows.append(("Changed", "; ".join(report.changed) or "nothing in the fingerprint"))
     if report.cpu_load:
-        advice = " Tune again on a quiet machine before you commit the route file." * bool(report.retune)
         load = f"Other programs took {report.cpu_load:.0%} of the CPU, which can inflate a speed-up and hide a fall."
-        rows.append(("Load", load + advice))
+        rows.append(("Load", load))
     if report.retune:
         rows.append(("Retuned", _retuned(report.retune)))
+        rows += [("Note", note) for note in report.retune.notes]
         if report.retune.rule not in (None, report.rule):
             rows.append(("New rule", f"{report.retune.rule}, from today's default route. It was {report.rule}"))
     return rows
@@ -117,6 +117,8 @@ def _retuned(found: Retuned) -> str:
         return "No route passes. The route file is as it was."
     gain = f" at {_ratio(found.speedup, found.interval)}" if found.speedup and found.interval else ""
     hint = "" if found.verdict == "unconfirmed" else "; --update rewrites it"
+    if found.under_load:
+        hint = ", since later checks would be held to a figure from a busy machine. Tune again on a quiet one"
     fate = "The route file is updated: commit it." if found.updated else f"The route file is as it was{hint}."
     return f"{found.verdict}: {found.route or 'the default'}{gain}. {fate}"
 

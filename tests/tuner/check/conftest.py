@@ -7,13 +7,19 @@ from tests.standins.rig import on
 FAST_A = on("-a", time=0.5)
 
 
+@pytest.fixture(autouse=True)
+def _quiet_machine(monkeypatch):
+    """Real load does not touch scripted timings."""
+    monkeypatch.setattr("tuner.sweep.confirming.busy_share", lambda spells: None)
+
+
 @pytest.fixture(scope="session")
 def _saved():
     return {}
 
 
 @pytest.fixture
-def route(rig, cli, _saved):
+def route(rig, cli, _saved, _quiet_machine):
     """A route file for `-a=on`, twice as fast as the default, and its engine best.onnx. One sweep serves all tests."""
     rig.script(FAST_A)
     if not _saved:

@@ -126,6 +126,25 @@ def test_retuning_starts_from_the_recorded_route_and_only_update_writes(rig, cli
     assert not rig.cache.exists()
 
 
+def test_a_speedup_timed_under_load_never_updates_the_file(rig, cli, route, monkeypatch):
+    monkeypatch.setattr("tuner.sweep.confirming.busy_share", lambda spells: 0.5)
+    rig.script(on("-b", time=0.5), knobs={"-b": ["off", "on"]})
+    before = route.read_bytes()
+    ran = cli("check", route, "--retune", "--update")
+    assert (ran.code, route.read_bytes()) == (1, before)
+    assert "faster: -b=on" in ran.out and "on a quiet one" in ran.out and "took 50% of the CPU" in ran.out
+
+
+def test_a_fall_from_a_figure_recorded_under_load_says_so(rig, cli, monkeypatch):
+    monkeypatch.setattr("tuner.sweep.confirming.busy_share", lambda spells: 0.5)
+    rig.script(FAST_A)
+    assert cli(*rig.sweep("--tuneBuildRoutes=-a=*", "--saveRoute=route.yaml")).code == 0
+    rig.script(on("-a", time=0.8))
+    ran = cli("check", "route.yaml", "--json")
+    assert found(ran) == (1, "regression", ["speedup-fell"])
+    assert "from a busy machine" in ran.json["reasons"][0]["message"]
+
+
 def test_retuning_leaves_out_the_knobs_that_are_gone(rig, cli, route):
     rig.script(on("-b", time=0.5), knobs={"-b": ["off", "on"]})
     assert found(cli("check", route, "--retune", "--update", "--json")) == (1, "regression", ["knob-gone"])
