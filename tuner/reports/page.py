@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
@@ -19,6 +20,7 @@ from tuner.reports.summary_text import headline
 from tuner.text import printable, shorten
 
 _FIRST_CHANGES = 4
+_COMMENT = re.compile(r"(?<!\S)#.*")  # on one line, it would seem to take in the terms after it
 
 
 def write_page(report: Report, path: Path) -> None:
@@ -89,7 +91,7 @@ def _environment(report: Report) -> list[tuple[str, str]]:
         **hashes,
         "engine": report.summary.engine,
         "cache": report.summary.cache,
-        "expression": " ".join(header.tuning_expr.split()),
+        "expression": " ".join(_COMMENT.sub("", header.tuning_expr).split()),
         "default route": header.default_build_route,
         "first command": header.command_line,
     }

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.tuner.reports.caches import HOSTILE, hostile_cache, write_long_cache
+from tests.tuner.reports.caches import HOSTILE, hostile_cache, timed, write_cache, write_long_cache
 
 OFFLINE = (
     *("--disable-gpu", "--disable-quic", "--no-first-run"),
@@ -116,3 +116,8 @@ def test_its_policy_stops_a_script_that_got_in(browser, cli, finished, tmp_path)
     with browser.new_page() as page:
         page.goto(path.as_uri())
         assert page.title() == "model.onnx: tuning report"
+
+
+def test_an_expressions_comments_do_not_run_into_its_terms(open_report, tmp_path):
+    cache = write_cache(tmp_path / "sweep.jsonl", [timed("", 1)], tuning_expr="# -c=*\n-a=* # mine\n-b=*")
+    assert "-a=* -b=*" in open_report(cache).locator("#environment dd").all_inner_texts()
