@@ -29,6 +29,7 @@ from tuner.plain import Plain, from_plain, to_json
 from tuner.workers.protocol import FilesLost, Job, Outcome
 
 MOST_WORKERS_KILLED = 3
+MOST_FALSE_FAILURES = 2
 _LISTING_SECONDS = 0.5
 _PROBE_SECONDS = 600
 
@@ -75,14 +76,29 @@ class Dispatcher:
             self._start_examining(member)
 
     async def run(self, job: Job) -> Outcome:
-        killed = 0
-        while killed < MOST_WORKERS_KILLED:
-            try:
-                async with self._turn() as addresses:
-                    return await self._attempt(job, addresses)
-            except WorkerGone as gone:
-                killed += isinstance(gone, _DiedRunningIt)
-        return Outcome("crashed", error=f"was given up after {killed} workers died while running it")
+        """A failure is believed only of a worker whose last such job worked, or once another device agrees.
+
+        A GPU with room to run an engine but not to build one fails at once, and so would be handed nearly every route.
+        """
+        outcome = await self._run(job)
+        member = self._holders.get(outcome.place)
+        if member is None:
+            return outcome
+        was_working = job.function in member.working
+        member.record(job, outcome)
+        if was_working or not has_failed(outcome):
+            return outcome
+        second = await self._run(job, apart_from=member)
+        if other := self._holders.get(second.place):
+            other.record(job, second)
+        if has_failed(second):
+            await self.discard(second)
+            return outcome
+        await self.discard(outcome)
+        member.false_failures += 1
+        if member.false_failures >= MOST_FALSE_FAILURES:
+            self._leave_out(member, f"jobs that work elsewhere keep failing on it: {reason_of(outcome)}")
+        return second
 
     async def fetch(self, outcome: Outcome, folder: Path) -> None:
         member = self._holders[outcome.place]
@@ -104,6 +120,18 @@ class Dispatcher:
         for topic in (self._sweep, "all"):
             self._client.unsubscribe_topic(topic)
         await asyncio.gather(*(member.close() for member in self._roster.members.values() if member.has_station))
+
+    async def _run(self, job: Job, apart_from: Member | None = None) -> Outcome:
+        killed = 0
+        while killed < MOST_WORKERS_KILLED:
+            try:
+                async with self._turn() as addresses:
+                    if apart_from and not (addresses := self._roster.second_opinions(apart_from, job.function)):
+                        return Outcome("refused", error="There is no other device to try it on.")
+                    return await self._attempt(job, addresses)
+            except WorkerGone as gone:
+                killed += isinstance(gone, _DiedRunningIt)
+        return Outcome("crashed", error=f"was given up after {killed} workers died while running it")
 
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[list[str]]:

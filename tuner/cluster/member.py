@@ -9,11 +9,11 @@ from typing import Any, NoReturn, TypeVar
 
 from tuner.cluster import station
 from tuner.cluster.connection import one_line
-from tuner.cluster.messages import CHUNK_BYTES, WorkerFault, inside, name_of
+from tuner.cluster.messages import CHUNK_BYTES, WorkerFault, has_failed, inside, name_of
 from tuner.errors import TunerError
 from tuner.files import sync
 from tuner.plain import Plain
-from tuner.workers.protocol import FileSet
+from tuner.workers.protocol import FileSet, Job, Outcome
 
 T = TypeVar("T")
 _NEWS_SECONDS = 5
@@ -49,6 +49,20 @@ class Member:
         self.probed: Plain | None = None
         """The request of the probe that gave `platform`."""
         self.platform: Plain = {}
+        self.working: set[str] = set()
+        """The functions whose latest job here worked."""
+        self.false_failures = 0
+        """How many jobs in a row have failed here and then worked elsewhere."""
+
+    def record(self, job: Job, outcome: Outcome) -> None:
+        if has_failed(outcome):
+            self.working.discard(job.function)
+        else:
+            self.working.add(job.function)
+            self.false_failures = 0
+
+    def shares_device_with(self, other: "Member") -> bool:
+        return self.device is not None and self.device == other.device
 
     async def open(self, version: str, gpu: int | None) -> None:
         self.name = await self._run(station.open_station, self._client.id, version, gpu)

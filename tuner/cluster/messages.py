@@ -2,12 +2,14 @@
 
 import hashlib
 import importlib.metadata
+import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from tuner.own_packages import HOME
-from tuner.plain import to_json
+from tuner.plain import from_plain, to_json
 from tuner.workers.protocol import FileSet, Job, Outcome
 
 CHUNK_BYTES = 4 << 20
@@ -58,6 +60,14 @@ def has_failed(outcome: Outcome) -> bool:
 
 def reason_of(outcome: Outcome) -> str:
     return str(outcome.error or outcome.result["error"])
+
+
+def with_users_paths(outcome: Outcome, moved: Mapping[str, str]) -> Outcome:
+    """Errors and notes must name the user's files, not a worker's copies of them."""
+    text = to_json(outcome)
+    for path in sorted(moved, key=lambda path: -len(moved[path])):
+        text = text.replace(to_json(moved[path])[1:-1], to_json(path)[1:-1])
+    return from_plain(json.loads(text), Outcome)
 
 
 def inside(folder: Path, name: str) -> Path:

@@ -56,6 +56,12 @@ class Roster:
             kinds.setdefault(to_json(member.platform), []).append(member.address)
         return max(kinds.values(), key=len)
 
+    def second_opinions(self, doubted: Member, function: str) -> list[str]:
+        """Workers on other devices. Where such a job last worked on some of them, only those."""
+        usable = (self.admitted[address] for address in self.usable())
+        others = [other for other in usable if other is not doubted and not other.shares_device_with(doubted)]
+        return [other.address for other in [other for other in others if function in other.working] or others]
+
     def admit(self, member: Member) -> None:
         if not member.gone.is_set():
             self.admitted[member.address] = member

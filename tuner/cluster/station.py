@@ -29,6 +29,7 @@ from tuner.cluster.messages import (
     inside,
     reason_of,
     tuner_version,
+    with_users_paths,
 )
 from tuner.cluster.store import Store
 from tuner.plain import from_plain, to_json
@@ -136,7 +137,8 @@ class Station(WorkerPlugin):  # type: ignore[misc]
             on_failure.callback(self.discard, key)
             lock = self._take_device(key, assignment.job)
             on_failure.callback(lock.release)
-            outcome = self._run_checked(key, assignment.job, self._claim(key, assignment, lock.lock_file))
+            moved = self._claim(key, assignment, lock.lock_file)
+            outcome = with_users_paths(self._run_checked(key, assignment.job, moved), moved)
             on_failure.pop_all()
         if outcome.files and self._gpu is None:
             threading.Thread(target=self._release_once_collected, args=(key, lock), daemon=True).start()

@@ -112,6 +112,10 @@ def refuse(request, place):
     raise TunerError("Give another model.")
 
 
+def refuse_file(request, place):
+    raise TunerError(f"{place.locate(request['path'])} is empty.")
+
+
 def fill_disk(request, place):
     if request["on"] == _worker():
         raise OSError(28, os.strerror(28))

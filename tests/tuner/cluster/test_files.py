@@ -29,6 +29,13 @@ def copying(files):
     return job(jobs.copy, {path: files}, paths=[path])
 
 
+def test_an_error_names_the_users_file_and_not_the_workers_copy(executor, tmp_path):
+    samples = file_set(tmp_path / 'my "ä" samples', {"0.npz": b""})
+    path = f"{samples.folder}/0.npz"
+    outcome = run(executor, job(jobs.refuse_file, {samples.folder: samples, path: samples}, path=path))
+    assert outcome.error == f"{path} is empty."
+
+
 def test_files_travel_once_and_nothing_stays_behind(cluster, executor, model, tmp_path):
     first = run(executor, copying(model))
     assert sorted(path.parent.name == "0" for path in cluster.files("a")) == [False, True]

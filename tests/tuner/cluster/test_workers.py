@@ -88,6 +88,22 @@ def test_a_sick_worker_is_left_out_and_no_job_is_blamed(cluster, connect, notes,
     assert f"Worker a is left out: {reason}" in notes.text
 
 
+def test_a_worker_that_runs_engines_but_cannot_build_gets_no_job_blamed(cluster, connect, notes):
+    cluster.add("a")
+    executor = connect(cluster.address)
+    assert run(executor, job(jobs.crash)).state == "crashed"  # there is no other device to ask
+    cluster.add("b")
+    drive(executor, lambda: executor.slots() == 2)
+    assert [outcome.state for outcome in run_all(executor, [job(jobs.crash)] * 2)] == ["crashed"] * 2
+    assert "left out" not in notes.text
+    for _ in range(20):  # Dask chooses the worker
+        outcomes = run_all(executor, [job(jobs.crash, control=job(jobs.echo), on="a")] * 2)
+        assert [(outcome.state, outcome.result) for outcome in outcomes] == [("done", "b")] * 2
+        if executor.slots() == 1:
+            break
+    assert "Worker a is left out: jobs that work elsewhere keep failing on it: crashed" in notes.text
+
+
 def test_a_lost_workers_job_ends_there_and_runs_again_elsewhere(cluster, connect, notes, tmp_path):
     import psutil
 
