@@ -11,6 +11,8 @@ from workloads.protocol import Array, Engine, EngineFactory, Tensors
 # An engine has one width, so narrower rows share a few engines. Halves of a capacity fall either side of 0.5.
 _NARROWING = 0.6
 _NARROWEST = 1024
+# An engine always takes a whole batch. On a very wide row, filling one up costs far more than the few real items.
+_MOST_FILLER_CELLS = 2**22
 
 
 def advance(row: Array, weight: int, value: int) -> None:
@@ -50,6 +52,8 @@ class EngineRows:
         self._engines: dict[int, Engine] = {}
 
     def last(self, weights: Array, values: Array, capacity: int) -> Array:
+        if (BATCH - len(weights)) * capacity > _MOST_FILLER_CELLS:
+            return HostRows().last(weights, values, capacity)
         width = self._widest
         while (narrower := math.ceil(width * _NARROWING)) > max(capacity, _NARROWEST):
             width = narrower
@@ -61,6 +65,8 @@ class EngineRows:
         return row[: capacity + 1].copy()
 
     def table(self, weights: Array, values: Array, capacity: int) -> Array:
+        if (BATCH - len(weights)) * capacity > _MOST_FILLER_CELLS:
+            return HostRows().table(weights, values, capacity)
         engine = self._factory(step_graph(capacity + 1, values.dtype, self._route, every_row=True))
         table = np.zeros((len(weights) + 1, capacity + 1), values.dtype)
         for batch in _batches(len(weights)):
