@@ -110,6 +110,7 @@ def test_empty_rows_and_any_total_mass(tmp_path):
         ({"M": [[0, 1], [np.inf, 0], [2, 2]]}, r"'M': entry \[1, 0\] is inf"),
         ({"a": [0.5, 0.5]}, "'a': it has 2 entries, but 'M' has 3 rows"),
         ({"a": [1.5, -0.5, 0]}, r"'a': entry \[1\] is -0.5"),
+        ({"a": [1e308, 1e308, 0], "b": [1e308, 1e308]}, "'a'.*Scale the masses down"),
         ({"b": [0, 0]}, "'b': it holds no mass"),
         ({"b": [0.5, 0.6]}, "'b': it sums to 1.1"),
         ({"eta": 0}, "'eta': it is 0"),

@@ -27,6 +27,8 @@ class GraphFile(NamedTuple):
     labels: Array
     inputs: Tensors
     """Empty, or all the inputs of at least one of the layers that were asked for."""
+    unread: tuple[str, ...] = ()
+    """Other arrays, such as weights of edges or misnamed features."""
 
 
 def read(path: Path, layers: tuple[str, ...]) -> GraphFile:
@@ -71,7 +73,9 @@ def _read_archive(archive: Archive, layers: tuple[str, ...]) -> GraphFile:
         nodes * _BYTES_A_NODE, f"{archive.path}, with {nodes:,} nodes,", f"Number {name!r} from 0, without gaps."
     )
     sources, targets = ends if directed else ends.T
-    return GraphFile(Structure.from_edges(sources, targets, nodes, both_ways=not directed), np.arange(nodes), inputs)
+    structure = Structure.from_edges(sources, targets, nodes, both_ways=not directed)
+    unread = tuple(other for other in archive.names if other not in (name, "num_nodes", *inputs))
+    return GraphFile(structure, np.arange(nodes), inputs, unread)
 
 
 def _whole_numbers(archive: Archive, name: str, *axes: str) -> Array:

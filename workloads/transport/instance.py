@@ -13,6 +13,7 @@ from workloads.protocol import Array
 DEFAULT_ETA = 0.001
 _SAME_TOTAL = 1e-5  # Loose enough for marginals that were normalised in float32.
 _MOST_COST_OVER_ETA = 1e12
+_MOST_MASS = 1e150  # Their total, and the cost of moving it, must stay finite.
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ def _marginal(archive: Archive, name: str, axis: str, length: int) -> Array:
     if len(masses) != length:
         raise archive.error(name, f"it has {len(masses)} entries, but 'M' has {length} {axis}.")
     archive.refuse_where(name, masses, masses < 0, "No mass may be negative.")
+    archive.refuse_where(name, masses, masses > _MOST_MASS, "Scale the masses down.")
     if not masses.any():
         raise archive.error(name, "it holds no mass. At least one entry must be above 0.")
     return masses
