@@ -1,4 +1,6 @@
 import contextlib
+import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -131,8 +133,28 @@ def test_each_config_tunes_its_workload(tuner, config):
 
 
 def test_knapsack(tuner, cli):
-    assert tuner(*KNAPSACK, ORT) == {"value": 23, "weight": 11, "items": [1, 3], "backend": "onnxruntime", "route": ""}
-    assert cli(*KNAPSACK, ORT, "--method=greedy").out.startswith("value: 16\nweight: 6\nitems: 0 1\n")
+    best = {"value": 23, "weight": 11, "items": [1, 3], "optimal": True}
+    assert tuner(*KNAPSACK, ORT) == {**best, "backend": "onnxruntime", "route": ""}
+    assert cli(*KNAPSACK, ORT, "--method=greedy").out.startswith("value: 16\nweight: 6\nitems: 0 1\noptimal: False\n")
+
+
+def solve_with_milp_after(statement):
+    code = (
+        "import ctypes, os, signal, scipy.optimize as so; from tuner.cli.main import main; real = so.milp\n"
+        f"def milp(*args, **keys): {statement}; return real(*args, **keys)\n"
+        "so.milp = milp; main()"
+    )
+    command = [sys.executable, "-c", code, *KNAPSACK, ORT, "--method=ilp", "--json"]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_what_scipys_solver_prints_stays_out_of_the_json():
+    ran = solve_with_milp_after("ctypes.CDLL(None).puts(b'chatter')")
+    assert (json.loads(ran.stdout)["value"], "chatter" in ran.stderr) == (23, True)
+
+
+def test_a_signal_stops_scipys_solver_without_waiting_for_python():
+    assert solve_with_milp_after("os.kill(os.getpid(), signal.SIGTERM)").returncode == -signal.SIGTERM
 
 
 def test_solving_on_the_tensorrt_stand_in(tuner):
@@ -204,6 +226,11 @@ def test_graph_layers(tuner, folder):
     saved = np.load("out.npz")
     assert (result["features"], saved["nodes"].tolist()) == ("generated", [3, 7])
     np.testing.assert_array_equal(saved["output"], saved["value"][::-1])
+
+
+def test_arrays_that_a_layer_does_not_read_are_named(cli):
+    np.savez("g.npz", edge_index=[[0], [1]], num_nodes=2, x=np.ones((2, 4)), edge_weight=[3])
+    assert "arrays in g.npz: x, edge_weight." in cli("workload", "solve", "graph-conv", "g.npz", ORT).err
 
 
 def test_a_layer_never_swaps_the_users_features_for_generated_ones(tuner):

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import itertools
 import json
@@ -10,9 +11,9 @@ import pytest
 from tests.workloads.engines import plain_factory, route
 from workloads import catalog, memory
 from workloads.errors import WorkloadError
-from workloads.knapsack import solvers
-from workloads.knapsack.budget import read_budget
-from workloads.knapsack.checkpointing import choose_saved
+from workloads.knapsack import solvers, undominated
+from workloads.knapsack.budget import Budget, read_budget
+from workloads.knapsack.checkpointing import choose_saved, solve_budget
 from workloads.knapsack.formulations import SHIFT
 from workloads.knapsack.instance import Instance, generate, read
 from workloads.knapsack.solvers import METHODS, solve
@@ -22,7 +23,8 @@ EXACT = ("hirschberg", "table", "ilp")
 
 
 def value(instance, method="hirschberg", how=QUICK, factory=plain_factory):
-    items = solve(instance, factory, how, method)
+    items, optimal = solve(instance, factory, how, method)
+    assert optimal
     assert items == sorted(set(items))
     assert sum(instance.weights[item] for item in items) <= instance.capacity
     return instance.value_of(items)
@@ -90,8 +92,41 @@ def test_what_cannot_fit_is_refused_with_another_method(monkeypatch):
         value(Instance([2**53 + 1, 2**53], [1, 1], 1), "ilp")
 
 
+def test_ilp_is_exact_on_numbers_beyond_its_solvers_tolerance():
+    draw, answered = random.Random(0).randint, 0
+    for _ in range(30):
+        values, weights = ([10**9 * draw(1, 3) + draw(1, 100) for _ in range(12)] for _ in range(2))
+        instance = Instance(values, weights, sum(weights[:6]))
+        with contextlib.suppress(WorkloadError):
+            assert value(instance, "ilp") == value(instance), instance
+            answered += 1
+    assert answered >= 10
+
+
+@pytest.mark.parametrize("most", [9, 10**20])
+def test_any_choice_that_fits_is_perfected(most):
+    for instance in tiny_instances(150, most, most):
+        for known in ([], solve(instance, None, {}, "greedy").items):
+            items, optimal = undominated.perfected(instance, known)
+            assert (instance.value_of(items), optimal) == (best_by_enumeration(instance), True), instance
+            assert instance.weight_of(items) <= instance.capacity
+
+
+@pytest.mark.parametrize("method", ["hirschberg", "table"])
+def test_a_few_items_on_a_wide_row_are_not_filled_up_to_a_batch(method):
+    draw, widths = random.Random(0).randint, []
+    instance = Instance([draw(1, 99) for _ in range(12)], [draw(1, 10**5) for _ in range(12)], 200_000)
+
+    def factory(model):
+        widths.append(model.graph.input[0].type.tensor_type.shape.dim[0].dim_value)
+        return plain_factory(model)
+
+    assert value(instance, method, factory=factory) == best_by_enumeration(instance)
+    assert all(width < 150_000 for width in widths)
+
+
 def test_greedy_goes_by_value_for_weight():
-    assert solve(Instance([6, 10, 12, 1], [1, 2, 3, 0], 5), None, {}, "greedy") == [0, 1, 3]
+    assert solve(Instance([6, 10, 12, 1], [1, 2, 3, 0], 5), None, {}, "greedy") == ([0, 1, 3], False)
 
 
 def test_hirschberg_needs_a_fraction_of_the_table():
@@ -110,6 +145,9 @@ def test_hirschberg_needs_a_fraction_of_the_table():
     [
         (([], [], 1.0), (0.0, [], [])),
         (([0.1, 0.2, 0.4, 0.5], [1.5, 2.25, 1, 1], 0.3), (3.75, [0, 1], [3, 2])),
+        (([0.12346], [5], 0.12346), (5.0, [0], [])),
+        (([0.33336, 0.33336, 0.33328, 0.5], [1, 1, 1, 1], 1.0), (3.0, [0, 1, 2], [3])),
+        (([3 * 2**28] * 5, [2, 2, 2, 2, 1], 3 * 2**30), (8.0, [0, 1, 2, 3], [4])),
         (([0.0, 0.5], [2, 3], 0.0), (2.0, [0], [1])),
         (([3e9, 2e9, 2e9], [4, 3, 3], 4e9), (6.0, [1, 2], [0])),
         (([3e-7, 2e-7, 2e-7], [4, 3, 3], 4e-7), (6.0, [1, 2], [0])),
@@ -117,6 +155,26 @@ def test_hirschberg_needs_a_fraction_of_the_table():
 )
 def test_the_checkpointing_form(arguments, expected, method):
     assert choose_saved(*arguments, method) == expected
+
+
+@pytest.mark.parametrize("method", EXACT)
+def test_a_budget_that_the_best_choice_fills_exactly(method):
+    draw = random.Random(0).randint
+    for _ in range(20):
+        sizes = [draw(1, 2**24) for _ in range(8)]
+        instance = Instance([size // 1000 + draw(0, 50) for size in sizes], sizes, sum(sizes[:3]))
+        assert choose_saved(sizes, instance.values, instance.capacity, method)[0] == best_by_enumeration(instance)
+
+
+def test_a_large_budget_with_all_its_digits_is_proved_or_says_that_it_is_not(monkeypatch):
+    draw = random.Random(0).random
+    budget = Budget([draw() / 500 for _ in range(1000)], [draw() for _ in range(1000)], 0.5)
+    best = solve_budget(budget, None, {}, "hirschberg")
+    monkeypatch.setattr(undominated, "_MOST_IN_A_PROOF", 1)
+    unproved = solve_budget(budget, None, {}, "hirschberg")
+    assert (best.optimal, unproved.optimal) == (True, False)
+    assert budget.value_of(best.items) > budget.value_of(unproved.items)
+    assert max(budget.weight_of(best.items), budget.weight_of(unproved.items)) <= 0.5
 
 
 def test_the_methods_agree_on_runtimes_with_all_their_digits():

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,7 +27,7 @@ _NOT_CONVERGED = 1
 _OUT = click.option("--out", type=Path, metavar="FILE.npz", help="Write the resulting arrays here.")
 
 
-@click.group(subcommand_metavar="NAME FILE [OPTIONS]")
+@click.group(options_metavar="", subcommand_metavar="NAME FILE [OPTIONS]")
 def solve() -> None:
     """Solve your own instance, with the default route or a tuned one."""
 
@@ -61,20 +64,41 @@ def _solver(name: str) -> Callable[[Callable[..., Plain]], click.Command]:
     "--method",
     type=click.Choice(["hirschberg", "table", "greedy", "ilp"]),
     default="hirschberg",
-    help="All but greedy are exact. Default: hirschberg.",
+    help="All but greedy seek the optimum. Default: hirschberg.",
 )
 def _knapsack(file: Path, engines: Engines, method: str) -> Plain:
     """The best items within a capacity. FILE: Pisinger's or kplib's text, or a checkpointing budget as .json."""
     from workloads.knapsack import budget, checkpointing, instance, solvers
 
-    given: budget.Budget | instance.Instance
-    if file.suffix.lower() == budget.SUFFIX:
-        given = budget.read_budget(file)
-        items = checkpointing.solve_budget(given, engines.build, engines.route, method)
-    else:
-        given = instance.read(file)
-        items = solvers.solve(given, engines.build, engines.route, method)
-    return {"value": _number(given.value_of(items)), "weight": _number(given.weight_of(items)), "items": items}
+    given = budget.read_budget(file) if file.suffix.lower() == budget.SUFFIX else instance.read(file)
+    with _around_highs() if method == "ilp" else nullcontext():
+        if isinstance(given, budget.Budget):
+            items, optimal = checkpointing.solve_budget(given, engines.build, engines.route, method)
+        else:
+            items, optimal = solvers.solve(given, engines.build, engines.route, method)
+    if not optimal and method != "greedy":
+        _say("note: this choice fits, but a better one may exist. With fewer digits, the best can be proved.")
+    value, weight = _number(given.value_of(items)), _number(given.weight_of(items))
+    return {"value": value, "weight": weight, "items": items, "optimal": optimal}
+
+
+@contextmanager
+def _around_highs() -> Iterator[None]:
+    """SciPy's solver prints to standard output, and holds up Python's signal handlers for as long as it runs."""
+    import ctypes
+
+    stopping = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    handlers = {each: signal.signal(each, signal.SIG_DFL) for each in stopping if callable(signal.getsignal(each))}
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(output, 1)
+        os.close(output)
+        for each, handler in handlers.items():
+            signal.signal(each, handler)
 
 
 def _graph_solver(name: str, layers: tuple[str, str], summary: str) -> None:
@@ -90,6 +114,8 @@ def _graph_solver(name: str, layers: tuple[str, str], summary: str) -> None:
         from workloads.graph.problem import one_layer
 
         given = read(file, layers)
+        if given.unread:
+            _say(f"note: {name} does not read these arrays in {file}: {', '.join(given.unread)}.")
         problem = one_layer(given, layers, layer, seed)
         [(layer, output)] = engines.build(problem.graph(engines.route))(problem.inputs).items()
         if not np.isfinite(output).all():

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from numbers import Real
 from pathlib import Path
@@ -34,19 +34,26 @@ class Budget:
     def weight_of(self, items: Iterable[int]) -> Fraction:
         return sum((self.memory[item] for item in items), Fraction())
 
-    def instance(self, rounding: Callable[[Fraction], int] = round) -> Instance:
+    def instance(self) -> Instance:
+        """In steps that are few enough for a row. Sizes are rounded up, so whatever fits here fits the budget."""
         quantum = _QUANTUM
         while self.max_memory > _MOST_QUANTA * quantum:
             quantum *= 10
         while 0 < self.max_memory < _FEWEST_QUANTA * quantum:
             quantum /= 10
+        return self._in_steps_of(quantum)
+
+    def unrounded(self) -> Instance:
+        return self._in_steps_of(Fraction(1, math.lcm(*(memory.denominator for memory in self.memory))))
+
+    def _in_steps_of(self, quantum: Fraction) -> Instance:
         total = sum(self.runtime, Fraction())
         scale = Fraction(math.lcm(*(runtime.denominator for runtime in self.runtime)))
         if total * scale > _VALUE_RANGE:
             scale = _VALUE_RANGE / total
         values = [math.ceil(runtime * scale) for runtime in self.runtime]
-        weights = [rounding(memory / quantum) for memory in self.memory]
-        return Instance(values, weights, math.floor(self.max_memory / quantum))
+        weights = [math.ceil(memory / quantum) for memory in self.memory]
+        return Instance(values, weights, math.floor(self.max_memory / quantum), weight_unit=quantum)
 
 
 def read_budget(path: Path) -> Budget:

@@ -1,10 +1,10 @@
 """Which activations to save within a memory budget, and which to compute again."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 from workloads.knapsack.budget import Budget
 from workloads.knapsack.solvers import solve
+from workloads.knapsack.undominated import Choice, perfected
 from workloads.protocol import EngineFactory
 
 
@@ -18,13 +18,18 @@ def choose_saved(
 ) -> tuple[float, list[int], list[int]]:
     """`(runtime saved, saved indices ascending, recomputed indices descending)`, as PyTorch's solvers return."""
     budget = Budget(memory, runtime, max_memory)
-    saved = solve_budget(budget, factory, route or {}, method)
+    saved = solve_budget(budget, factory, route or {}, method).items
     return float(budget.value_of(saved)), saved, sorted(set(range(len(memory))).difference(saved), reverse=True)
 
 
-def solve_budget(budget: Budget, factory: EngineFactory | None, route: Mapping[str, str], method: str) -> list[int]:
-    saved = solve(budget.instance(), factory, route, method)
-    if budget.weight_of(saved) > budget.max_memory:
-        # Many sizes that were rounded down can add up to more than the budget; sizes rounded up cannot.
-        saved = solve(budget.instance(math.ceil), factory, route, method)
-    return saved
+def solve_budget(budget: Budget, factory: EngineFactory | None, route: Mapping[str, str], method: str) -> Choice:
+    rounded, exact = budget.instance(), budget.unrounded()
+    greedy = solve(exact, None, route, "greedy")
+    if method == "greedy" or greedy.optimal:
+        return greedy
+    choice = solve(rounded, factory, route, method)
+    everything = range(len(budget.memory))
+    if rounded.weight_of(everything) == budget.weight_of(everything):
+        return choice
+    # Rounding up has shut out the choices that only just fit, and the best may be among them.
+    return perfected(exact, max(choice.items, greedy.items, key=exact.value_of))

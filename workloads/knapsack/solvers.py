@@ -1,14 +1,14 @@
-"""Ways to choose the items. All but `greedy` are exact, and none exceeds the capacity."""
+"""Ways to choose the items. None exceeds the capacity."""
 
 from collections.abc import Mapping
-from fractions import Fraction
 
 import numpy as np
 
 from workloads.errors import WorkloadError
-from workloads.knapsack.instance import Instance, exact_type
+from workloads.knapsack.instance import Instance
 from workloads.knapsack.problem import WIDEST_ROW
 from workloads.knapsack.rows import EngineRows, HostRows
+from workloads.knapsack.undominated import Choice, by_worth, perfected, undominated
 from workloads.memory import require_memory
 from workloads.protocol import Array, EngineFactory
 
@@ -18,15 +18,17 @@ METHODS = ("hirschberg", "table", "greedy", "ilp")
 _SMALL_TABLE_CELLS = 2**20
 _MOST_PARTIAL_SOLUTIONS = 20_000_000
 _EXACT_IN_FLOAT64 = 2**53
+# SciPy's solver takes 1e-6 of an item for none, which from about 1e6 is a whole unit of value or weight.
+_TRUSTED_IN_ILP = 10**5
 
 
-def solve(instance: Instance, factory: EngineFactory | None, route: Mapping[str, str], method: str) -> list[int]:
-    """The indices of the items to take, ascending. Without a factory, NumPy computes the rows."""
+def solve(instance: Instance, factory: EngineFactory | None, route: Mapping[str, str], method: str) -> Choice:
+    """The items to take, ascending. Without a factory, NumPy computes the rows."""
     if method not in METHODS:
         raise WorkloadError(f"There is no knapsack method {method!r}. Choose one of: {', '.join(METHODS)}.")
     useful, small = instance.reduced()
     if sum(small.weights) <= small.capacity:
-        return useful
+        return Choice(useful, True)
     if method == "greedy":
         taken = _greedy(small)
     elif method == "ilp":
@@ -38,7 +40,10 @@ def solve(instance: Instance, factory: EngineFactory | None, route: Mapping[str,
         weights, values = np.array(small.weights), np.array(small.values, small.value_type())
         rows = HostRows() if factory is None or values.dtype.hasobject else EngineRows(factory, route, small.capacity)
         taken = (_full_table if method == "table" else _hirschberg)(rows, weights, values, small.capacity)
-    return sorted(useful[item] for item in taken)
+    items = sorted(useful[item] for item in taken)
+    if method == "ilp" and max(*small.values, *small.weights) > _TRUSTED_IN_ILP:
+        return perfected(instance, items)
+    return Choice(items, method != "greedy")
 
 
 def _full_table(rows: HostRows | EngineRows, weights: Array, values: Array, capacity: int) -> list[int]:
@@ -78,40 +83,18 @@ def _hirschberg(rows: HostRows | EngineRows, weights: Array, values: Array, capa
 
 
 def _undominated(instance: Instance) -> list[int]:
-    """Nemhauser and Ullmann's programme, for capacities too fine for a row: keep only the steps of each row."""
-    weights, values = np.zeros(1, exact_type(2 * instance.capacity)), np.zeros(1, instance.value_type())
-    history, stored = [], 0
-    for weight, value in zip(instance.weights, instance.values, strict=True):
-        without = len(weights)
-        fitting = int(np.searchsorted(weights, instance.capacity - weight, side="right"))
-        weights = np.concatenate([weights, weights[:fitting] + weight])
-        values = np.concatenate([values, values[:fitting] + value])
-        order = np.lexsort((-values, weights))
-        best = np.maximum.accumulate(values[order])
-        origins = order[np.concatenate([[True], best[1:] > best[:-1]])]
-        weights, values = weights[origins], values[origins]
-        history.append((origins.astype(np.int32), without))
-        stored += len(origins)
-        if stored > _MOST_PARTIAL_SOLUTIONS:
-            raise WorkloadError(
-                f"A capacity of {instance.capacity:,} units of weight is too fine for this many items. "
-                "Round the weights, or use --method ilp."
-            )
-    taken, place = [], len(weights) - 1
-    for item, (origins, without) in reversed(list(enumerate(history))):
-        place = int(origins[place])
-        if place >= without:
-            taken.append(item)
-            place -= without
+    taken = undominated(instance, _MOST_PARTIAL_SOLUTIONS)
+    if taken is None:
+        raise WorkloadError(
+            f"A capacity of {instance.capacity:,} units of weight is too fine for this many items. "
+            "Round the weights, or use --method ilp."
+        )
     return taken
 
 
 def _greedy(instance: Instance) -> list[int]:
-    order = sorted(
-        range(len(instance.values)), key=lambda item: Fraction(instance.weights[item], instance.values[item])
-    )
     taken, room = [], instance.capacity
-    for item in order:
+    for item in by_worth(instance):
         if instance.weights[item] <= room:
             taken.append(item)
             room -= instance.weights[item]
