@@ -10,6 +10,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Coroutine
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from tuner.files import write_error
 from tuner.plain import Plain
 from tuner.progress import Progress
 from tuner.settings import Settings
+from tuner.settings.paths import input_paths
 from tuner.workers.protocol import Job, Outcome
 
 T = TypeVar("T")
@@ -34,6 +36,8 @@ class ClusterExecutor:
             check_address(settings.scheduler or "")
         self._progress = progress
         self._own = OwnCluster(settings.devices, work, settings.verbose) if settings.devices else None
+        self._in_place = {str(path) for paths in input_paths(settings).values() for path in paths if self._own}
+        """Our own workers read the user's files where they are, so plugins and functions find their neighbours."""
         self._news: queue.SimpleQueue[str | tuple[int, Outcome] | None] = queue.SimpleQueue()
         """Notes for the user, and jobs that have ended. None only wakes the reader."""
         self._failure: Exception | None = None
@@ -62,7 +66,7 @@ class ClusterExecutor:
 
     def require(self, probe: Job, expected: Plain) -> None:
         async def require() -> None:
-            self._dispatcher.require(probe, expected)
+            self._dispatcher.require(self._travelling(probe), expected)
 
         self._finish(require())
 
@@ -70,7 +74,7 @@ class ClusterExecutor:
         ticket = next(self._tickets)
 
         async def run() -> None:
-            self._news.put((ticket, await self._dispatcher.run(job)))
+            self._news.put((ticket, await self._dispatcher.run(self._travelling(job))))
 
         self._out[ticket] = self._begin(self._guarded(run))
         return ticket
@@ -126,6 +130,9 @@ class ClusterExecutor:
             if not self._thread.is_alive():
                 self._loop.close()
             self._log.setLevel(self._log_level)
+
+    def _travelling(self, job: Job) -> Job:
+        return replace(job, inputs={path: files for path, files in job.inputs.items() if path not in self._in_place})
 
     async def _open(self, settings: Settings) -> None:
         self._connection = await (self._own.open() if self._own else Connection.open(settings.scheduler or ""))

@@ -48,6 +48,16 @@ def test_each_device_gets_a_worker_and_a_dead_one_is_replaced(guarded, tmp_path,
     assert not any(map(runs, workers))
 
 
+def test_an_accuracy_function_finds_its_neighbours_as_it_does_without_devices(cli, rig, guarded):
+    (rig.folder / "checks").mkdir()
+    (rig.folder / "checks" / "metric.py").write_text("def distance(outputs, references): return 0.0")
+    (rig.folder / "checks" / "gate.py").write_text("from metric import distance")
+    function = f"--accuracyFunction={rig.folder}/checks/gate.py:distance"
+    ran = cli(*rig.sweep("--devices=0", "--maxTrials=2", function, "--accuracyThreshold=1"))
+    assert ran.code == 0, ran.err
+    assert [row["status"] for row in rig.rows("trial")] == ["ok", "ok"]
+
+
 def test_a_device_that_is_not_visible_is_refused(tmp_path, notes, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
     with pytest.raises(TunerError, match="There is no device 2: CUDA_VISIBLE_DEVICES=4,5 lists 2"):
