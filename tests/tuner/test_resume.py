@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import shutil
@@ -8,9 +9,10 @@ import pytest
 
 from tests.standins.rig import on, write_doubler
 from tuner.cache.fingerprint import of_files
+from tuner.cache.reading import read_cache
 from tuner.settings import Settings
 from tuner.settings.forms import read_settings
-from tuner.sweep.resuming import resume_command
+from tuner.sweep.resuming import resume_command, resumed_settings
 from tuner.workers.protocol import FileSet
 
 ALL = "--tuneBuildRoutes=-.*=*"
@@ -181,3 +183,12 @@ def test_a_warm_start_judges_the_earlier_losses_by_the_new_epsilon(rig, cli):
     cli(*rig.sweep(*rule, "--accuracyThreshold=1"))
     cli(*rig.sweep(*rule, "--accuracyThreshold=0.1", f"--warmStart={rig.cache}", "--maxTrials=1"))
     assert [share for _, _, share in rig.rows("prior")[0]["results"]] == pytest.approx([0, 5])
+
+
+@pytest.mark.parametrize("place", [{"devices": (0, 1)}, {"scheduler": "tcp://127.0.0.1:0"}])
+def test_a_sweep_begun_on_one_gpu_can_go_on_with_several(rig, cli, place):
+    cli(*rig.sweep("--maxTrials=1"))
+    history = read_cache(rig.cache)
+    history.adjust(dataclasses.replace(history.settings, device=1))
+    assert resumed_settings(history, {}).device == 1
+    assert resumed_settings(history, place).device is None

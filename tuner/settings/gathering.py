@@ -26,7 +26,7 @@ _EXCLUSIVE = (
     ("resume", "overwrite", "Give --continue or --overwrite, not both."),
     ("devices", "scheduler", "Give --devices or --scheduler, not both."),
     ("devices", "device", "Give --devices or --device, not both."),
-    ("scheduler", "timing_cache_file", "A cluster's workers cannot share a file. Leave out --timingCacheFile."),
+    ("scheduler", "timing_cache_file", "Workers cannot share a file. Leave out --timingCacheFile or --scheduler."),
     ("workload", "tune_precision", "--tunePrecision is for your own model. A workload has -workload: knobs."),
     ("set_build_route", "tune_precision", "--setBuildRoute searches nothing. Leave out --tunePrecision."),
     ("skip_inference", "tune_precision", "--skipInference searches nothing. Leave out --tunePrecision."),

@@ -93,6 +93,8 @@ def resumed_settings(history: History, given: Given) -> Settings:
     """The stored settings under this invocation's. Files may have moved: the fingerprint judges their content."""
     stored = history.settings
     merged = replace(stored, **{name: value for name, value in given.items() if (name, value) != ("backend", "auto")})
+    if (merged.devices or merged.scheduler) and "device" not in given:
+        merged = replace(merged, device=None)
     if merged.tuning_search is None:
         merged = replace(merged, tuning_search=stored.tuning_search)
     if _tokens(merged.tune_build_routes) == _tokens(stored.tune_build_routes):
