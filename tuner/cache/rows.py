@@ -113,6 +113,8 @@ class Result(Row, tag="result", frozen=True, kw_only=True):
     method: str | None = None
     complete: bool = True
     """False where a budget ended the search."""
+    under_load: bool = False
+    """Other programs took much of the CPU while the winner's speed-up was timed."""
     notes: tuple[str, ...] = ()
 
 

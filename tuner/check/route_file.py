@@ -35,7 +35,6 @@ _LEFT_OUT = (
     *("set_build_route", "skip_inference", "tune_build_route_file"),
 )
 _CLOSE = 1.05
-_LOAD_NOTE = "Other programs took "  # a cache records load only as this note on its result
 _HEADING = "# Written by `tuner run --saveRoute`, for `tuner check`. Paths are relative to this file.\n"
 
 Epsilon = Annotated[float, Meta(ge=0)]
@@ -199,7 +198,7 @@ def _measured(history: History, winner: Entry) -> Measured:
         interval=(_rounded(confirmed.interval[0]), _rounded(confirmed.interval[1])) if confirmed else None,
         error=round(confirmed.error, 5) if confirmed else 0.0,
         contenders=max(1, len(close)) if winner.route.changes else 1,
-        under_load=bool(confirmed) and any(note.startswith(_LOAD_NOTE) for note in result.notes),
+        under_load=bool(confirmed) and result.under_load,
         time_ms=result.time_ms and _rounded(result.time_ms),
         default_time_ms=result.default_time_ms and _rounded(result.default_time_ms),
         trial_seconds=winner.trial.trial_time and round(winner.trial.trial_time, 2),

@@ -170,7 +170,8 @@ class _Confirmation:
             return replace(result, verdict="unconfirmed", notes=(f"{load[0]} {advice}",))
         shapes, warnings = self._other_shapes(pick)
         shapes = {self._history.header.timed_shapes: finding.speedup} | shapes
-        return replace(result, winner=pick.trial.iter, time_ms=time_ms, shapes=shapes, notes=load + warnings)
+        result = replace(result, winner=pick.trial.iter, time_ms=time_ms, shapes=shapes)
+        return replace(result, under_load=bool(load), notes=load + warnings)
 
     def _wins_by_load(self, entry: Entry) -> bool:
         return depends_on_load(self._history, entry) and bool(self._load_warning(entry))
