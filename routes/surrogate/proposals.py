@@ -17,6 +17,10 @@ _INACCURACY_COST = 0.3
 _GROUP_STEPS = 2
 _DROPPED_SHARE = 0.4  # Of the favourite's doubtful values. Values always tested together cannot be told apart.
 
+_OVERLOOKED_GAIN = 0.0005  # Still expected of a value that seems to do nothing, until fast routes have held it.
+_CLOUDING_SLOWNESS = 0.1  # A route this far behind the best, in log time, counts as half a test.
+_CONVINCING_TESTS = 4
+
 
 class Proposals:
     """Proposals avoid the routes in `taken`, unless they say otherwise."""
@@ -62,7 +66,11 @@ class Proposals:
         spread = np.sqrt(fit.variances[:, 1:])
         sign = np.where(fit.mean < 0, 1, -1)[:, None]
         regret = spread * _ramp(sign * fit.means[:, 1:] / spread)
-        gains: Floats = (fit.membership[:, 1:] * regret).sum(axis=1) * (1 - self._beliefs.failure.blame)
+        gains: Floats = (fit.membership[:, 1:] * regret).sum(axis=1)
+        # The fit can write off a helper that it has only met in slow routes, and would then never test it again.
+        clear_tests = 1 / (1 + ((fit.target - fit.target.min()) / _CLOUDING_SLOWNESS) ** 2) @ fit.design
+        gains += _OVERLOOKED_GAIN * np.exp(-clear_tests / _CONVINCING_TESTS) * fit.membership[:, 0]
+        gains *= 1 - self._beliefs.failure.blame
         return gains
 
     def group_test(self) -> Levels | None:
