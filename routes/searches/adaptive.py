@@ -24,6 +24,7 @@ _CHANGE_COST = 0.0003  # Keeps values that neither help nor teach out of a route
 _NOTHING_HIDDEN = 0.003
 _PATIENCE = ((0.0005, 16), (0.005, 32))  # With less than this gain expected, stop after this many builds without one.
 _MILD_INTERACTION = 0.02
+_SLACK_EVERY = 3
 _FEW_KNOBS = 32
 _ADDITIVE_EVERY = 4  # Where few knobs interact, the model of single effects still chooses one build in this many.
 _MOST_PENDING = 64
@@ -83,6 +84,8 @@ class Adaptive(Search):
             if spent % _CHECK_EVERY == 0 and proposals.lead_of_favourite() > 2 * beliefs.time.noise:
                 yield proposals.favourite
             yield proposals.group_test()
+        if spent % _SLACK_EVERY == _SLACK_EVERY - 1 and beliefs.passed.any():
+            yield proposals.spend_slack()
         advisers = [proposals.most_promising]
         if _few_knobs_interact(beliefs):
             advisers.insert(1 if spent % _ADDITIVE_EVERY == 0 else 0, proposals.best_combination)
@@ -95,7 +98,8 @@ class Adaptive(Search):
 
 
 def _few_knobs_interact(beliefs: Beliefs) -> bool:
-    is_small = len(beliefs.encoding.sizes) <= _FEW_KNOBS
+    """Precision regions are left to the model of single effects, which starts out knowing that they tend to help."""
+    is_small = len(beliefs.encoding.sizes) <= _FEW_KNOBS and not beliefs.lossy.any()
     return bool(is_small and beliefs.passed.sum() > 3 and beliefs.time.interaction > _MILD_INTERACTION)
 
 

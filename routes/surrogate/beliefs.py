@@ -41,6 +41,7 @@ class Beliefs:
 
     def __init__(self, encoding: Encoding, seen: Sequence[Observation], hints: Hints, pending: Levels) -> None:
         self.encoding, self._hints, self._pending = encoding, hints, pending
+        self.lossy = hints.loss.lossy
         self._results = [result for _, result in seen]
         self.rows = encoding.rows(changes for changes, _ in seen)
         self.times, self.losses, self._stderrs = np.array([result[:3] for result in self._results]).reshape(-1, 3).T

@@ -20,6 +20,7 @@ _DROPPED_SHARE = 0.4  # Of the favourite's doubtful values. Values always tested
 _OVERLOOKED_GAIN = 0.0005  # Still expected of a value that seems to do nothing, until fast routes have held it.
 _CLOUDING_SLOWNESS = 0.1  # A route this far behind the best, in log time, counts as half a test.
 _CONVINCING_TESTS = 4
+_NEARLY_AS_FAST = 0.05
 
 
 class Proposals:
@@ -96,6 +97,24 @@ class Proposals:
         score = self._only_new(worth)
         row, best = climb(encoding, rows[score(rows).argmax()], score, self._rng, _GROUP_STEPS, doubtful)
         return row if best > -np.inf else None
+
+    def spend_slack(self) -> Levels | None:
+        """The best route plus the lossy values that no route nearly as fast has held, as many as epsilon allows."""
+        beliefs, encoding, best = self._beliefs, self._encoding, self._ranked[0][0]
+        is_near = beliefs.log_times[beliefs.ran] < self._ranked[1][0] + _NEARLY_AS_FAST
+        untried = beliefs.lossy & ~beliefs.time.fit.design[is_near].any(axis=0) & (best[encoding.knob] == 0)
+        if not untried.any():
+            return None
+
+        def values_gained(rows: Levels) -> Floats:
+            design = encoding.design(rows)
+            works, accurate = beliefs.chances(rows, design)
+            keeps_best = ((rows == best) | (best == 0)).all(axis=1)
+            expected: Floats = keeps_best * design[:, untried].sum(axis=1) * np.exp(works + accurate)
+            return expected
+
+        row, gained = climb(encoding, best, values_gained, self._rng, steps=4, allowed=untried)
+        return row if gained > 0.5 else None
 
     def most_promising(self, change_cost: float) -> tuple[Levels | None, float]:
         """The route with the greatest expected improvement on the best so far, and that improvement."""

@@ -85,3 +85,12 @@ def test_routes_still_out_are_part_of_what_decides_the_next():
     first = batch()
     assert first == batch()
     assert len(set(first)) == 4
+
+
+def test_regions_met_only_in_slow_routes_get_another_try_while_epsilon_has_room():
+    regions = [Knob(f"-precision:r{index}", ("keep", "int8"), "keep") for index in range(4)]
+    space = parse("-.*=*", Knobs([*regions, Knob("-slow", ("off", "on"), "off")]))
+    search = make_search("adaptive", space, budget=30)
+    for on, slow, time in [("", "off", 1), ("0", "off", 0.9), ("01", "off", 0.8), ("", "on", 2), ("0123", "on", 3)]:
+        search.tell({"-slow": slow} | {f"-precision:r{index}": "int8" for index in on}, time, 0.05 * len(on))
+    assert set(search.ask().changes) == {region.name for region in regions}
