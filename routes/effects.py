@@ -10,6 +10,7 @@ from routes.route import Route
 
 Results = Iterable[tuple[Route, float | None, float]]
 _MOST_VARIANCE = 2.5  # Of a least-squares effect, in measurements. A value tried once alone has 2.
+_MOST_ERROR = 0.03
 _MOST_FITTED = 400
 _BEYOND_NOISE = 0.08
 
@@ -43,9 +44,15 @@ def knob_effects(results: Results) -> list[Effect]:
     design[:, 0] = 1
     design[np.repeat(np.arange(len(cells)), list(map(len, cells))), np.fromiter(chain.from_iterable(cells), int)] = 1
     inverse = np.linalg.inv(design.T @ design + np.diag([0] + [1e-9] * len(columns)))
-    slopes = dict(zip(columns, (inverse @ (design.T @ np.log(list(times.values()))))[1:].tolist(), strict=True))
-    if np.diag(inverse).max() > _MOST_VARIANCE:
+    log_times = np.log(list(times.values()))
+    fitted = inverse @ (design.T @ log_times)
+    slopes = dict(zip(columns, fitted[1:].tolist(), strict=True))
+    # Where knobs interact, a few very slow routes would otherwise decide every effect.
+    misfit = np.sum((log_times - design @ fitted) ** 2) / max(1, len(times) - len(fitted))
+    is_vague = misfit * np.diag(inverse) > _MOST_ERROR**2
+    if is_vague.any() or np.diag(inverse).max() > _MOST_VARIANCE:
         sparse = _sparse_slopes(dict(list(times.items())[-_MOST_FITTED:]))
+        slopes |= {one: slope for one, slope in sparse.items() if is_vague[columns[one]]}
         slopes |= {one: sparse.get(one, 0.0) for one, at in columns.items() if inverse[at, at] > _MOST_VARIANCE}
     trials = design.sum(axis=0)
     effects = [Effect(*setting, math.exp(-slopes[setting]), int(trials[at])) for setting, at in columns.items()]

@@ -39,3 +39,14 @@ def test_a_lucky_winner_does_not_inflate_every_contribution():
 def test_changes_that_only_help_together_each_get_the_whole_gain():
     tried = results(switches(2), [(), (0,), (1,), (0, 1)], lambda on: 0.5 if len(on) == 2 else 1.0)
     assert contributions(tried[-1][0], tried) == {"-k0": (2.0, True), "-k1": (2.0, True)}
+
+
+def test_knobs_that_are_ruinous_together_do_not_distort_the_others():
+    rng = random.Random(0)
+    groups = [(), *([*rng.sample(range(4), 3), *rng.sample(range(4, 10), 3)] for _ in range(20))]
+    groups += [[0, 1, 2, 3], *([index for index in range(4) if index != left] for left in range(4))]
+    tried = results(
+        switches(10), groups, lambda on: 0.93 ** len(on & {0, 1, 2, 3}) * 3 ** (on >= {4, 5} or on >= {6, 7})
+    )
+    helpers = [effect.speedup for effect in knob_effects(tried) if int(effect.knob[2:]) < 4]
+    assert helpers == pytest.approx([1 / 0.93] * 4, abs=0.04)
