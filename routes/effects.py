@@ -52,11 +52,18 @@ def knob_effects(results: Results) -> list[Effect]:
     is_vague = misfit * np.diag(inverse) > _MOST_ERROR**2
     if is_vague.any() or np.diag(inverse).max() > _MOST_VARIANCE:
         sparse = _sparse_slopes(dict(list(times.items())[-_MOST_FITTED:]))
-        slopes |= {one: slope for one, slope in sparse.items() if is_vague[columns[one]]}
+        slopes |= {one: slope for one, slope in (sparse | _slopes_alone(times)).items() if is_vague[columns[one]]}
         slopes |= {one: sparse.get(one, 0.0) for one, at in columns.items() if inverse[at, at] > _MOST_VARIANCE}
     trials = design.sum(axis=0)
     effects = [Effect(*setting, math.exp(-slopes[setting]), int(trials[at])) for setting, at in columns.items()]
     return sorted(effects, key=lambda effect: -effect.speedup)
+
+
+def _slopes_alone(times: dict[Route, float]) -> dict[tuple[str, str], float]:
+    """For values that were timed as the only change."""
+    baseline = next((time for route, time in times.items() if not route.changes), None)
+    alone = {one: time for route, time in times.items() if len(route.changes) == 1 for one in route.changes.items()}
+    return {one: math.log(time / baseline) for one, time in alone.items()} if baseline else {}
 
 
 def _sparse_slopes(times: dict[Route, float]) -> dict[tuple[str, str], float]:

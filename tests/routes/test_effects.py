@@ -50,3 +50,9 @@ def test_knobs_that_are_ruinous_together_do_not_distort_the_others():
     )
     helpers = [effect.speedup for effect in knob_effects(tried) if int(effect.knob[2:]) < 4]
     assert helpers == pytest.approx([1 / 0.93] * 4, abs=0.04)
+
+
+def test_where_effects_do_not_add_up_a_value_tried_alone_keeps_its_own_ratio():
+    times = {(): 1.0, (0,): 0.8, (1,): 1.25, (0, 1): 0.1}
+    found = knob_effects(results(switches(2), times, lambda on: times[tuple(sorted(on))]))
+    assert [effect.speedup for effect in found] == pytest.approx([1.25, 0.8])
