@@ -30,7 +30,7 @@ def shortlist(history: History, entries: Iterable[Entry]) -> list[Entry]:
 
 def depends_on_load(history: History, entry: Entry) -> bool:
     """Whether a route changes threading that the user did not ask to tune."""
-    return history.settings.tune_build_routes is None and any(name in THREADING for name in entry.route.changes)
+    return history.settings.tune_build_routes is None and not entry.route.changes.keys().isdisjoint(THREADING)
 
 
 def replayed_shortlist(history: History) -> list[Entry]:
