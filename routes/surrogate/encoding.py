@@ -24,7 +24,7 @@ class Encoding:
         self.level = np.arange(len(self.features)) - self.first[self.knob] + 1
         prefixes = [name.partition(":")[0] for name in self.values]
         self.family = np.unique(prefixes, return_inverse=True)[1][self.knob]
-        self.places = [_places(values) for values in self.values.values()]
+        self._places = [_places(values) for values in self.values.values()]
 
     def covers(self, changes: Mapping[str, str]) -> bool:
         return changes.items() <= self.columns.keys()
@@ -44,6 +44,11 @@ class Encoding:
         """A column per feature: 1 where the route has it."""
         design: Floats = (rows.take(self.knob, axis=1) == self.level).astype(np.float64)
         return design
+
+    def distances(self, knob: int, any_change: float) -> Floats:
+        """Between each two of a knob's levels: 1, or for numbered values `any_change` plus how far apart they are."""
+        differs, places = 1 - np.eye(self.sizes[knob]), self._places[knob]
+        return differs if places is None else any_change * differs + np.abs(places[:, None] - places)
 
     def random_rows(self, densities: Floats, rng: np.random.Generator) -> Levels:
         """A route per density, in which each knob is changed with that probability."""

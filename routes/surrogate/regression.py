@@ -17,12 +17,10 @@ class Likeness:
     def __init__(self, encoding: Encoding, relevance: Floats, rows: Levels) -> None:
         knobs = np.sort(np.argsort(-relevance, kind="stable")[:_INTERACTING_KNOBS])
         self._columns = np.flatnonzero(np.isin(encoding.knob, knobs))
-        tables = []
-        for knob, weight in zip(knobs, relevance[knobs] / relevance[knobs].sum(), strict=True):
-            apart = weight * (np.arange(encoding.sizes[knob])[:, None] != rows[:, knob])
-            if (places := encoding.places[knob]) is not None:
-                apart = _ANY_CHANGE * apart + weight * np.abs(places[:, None] - places[rows[:, knob]])
-            tables.append(apart)
+        tables = [
+            weight * encoding.distances(knob, _ANY_CHANGE)[:, rows[:, knob]]
+            for knob, weight in zip(knobs, relevance[knobs] / relevance[knobs].sum(), strict=True)
+        ]
         self._from_baseline = sum(table[0] for table in tables)
         self._steps = np.vstack([table[1:] - table[0] for table in tables])
 

@@ -21,7 +21,7 @@ class SpeedModel:
     def __init__(self, encoding: Encoding, rows: Levels, speeds: Floats, pending: Levels) -> None:
         self._level, self._scale = speeds.mean(), speeds.std() + 1e-9
         target = (speeds - self._level) / self._scale
-        tables = [_distances(size, places) for size, places in zip(encoding.sizes, encoding.places, strict=True)]
+        tables = [encoding.distances(knob, _ANY_CHANGE) for knob in range(len(encoding.sizes))]
         apart = np.stack([table[np.ix_(levels, levels)] for table, levels in zip(tables, rows.T, strict=True)])
         rates, self._size, jitter = _likeliest(apart, target)
         known = np.vstack([rows, pending])
@@ -42,11 +42,6 @@ class SpeedModel:
         distance = sum(table[levels] for table, levels in zip(self._from_known, rows.T, strict=True))
         shared: Floats = 1 + self._size * np.exp(-distance)
         return shared
-
-
-def _distances(size: int, places: Floats | None) -> Floats:
-    differs = 1 - np.eye(size)
-    return differs if places is None else _ANY_CHANGE * differs + np.abs(places[:, None] - places)
 
 
 def _likeliest(apart: Floats, target: Floats) -> tuple[Floats, float, float]:

@@ -128,8 +128,11 @@ def prior_row(path: Path, settings: Settings | None = None) -> Prior:
     Losses are shares of the ε in `settings`, where those give one that the old records can be judged by.
     """
     earlier = read_cache(path)
-    has_epsilon = settings is not None and settings.accuracy_threshold is not None
-    if settings and has_epsilon and (earlier.settings.accuracy_function or not settings.accuracy_function):
+    if (
+        settings
+        and settings.accuracy_threshold is not None
+        and (earlier.settings.accuracy_function or not settings.accuracy_function)
+    ):
         rule = ("accuracy_algorithm", "accuracy_threshold", "accuracy_function")
         earlier.adjust(replace(earlier.settings, **{name: getattr(settings, name) for name in rule}))
     results = [earlier.search_result(entry) for entry in earlier.entries.values()]

@@ -52,7 +52,7 @@ class EngineRows:
         self._engines: dict[int, Engine] = {}
 
     def last(self, weights: Array, values: Array, capacity: int) -> Array:
-        if (BATCH - len(weights)) * capacity > _MOST_FILLER_CELLS:
+        if _is_mostly_filler(len(weights), capacity):
             return HostRows().last(weights, values, capacity)
         width = self._widest
         while (narrower := math.ceil(width * _NARROWING)) > max(capacity, _NARROWEST):
@@ -65,7 +65,7 @@ class EngineRows:
         return row[: capacity + 1].copy()
 
     def table(self, weights: Array, values: Array, capacity: int) -> Array:
-        if (BATCH - len(weights)) * capacity > _MOST_FILLER_CELLS:
+        if _is_mostly_filler(len(weights), capacity):
             return HostRows().table(weights, values, capacity)
         engine = self._factory(step_graph(capacity + 1, values.dtype, self._route, every_row=True))
         table = np.zeros((len(weights) + 1, capacity + 1), values.dtype)
@@ -73,6 +73,10 @@ class EngineRows:
             rows = engine(batch_inputs(table[batch.start], weights[batch], values[batch]))["rows"]
             table[1:][batch] = rows[: batch.stop - batch.start]
         return table
+
+
+def _is_mostly_filler(items: int, capacity: int) -> bool:
+    return (BATCH - items) * capacity > _MOST_FILLER_CELLS
 
 
 def _batches(count: int) -> Iterator[slice]:
