@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tuner.files import copy_file
+from tuner.core.files import copy_file
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 PASSAGES = Path(__file__).with_name("demo_passages.txt")

@@ -31,17 +31,17 @@ class Ran:
 
 @pytest.fixture(scope="session")
 def _warm_host():
-    from tests.standins.warm_host import Host, WarmHost
+    from tests.standins.warm_host import Launcher, WarmLauncher
 
-    host = WarmHost({"PYTHONPATH": str(ROOT)})
+    host = WarmLauncher({"PYTHONPATH": str(ROOT)})
     yield host
-    Host.close(host)
+    Launcher.close(host)
 
 
 @pytest.fixture
 def warm_workers(_warm_host, monkeypatch):
     """Sweeps in this process share one preloaded helper."""
-    monkeypatch.setattr("tuner.workers.local.Host", lambda: _warm_host)
+    monkeypatch.setattr("tuner.execution.local.Launcher", lambda: _warm_host)
 
 
 @pytest.fixture

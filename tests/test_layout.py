@@ -3,14 +3,16 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 
+import grimp
 import pytest
 
 import routes
 import tuner
 from tests.conftest import ROOT
 
-MAY_IMPORT_WORKLOADS = ("tuner/cli/", "tuner/jobs/source.py")
+MAY_IMPORT_WORKLOADS = ("tuner/cli/", "tuner/measure/jobs/source.py")
 
 
 def imports(package):
@@ -59,3 +61,24 @@ def test_the_parent_process_loads_nothing_heavy(tmp_path, words, absent):
     loaded = set(ran.stdout.splitlines()[-1].split())
     assert "tuner" in loaded
     assert not loaded & {*absent.split(), "dask", "distributed", "tensorrt", "cuda"}
+
+
+def test_no_packages_import_each_other_in_a_cycle():
+    graph = grimp.build_graph("routes", "tuner", "workloads", cache_dir=None)
+    packages = {module for module in graph.modules if graph.find_children(module)}
+    needs = {package: set() for package in packages}
+    for module in graph.modules:
+        for imported in graph.find_modules_directly_imported_by(module):
+            ours, theirs = (name if name in packages else name.rpartition(".")[0] for name in (module, imported))
+            if not f"{ours}.".startswith(f"{theirs}.") and not theirs.startswith(f"{ours}."):
+                needs[ours].add(theirs)
+    assert needs["tuner.sweep"]
+    TopologicalSorter(needs).prepare()
+
+
+def test_every_class_says_what_it_is():
+    paths = [path for package in ("routes", "tuner", "workloads") for path in (ROOT / package).rglob("*.py")]
+    classes = [(path, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+    classes = [(path, node) for path, node in classes if isinstance(node, ast.ClassDef)]
+    assert classes
+    assert [f"{path.name}: {node.name}" for path, node in classes if not ast.get_docstring(node)] == []

@@ -3,7 +3,7 @@
 import os
 
 from tuner.api import load_engine, tune
-from tuner.errors import TunerError
+from tuner.core.errors import TunerError
 
 __all__ = ["TunerError", "load_engine", "tune"]
 

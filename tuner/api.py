@@ -7,12 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tuner.errors import TunerError
-from tuner.own_packages import own_packages
-from tuner.tensors import Runner
+from tuner.core.errors import TunerError
+from tuner.core.own_packages import own_packages
+from tuner.core.tensors import Runner
 
 StrPath = str | os.PathLike[str]
-_ENGINE_STARTS = {b"ftrt": "tensorrt", b"ptrt": "tensorrt", b"vtrt": "tensorrt-rtx"}
 
 
 class _Fields(dict[str, Any]):
@@ -33,7 +32,8 @@ def tune(model: StrPath | None = None, **settings: Any) -> dict[str, Any]:
     """
     with own_packages():
         from routes import RouteError
-        from tuner.progress import Progress
+        from tuner.core.progress import Progress
+        from tuner.reports.summary import summarise
         from tuner.settings import Settings
         from tuner.settings.gathering import gather
         from tuner.sweep.dry_run import dry_run
@@ -43,7 +43,8 @@ def tune(model: StrPath | None = None, **settings: Any) -> dict[str, Any]:
         given = gather(settings if model is None else {"model": model, **settings}, config)
         try:
             with closing(Progress()) as progress:
-                found = dry_run(Settings(**given), progress) if given.get("dry_run") else run_sweep(given, progress)
+                is_dry = given.get("dry_run")
+                found = dry_run(Settings(**given), progress) if is_dry else summarise(run_sweep(given, progress))
         except RouteError as error:
             raise TunerError(str(error)) from None
         return _Fields(
@@ -63,6 +64,7 @@ def load_engine(
     """Open a saved engine with the options that it was tuned with. The result maps input arrays to output arrays."""
     with own_packages():
         from tuner.backends import BACKENDS
+        from tuner.backends.choice import backend_of
         from tuner.settings.forms import read_settings
 
         plain = {
@@ -73,15 +75,5 @@ def load_engine(
             "versionCompatible": version_compatible,
         }
         settings = read_settings(plain, Path.cwd())
-        name = _backend_of(Path(path)) if settings.backend == "auto" else settings.backend
+        name = backend_of(Path(path)) if settings.backend == "auto" else settings.backend
         return BACKENDS[name].open(settings).load(Path(path).absolute()).run
-
-
-def _backend_of(engine: Path) -> str:
-    try:
-        with engine.open("rb") as file:
-            start = file.read(4)
-    except OSError as error:
-        raise TunerError(f"Cannot read the engine {engine}: {error.strerror}. Check the path.") from None
-    is_plan = engine.suffix in (".plan", ".engine", ".trt") and not start.startswith(b"\x08")  # as ONNX files do
-    return _ENGINE_STARTS.get(start, "tensorrt" if is_plan else "onnxruntime")

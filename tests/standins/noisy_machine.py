@@ -6,17 +6,16 @@ import random
 from msgspec.structs import replace
 
 from tests.standins.rig import ROOT
-from tuner.cache.history import History
-from tuner.cache.reading import read_cache
-from tuner.cache.rows import Trial
-from tuner.jobs.messages import effort_of
+from tuner.measure.timing.confirm import Finalist, confirm, pairs_per_block
+from tuner.measure.timing.estimate import Estimate
+from tuner.measure.timing.pairing import PairedTimer, screen
 from tuner.settings import Settings
+from tuner.store.history import History
+from tuner.store.reading import read_cache
+from tuner.store.rows import Trial
 from tuner.sweep.shortlist import replayed_shortlist
-from tuner.timing.confirm import Finalist, confirm, pairs_per_block
-from tuner.timing.estimate import Estimate
-from tuner.timing.pairing import Duel, screen
 
-EFFORT = effort_of(Settings())
+EFFORT = Settings().effort
 BASE_MS = 25.0
 V1_CACHE = ROOT / "tests/fixtures/v1/sweep.jsonl"
 HEADER = replace(read_cache(V1_CACHE).header, settings={}, folder=str(V1_CACHE.parent))
@@ -40,11 +39,11 @@ class Machine:
         self.samples += 1
         return milliseconds
 
-    def duel(self, factor, **options):
+    def paired(self, factor, **options):
         def timer(factor):
             return lambda runs: [self.sample(factor) for _ in range(runs)]
 
-        return Duel(timer(1), timer(factor), EFFORT.warm_up_ms, self.chance.getrandbits(32), **options)
+        return PairedTimer(timer(1), timer(factor), EFFORT.warm_up_ms, self.chance.getrandbits(32), **options)
 
 
 def shortlisted(screened):
@@ -59,12 +58,12 @@ def shortlisted(screened):
 def simulate_sweep(seed, factors):
     """The verdict and the winner's true time, through the sweep's own choice of finalists."""
     machine = Machine(seed)
-    screened = [screen(machine.duel(factor), EFFORT) for factor in factors]
+    screened = [screen(machine.paired(factor), EFFORT) for factor in factors]
     usual_ms = sorted(each.default_ms for each in screened)[len(screened) // 2]
     chosen = shortlisted(screened)
     if not chosen:
         return "keep-default", 1.0
     pairs = pairs_per_block(EFFORT, usual_ms)
     finalists = [Finalist(1 / screened[at].ratio, 1) for at in chosen]
-    decision = confirm(finalists, lambda block, at: machine.duel(factors[chosen[at]]).take(pairs), usual_ms)
+    decision = confirm(finalists, lambda block, at: machine.paired(factors[chosen[at]]).take(pairs), usual_ms)
     return decision.verdict, factors[chosen[decision.pick]]

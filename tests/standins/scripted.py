@@ -21,17 +21,19 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from routes.knobs import Knob, Knobs
-from tuner.backends import Registration
+from tuner.backends import BACKENDS
+from tuner.backends.ort.precision import precision_traits
 from tuner.backends.protocol import Built, Inspection, KnobList, Platform
-from tuner.errors import BuildError, DeviceMemoryError, EngineError
+from tuner.core.errors import BuildError, DeviceMemoryError, EngineError
 
 VARIABLE = "SCRIPTED_BACKEND"
-REGISTRATION = Registration(f"{__name__}:ScriptedBackend", (__name__,))
+REGISTRATION = replace(BACKENDS["onnxruntime"], factory=f"{__name__}:ScriptedBackend", preload=(__name__,))
 
 
 def _log(name, text):
@@ -75,11 +77,11 @@ MISHAPS = {
 
 
 class ScriptedBackend:
-    precision_style = "onnxruntime"
     engine_suffix = ".onnx"
 
     def __init__(self, settings):
         self.script = json.loads(Path(os.environ[VARIABLE]).read_text())
+        self.precision = precision_traits(settings)
         self.loaded = 0
 
     def describe(self):

@@ -5,12 +5,18 @@ import pkgutil
 import sys
 from dataclasses import replace
 
-from tuner.workers.host import Host
+from tuner.execution.launcher import Launcher
 
-PRELOAD = (__name__, "tuner.jobs.trial", "tuner.jobs.block", "tuner.jobs.prepare", "tuner.jobs.survey")
+PRELOAD = (
+    __name__,
+    "tuner.measure.jobs.trial",
+    "tuner.measure.jobs.block",
+    "tuner.measure.jobs.prepare",
+    "tuner.measure.jobs.survey",
+)
 
 
-class WarmHost(Host):
+class WarmLauncher(Launcher):
     def start(self, job, folder, moved=None):
         request = {
             "function": job.function,

@@ -12,10 +12,10 @@ import pytest
 from tests.conftest import ROOT
 from tests.standins.trt_setup import simulated
 from tuner.backends.ort.backend import OnnxRuntimeBackend
-from tuner.cache.reading import read_cache
 from tuner.cli.main import execute
 from tuner.cli.workload_solve import solve
 from tuner.reports.summary import summarise
+from tuner.store.reading import read_cache
 from workloads import catalog
 from workloads.graph.problem import LAYERS
 from workloads.knapsack.solvers import METHODS

@@ -1,20 +1,23 @@
 """Which back end a request means. `auto` never lets ONNX Runtime stand in for a request that needs TensorRT."""
 
 import importlib.util
+from pathlib import Path
 
+from routes import Knobs
 from routes.expression import literal_names, named_knobs
-from tuner.errors import TunerError
-from tuner.families import BUILDER, ORT, is_native
-from tuner.settings import Settings
-from tuner.settings.table import FLAGS
+from tuner.backends.families import BUILDER, ORT, is_native
+from tuner.backends.options import BackendOptions
+from tuner.core.errors import TunerError
 
+TRTEXEC_BACKEND = "tensorrt"
+_ENGINE_STARTS = {b"ftrt": "tensorrt", b"ptrt": "tensorrt", b"vtrt": "tensorrt-rtx"}
 _ENGINE_SUFFIXES = (".plan", ".engine", ".trt")
 INSTALL_TENSORRT = "Install it with the `tensorrt` extra, on a machine with an NVIDIA GPU."
 
 
-def choose_backend(settings: Settings) -> tuple[str, str]:
-    """The back end's name, and the line that says so."""
-    need = _need_for_tensorrt(settings)
+def choose_backend(settings: BackendOptions, tensorrt_flag: str | None = None) -> tuple[str, str]:
+    """The back end's name, and the line that says so. `tensorrt_flag` was given, and only TensorRT takes it."""
+    need = tensorrt_flag or _need_for_tensorrt(settings)
     if settings.backend == "onnxruntime" and need:
         raise TunerError(f"{need} needs TensorRT, but the back end is onnxruntime. Drop one of the two.")
     if settings.backend != "auto":
@@ -36,15 +39,11 @@ def is_tensorrt_installed() -> bool:
     return any(spec and spec.origin for spec in specs)
 
 
-def _names(settings: Settings) -> list[str]:
-    return literal_names(settings.tune_build_routes or settings.set_build_route or "")
+def _names(settings: BackendOptions) -> list[str]:
+    return literal_names(settings.expression)
 
 
-def _need_for_tensorrt(settings: Settings) -> str | None:
-    unset = Settings()
-    for name, flag in FLAGS.items():
-        if flag.needs_tensorrt and getattr(settings, name) != getattr(unset, name):
-            return f"--{flag.name}"
+def _need_for_tensorrt(settings: BackendOptions) -> str | None:
     if settings.knob_file and not settings.dry_run:
         return "--knobFile"
     if settings.save_engine and settings.save_engine.suffix.lower() in _ENGINE_SUFFIXES:
@@ -53,9 +52,31 @@ def _need_for_tensorrt(settings: Settings) -> str | None:
     names = [name for name in _names(settings) if name[1].isalnum()]
     if builder := next((name for name in names if name.lower().startswith(BUILDER)), None):
         return f"The knob {builder}"
-    if native := [name for name in names if is_native(name)]:
-        from tuner.backends.trt.knobs import bundled_knobs
-
-        if known := named_knobs(" ".join(f"{name}=*" for name in native), bundled_knobs()):
-            return f"The knob {known[0]}"
+    native = " ".join(f"{name}=*" for name in names if is_native(name))
+    if native and (known := named_knobs(native, trtexec_knobs())):
+        return f"The knob {known[0]}"
     return None
+
+
+def backend_of(engine: Path) -> str:
+    """The back end that wrote an engine."""
+    try:
+        with engine.open("rb") as file:
+            start = file.read(4)
+    except OSError as error:
+        raise TunerError(f"Cannot read the engine {engine}: {error.strerror}. Check the path.") from None
+    is_plan = engine.suffix in _ENGINE_SUFFIXES and not start.startswith(b"\x08")  # as ONNX files do
+    return _ENGINE_STARTS.get(start, "tensorrt" if is_plan else "onnxruntime")
+
+
+def trtexec_knobs() -> Knobs:
+    from tuner.backends.trt.knobs import bundled_knobs
+
+    return bundled_knobs()
+
+
+def searched_by_default(knobs: Knobs) -> list[str]:
+    """Of a list that a user has saved from trtexec."""
+    from tuner.backends.trt.knobs import UNSAFE
+
+    return [name for name, knob in knobs.items() if not knob.open_ended and name not in UNSAFE]

@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from tuner.tensors import Interface, Profile, Tensors
+from tuner.backends.precision import PrecisionStyle
+from tuner.core.tensors import Interface, Profile, Tensors
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     from routes import Knobs
-    from tuner.settings import Settings
-
-PrecisionStyle = Literal["onnxruntime", "tensorrt"]
+    from tuner.backends.options import BackendOptions
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,8 @@ class Platform:
 
 @dataclass(frozen=True)
 class Inspection:
+    """What a back end makes of a model before any build."""
+
     interface: Interface
     """The inputs and outputs as an engine will have them."""
     reduced_precision: bool
@@ -42,6 +43,8 @@ class Inspection:
 
 @dataclass(frozen=True)
 class KnobList:
+    """The knobs that a back end obeys."""
+
     knobs: Knobs
     searched: tuple[str, ...]
     """The knobs to search where there is no expression: bounded, safe to flip, and able to matter."""
@@ -50,6 +53,8 @@ class KnobList:
 
 @dataclass(frozen=True)
 class Built:
+    """An engine on the disk."""
+
     engine: Path
     """Other files in its folder travel with it and keep their names, so name them by content."""
     identity: str
@@ -58,6 +63,8 @@ class Built:
 
 
 class Engine(Protocol):
+    """A loaded engine."""
+
     @property
     def method(self) -> str:
         """How `time` measured, in a few words, with any fall-back it took."""
@@ -75,10 +82,12 @@ class Engine(Protocol):
 
 
 class Backend(Protocol):
-    precision_style: PrecisionStyle
+    """A compiler and its runtime."""
+
+    precision: PrecisionStyle
     engine_suffix: str
 
-    def __init__(self, settings: Settings) -> None: ...
+    def __init__(self, settings: BackendOptions) -> None: ...
 
     def describe(self) -> Platform:
         """Raises TunerError where the back end cannot do what the settings ask."""

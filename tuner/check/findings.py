@@ -30,6 +30,8 @@ CODES: dict[str, Verdict] = {
 
 @dataclass(frozen=True)
 class Reason:
+    """One cause of a verdict."""
+
     code: str
     message: str
 
@@ -40,6 +42,8 @@ class Reason:
 
 @dataclass(frozen=True)
 class Retuned:
+    """What --retune found."""
+
     verdict: str
     route: str | None
     speedup: float | None
@@ -51,7 +55,7 @@ class Retuned:
 
 
 @dataclass
-class Report:
+class CheckResult:
     """On one route file. A check fills it as it goes, so that an error loses nothing that was found before it."""
 
     file: str
@@ -85,6 +89,6 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
     return max(verdicts, key=_MILDEST_FIRST.index, default="pass")
 
 
-def exit_code(reports: Sequence[Report], strict: bool) -> int:
+def exit_code(reports: Sequence[CheckResult], strict: bool) -> int:
     verdict = worst(report.verdict for report in reports)
     return {"pass": 0, "inconclusive": int(strict), "regression": 1, "error": 2}[verdict]

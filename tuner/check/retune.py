@@ -6,11 +6,11 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from routes import Knobs, RouteError, parse
-from tuner.cache.rows import Prior
 from tuner.check.findings import Retuned
-from tuner.check.route_file import RouteFile, read_route, write_route
-from tuner.progress import Progress
+from tuner.core.progress import Progress
 from tuner.settings.forms import Given
+from tuner.store.route_file import RouteFile, read_route, write_route
+from tuner.store.rows import Prior
 from tuner.sweep.run import run_sweep
 
 USUAL_TRIALS = 24
@@ -31,27 +31,29 @@ def retune(recorded: RouteFile, knobs: Knobs, overrides: Given, update: Path | N
             "save_route": folder / "route.yaml",
         }
         try:
-            summary = run_sweep(given | overrides, progress, _prior(recorded))
+            history = run_sweep(given | overrides, progress, _prior(recorded))
         except KeyboardInterrupt:
             progress.say("A retune's cache is temporary, so it cannot be resumed after all. Run the check again.")
             raise
-        if summary.verdict == "failed":
-            return Retuned(summary.verdict, None, None, None, None, updated=False, notes=summary.notes)
+        result, notes = history.result, history.all_notes
+        assert result
+        if result.verdict == "failed":
+            return Retuned(result.verdict, None, None, None, None, updated=False, notes=notes)
         found = replace(read_route(folder / "route.yaml"), settings=settings)
     under_load = found.measured.under_load
-    update = None if summary.verdict == "unconfirmed" or under_load else update
+    update = None if result.verdict == "unconfirmed" or under_load else update
     if update:
         write_route(found, update)
     rule = found.gate.describe()
     return Retuned(
-        summary.verdict,
+        result.verdict,
         str(found.route),
-        summary.speedup,
-        summary.interval,
+        result.speedup,
+        result.confirmed.interval if result.confirmed else None,
         rule,
         updated=bool(update),
         under_load=under_load,
-        notes=summary.notes,
+        notes=notes,
     )
 
 

@@ -9,27 +9,28 @@ from pathlib import Path
 from routes import Knobs, RouteError
 from routes.errors import suggestion
 from routes.route import Route
-from tuner.backends.choice import choose_backend
-from tuner.cache import fingerprint
-from tuner.check.examination import Examination
-from tuner.check.findings import Report
+from tuner.check.builds import MeasuredBuilder
+from tuner.check.findings import CheckResult
 from tuner.check.retune import retune
-from tuner.check.route_file import RouteFile, read_route, with_driver
+from tuner.check.route_check import RouteCheck
 from tuner.check.timing_reasons import allow_for_load
-from tuner.check.workshop import LabWorkshop
-from tuner.errors import TunerError
-from tuner.files import sha256
-from tuner.progress import Progress
-from tuner.samples.plan import DEFAULT_ROUTE
+from tuner.core.errors import TunerError
+from tuner.core.files import sha256
+from tuner.core.progress import Progress
+from tuner.data.samples.plan import DEFAULT_ROUTE
+from tuner.execution.protocol import FileSet
+from tuner.measure import fingerprint
+from tuner.measure.options import input_paths
+from tuner.measure.service import EngineFiles, open_measurer
 from tuner.settings.forms import Given
-from tuner.settings.paths import input_paths
-from tuner.sweep.lab import Engine, open_lab
-from tuner.timing.cpu_load import busy_share
-from tuner.workers.protocol import FileSet
+from tuner.settings.gathering import resolve_backend
+from tuner.store.route_file import RouteFile, read_route, with_driver
 
 
 @dataclass(frozen=True)
 class Options:
+    """The flags of `tuner check`."""
+
     tolerance: float
     overrides: Given
     """Settings for this invocation, which a rewritten route file does not keep."""
@@ -37,10 +38,10 @@ class Options:
     update: bool = False
 
 
-def check_file(path: Path, against: Path | None, options: Options, progress: Progress) -> Report:
+def check_file(path: Path, against: Path | None, options: Options, progress: Progress) -> CheckResult:
     """An expected error becomes a reason in the report, so that other files are still checked."""
     started = time.monotonic()
-    report = Report(str(path), options.tolerance, against=str(against) if against else None)
+    report = CheckResult(str(path), options.tolerance, against=str(against) if against else None)
     progress.say(f"Checking {path}")
     step = "cannot-check"
     try:
@@ -67,33 +68,32 @@ def files_read(path: Path) -> list[Path]:
 
 
 def _examine(
-    recorded: RouteFile, shipped: Engine | None, options: Options, report: Report, progress: Progress
+    recorded: RouteFile, shipped: EngineFiles | None, options: Options, report: CheckResult, progress: Progress
 ) -> Knobs:
     settings = replace(recorded.settings, **options.overrides)
     # Preparation calibrates, and lists the knobs that calibration brings, only where an expression calls for it.
     settings = replace(settings, tune_build_routes=f"{settings.tune_build_routes or ''}\n{recorded.route}")
-    report.backend = choose_backend(settings)[0]
+    report.backend = resolve_backend(settings)[0]
     with (
         tempfile.TemporaryDirectory(prefix="tuner-") as work,
-        open_lab(replace(settings, backend=report.backend), Path(work).resolve(), progress) as lab,
+        open_measurer(replace(settings, backend=report.backend), Path(work).resolve(), progress) as measurer,
     ):
-        lab.prepare()
-        now = with_driver(lab.fingerprint(), lab.prepared.platform.driver)
+        measurer.prepare()
+        now = with_driver(measurer.fingerprint(), measurer.prepared.platform.driver)
         report.changed = fingerprint.changes(recorded.fingerprint, now)
         for name, value in dict.fromkeys((*recorded.route.items(), *recorded.default.items())):
-            if problem := _gone(name, value, lab.knobs):
+            if problem := _gone(name, value, measurer.knobs):
                 report.add("knob-gone", problem)
         if not report.reasons:
-            default = Route(_spelled(recorded.default, lab.knobs))
+            default = Route(_spelled(recorded.default, measurer.knobs))
             current = replace(
-                recorded, default=default, route=default.with_changes(_spelled(recorded.route, lab.knobs))
+                recorded, default=default, route=default.with_changes(_spelled(recorded.route, measurer.knobs))
             )
-            workshop = LabWorkshop(lab, recorded.measured.trial_seconds)
-            Examination(current, workshop, report).run(shipped, DEFAULT_ROUTE in lab.prepared.plan.reference)
-            if report.backend == "onnxruntime":
-                report.cpu_load = busy_share(workshop.cpu_use)
-                report.reasons = allow_for_load(report.reasons, current.route, report.cpu_load)
-        return lab.knobs
+            builder = MeasuredBuilder(measurer, recorded.measured.trial_seconds)
+            RouteCheck(current, builder, report).run(shipped, DEFAULT_ROUTE in measurer.prepared.plan.reference)
+            report.cpu_load, knob = measurer.load, measurer.settings.traits.load_knob(current.route.changes)
+            report.reasons = allow_for_load(report.reasons, knob, report.cpu_load)
+        return measurer.knobs
 
 
 def _gone(name: str, value: str, knobs: Knobs) -> str | None:
@@ -111,7 +111,7 @@ def _spelled(route: Route, knobs: Knobs) -> dict[str, str]:
     return {knob.name: knob.spelling(value) or value for knob, value in found if knob}
 
 
-def _shipped(path: Path) -> Engine:
+def _shipped(path: Path) -> EngineFiles:
     engine = path.absolute()
     if not engine.is_file():
         raise TunerError(f"--against {path} is not a file. Give the engine that was last shipped.")

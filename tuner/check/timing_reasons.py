@@ -2,15 +2,15 @@
 
 import math
 
-from routes.route import Route
-from tuner.check.falls import Fall
-from tuner.check.findings import Reason, Report
-from tuner.families import THREADING
+from tuner.check.findings import CheckResult, Reason
+from tuner.check.slowdown import Slowdown
 
 _FALLS = ("speedup-fell", "slower-than-shipped", "default-caught-up")
 
 
-def timing_reasons(speed: Fall | None, versus: Fall | None, report: Report, under_load: bool) -> list[Reason]:
+def timing_reasons(
+    speed: Slowdown | None, versus: Slowdown | None, report: CheckResult, under_load: bool
+) -> list[Reason]:
     """`speed` is the fall of the speed-up, and `versus` that of the route's speed from the shipped engine's.
 
     `under_load` is how the recorded speed-up was timed.
@@ -41,20 +41,19 @@ def timing_reasons(speed: Fall | None, versus: Fall | None, report: Report, unde
     return reasons
 
 
-def allow_for_load(reasons: list[Reason], route: Route, busy_share: float | None) -> list[Reason]:
+def allow_for_load(reasons: list[Reason], knob: str | None, busy_share: float | None) -> list[Reason]:
     """Load does not slow two engines alike where they differ in their threads, so a fall then proves nothing."""
-    knob = next((name for name in route.changes if name in THREADING), None)
     if knob is None or busy_share is None:
         return reasons
     message = (
         f"The route has lost speed, but other programs took {busy_share:.0%} of the CPU, which changes what "
-        f"{knob}={route[knob]} is worth. Check again on a quiet machine."
+        f"{knob} is worth. Check again on a quiet machine."
     )
     busy = Reason("machine-busy", message)
     return list(dict.fromkeys(busy if reason.code in _FALLS else reason for reason in reasons))
 
 
-def _doubt(fall: Fall, allowed: str) -> str:
+def _doubt(fall: Slowdown, allowed: str) -> str:
     least, most = (-math.expm1(min(-fall.size - side * 2 * fall.error, 100)) for side in (-1, 1))
     return (
         f"Given how timings and builds vary, the fall may be anything from {max(least, 0):.0%} to {most:.0%}, "

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from tuner.errors import TunerError
-from tuner.plain import to_json
-from tuner.text import printable
+from tuner.core.errors import TunerError
+from tuner.core.plain import to_json
+from tuner.core.text import printable
 from workloads.bubble import Pipeline
 
 _DECIMAL = re.compile(r"(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][+-]?\d{1,2})?")
@@ -100,8 +100,8 @@ def _typed_time(text: str) -> Fraction:
 
 
 def _cached_time(cache: Path) -> Fraction:
-    from tuner.cache.reading import read_cache
     from tuner.cli.workload_engines import winner_of
+    from tuner.store.reading import read_cache
 
     time = winner_of(read_cache(cache), lambda line: click.echo(printable(line), err=True)).time_ms
     if not time:

@@ -1,6 +1,5 @@
 """`tuner check`."""
 
-import os
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -8,10 +7,10 @@ from pathlib import Path
 import click
 
 from tuner.cli.run import open_progress
-from tuner.errors import TunerError
-from tuner.files import check_writable, write_text
+from tuner.core.errors import TunerError
+from tuner.core.files import OverwriteGuard, check_writable, write_text
+from tuner.core.text import printable
 from tuner.settings.forms import read_given, relative_to
-from tuner.text import printable
 
 _FILE = click.Path(path_type=Path, readable=False)
 
@@ -58,9 +57,9 @@ def command(
 
     Exits with 0 for a pass or an inconclusive check, 1 for any regression, else 2 if a file could not be checked.
     """
-    from tuner.check import writing
     from tuner.check.findings import exit_code
     from tuner.check.run import Options, check_file
+    from tuner.reports import check_report
 
     for name, given in {"update": update, **{name: flags[name] for name in ("maxTrials", "tuningTimeOut")}}.items():
         if given and not retune:
@@ -74,13 +73,13 @@ def command(
     with closing(open_progress()) as progress:
         shipped: Sequence[Path | None] = against or [None] * len(files)
         reports = [check_file(path, engine, options, progress) for path, engine in zip(files, shipped, strict=True)]
-    click.echo(writing.as_json(reports) if as_json else writing.as_text(reports))
+    click.echo(check_report.as_json(reports) if as_json else check_report.as_text(reports))
     for reason in (reason for report in reports for reason in report.reasons if reason.verdict == "error"):
         click.echo(f"error: {printable(reason.message)}", err=True)
     if junit:
-        write_text(junit, writing.as_junit(reports, strict))
+        write_text(junit, check_report.as_junit(reports, strict))
     if markdown:
-        write_text(markdown, writing.as_markdown(reports))
+        write_text(markdown, check_report.as_markdown(reports))
     return exit_code(reports, strict)
 
 
@@ -90,9 +89,9 @@ def _check_outputs(
     from tuner.check.run import files_read
     from tuner.reports.destinations import check_reports
 
-    taken = {os.path.realpath(path): "an input" for file in files for path in files_read(file)}
-    taken |= {os.path.realpath(path): "an input" for path in against}
-    check_reports({flag: path for flag, path in outputs.items() if path}, taken)
+    guard = OverwriteGuard()
+    guard.protect([*against, *(path for file in files for path in files_read(file))], "an input")
+    check_reports({flag: path for flag, path in outputs.items() if path}, guard)
     for file in files if update else ():
         if file.is_file():
             check_writable(file, "--update")

@@ -5,13 +5,14 @@ from dataclasses import replace
 import click
 
 from routes import Knobs, RouteError
-from tuner.errors import TunerError, suggestion
-from tuner.progress import Progress
+from tuner.backends.choice import TRTEXEC_BACKEND, trtexec_knobs
+from tuner.core.errors import TunerError, suggestion
+from tuner.core.progress import Progress
+from tuner.core.text import printable
 from tuner.settings import Settings
 from tuner.settings.gathering import gather
 from tuner.settings.table import BACKEND_NAMES
 from tuner.sweep.space import list_knobs
-from tuner.text import printable
 
 
 def find_knobs(settings: Settings, pattern: str, progress: Progress, exact: bool = False) -> Knobs:
@@ -29,16 +30,14 @@ def find_knobs(settings: Settings, pattern: str, progress: Progress, exact: bool
     except RouteError as error:
         if settings.model or settings.workload or settings.knob_file:
             raise
-        if settings.backend == "auto" and _is_tensorrts(pattern):
-            return find_knobs(replace(settings, backend="tensorrt"), pattern, progress)
+        if settings.backend == "auto" and _is_trtexecs(pattern):
+            return find_knobs(replace(settings, backend=TRTEXEC_BACKEND), pattern, progress)
         raise TunerError(f"{error} Some knobs are listed only with --model or --workload.") from None
 
 
-def _is_tensorrts(pattern: str) -> bool:
-    from tuner.backends.trt.knobs import bundled_knobs
-
+def _is_trtexecs(pattern: str) -> bool:
     try:
-        return bool(bundled_knobs().matching(pattern))
+        return bool(trtexec_knobs().matching(pattern))
     except RouteError:
         return False
 

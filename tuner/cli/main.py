@@ -6,9 +6,9 @@ import sys
 
 import click
 
-from tuner.errors import TunerError
-from tuner.own_packages import own_packages
-from tuner.text import printable
+from tuner.core.errors import TunerError
+from tuner.core.own_packages import own_packages
+from tuner.core.text import printable
 
 COMMANDS = {
     "run": "Tune a model or a workload.",

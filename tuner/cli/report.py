@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from tuner.plain import to_json
+from tuner.core.plain import to_json
+from tuner.core.text import printable
 from tuner.settings.compound import ALGORITHM
 from tuner.settings.forms import read_given, relative_to
-from tuner.text import printable
 
 
 @click.command()
@@ -22,20 +22,20 @@ def command(cache: str, html: str | None, csv: str | None, as_json: bool, **rule
 
     The sweep may be finished, interrupted or running, and the cache may be trtexec's. It is never changed.
     """
-    from tuner.cache.reading import read_cache
     from tuner.reports.destinations import check_destinations
     from tuner.reports.page import write_page
     from tuner.reports.repick import pick_again
-    from tuner.reports.report import Report
+    from tuner.reports.report import SweepReport
     from tuner.reports.report_text import report_text
     from tuner.reports.trial_table import write_csv
+    from tuner.store.reading import read_cache
 
     locate = relative_to(Path.cwd())
     given = read_given(rule, locate, prefix="--")
     history = read_cache(locate(cache))
     paths = {flag: locate(text) for flag, text in {"--html": html, "--csv": csv}.items() if text is not None}
     check_destinations(history, paths)
-    report = Report(history, pick_again(history, given["accuracy_algorithm"], given["accuracy_threshold"]))
+    report = SweepReport(history, pick_again(history, given["accuracy_algorithm"], given["accuracy_threshold"]))
     for flag, path in paths.items():
         (write_page if flag == "--html" else write_csv)(report, path)
         click.echo(printable(f"Wrote {path}."), err=True)

@@ -5,14 +5,14 @@ from contextlib import closing
 
 import click
 
-from tuner.plain import to_json
-from tuner.progress import Progress
+from tuner.core.plain import to_json
+from tuner.core.progress import Progress
+from tuner.core.text import printable
 from tuner.settings import Settings
 from tuner.settings.arguments import FILE_ONLY, read_arguments
 from tuner.settings.gathering import gather
 from tuner.settings.kinds import Switch
 from tuner.settings.table import FLAGS
-from tuner.text import printable
 
 _SECTIONS = {
     "model": "What to tune",
@@ -24,6 +24,7 @@ _SECTIONS = {
     "accuracyAlgorithm": "Accuracy",
     "warmUp": "Timing",
     "devices": "Many devices",
+    "tunePrecision": "Precision",
     "device": "TensorRT",
 }
 _AFTER = {
@@ -61,7 +62,7 @@ class _TrtexecCommand(click.Command):
 def open_progress() -> Progress:
     if not sys.stderr.isatty():
         return Progress()
-    from tuner.live_progress import LiveProgress
+    from tuner.cli.live_progress import LiveProgress
 
     return LiveProgress()
 
@@ -87,10 +88,11 @@ def command(words: list[str]) -> int:
         elif settings.dry_run:
             text, code = _dry_run(settings, progress), 0
         else:
+            from tuner.reports.summary import summarise
             from tuner.reports.summary_text import summary_text
             from tuner.sweep.run import run_sweep
 
-            summary = run_sweep(given, progress)
+            summary = summarise(run_sweep(given, progress))
             text = to_json(summary, indent=2) if settings.json else summary_text(summary)
             code = 1 if summary.verdict == "failed" else 0
     click.echo(text)

@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from tuner.cli.workload_solve import solve
-from tuner.plain import to_json
-from tuner.text import printable
+from tuner.core.plain import to_json
+from tuner.core.text import printable
 from workloads import catalog
 from workloads.protocol import DEFAULT_SIZE
 

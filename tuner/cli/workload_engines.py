@@ -14,11 +14,11 @@ from routes.route import Route
 from tuner.backends import BACKENDS
 from tuner.backends.choice import choose_backend
 from tuner.backends.protocol import Backend
-from tuner.cache.history import History
-from tuner.cache.reading import read_cache
-from tuner.errors import TunerError
+from tuner.core.errors import TunerError
 from tuner.reports.summary import Summary, summarise
 from tuner.settings import Settings
+from tuner.store.history import History
+from tuner.store.reading import read_cache
 from workloads import catalog
 
 if TYPE_CHECKING:

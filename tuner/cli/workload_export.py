@@ -7,8 +7,8 @@ import numpy as np
 import yaml
 from onnx import helper
 
-from tuner.errors import TunerError
-from tuner.files import replacing, write_text
+from tuner.core.errors import TunerError
+from tuner.core.files import replacing, write_text
 from workloads.protocol import Problem, Tensors
 
 MODEL, CONFIG = "model.onnx", "tuner.yaml"

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from tuner.backends.ort.session import reference_runner
+from tuner.backends.reference import reference_runner
+from tuner.core.tensors import Tensors
 from tuner.precision.graphs import opset, prune
-from tuner.tensors import Tensors
 
 _AXES_AS_INPUT = 18
 _EXAMPLE_ROWS, _EXAMPLE_SAMPLES = 16, 8

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
-from tuner.onnx_files import embed, is_external, subgraphs
+from tuner.graph.onnx_files import embed, is_external, subgraphs
 from tuner.precision.graphs import attribute, standard_type
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 from onnx import GraphProto
 
-from tuner.onnx_files import keep_only
+from tuner.graph.onnx_files import keep_only
 from tuner.precision.constants import Constants
 from tuner.precision.graphs import attribute, sole_readers, standard_type
 from tuner.precision.operators import Operator

@@ -11,8 +11,8 @@ import onnx
 import onnx.inliner
 from onnx import GraphProto, ModelProto, NodeProto
 
-from tuner.errors import TunerError
-from tuner.onnx_files import all_graphs, keep_only, subgraphs
+from tuner.core.errors import TunerError
+from tuner.graph.onnx_files import all_graphs, keep_only, subgraphs
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 Insertion = tuple[Sequence[NodeProto], Sequence[NodeProto]]

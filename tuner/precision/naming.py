@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
+from tuner.core.text import printable, shorten
 from tuner.precision.operators import Operator
-from tuner.text import printable, shorten
 
 Units = Sequence[Sequence[Operator]]
-_MOST_WORDS, _LONGEST = 3, 40
+_MAX_WORDS, _LONGEST = 3, 40
 
 
 def labels(roles: Sequence[Units]) -> list[str]:
@@ -17,7 +17,7 @@ def labels(roles: Sequence[Units]) -> list[str]:
     paths = [_shared_path(units) for units in roles]
     repeated = [path for path, units in zip(paths, roles, strict=True) if path and len(units) > 1]
     everywhere = set.intersection(*map(set, repeated)) if len(repeated) > 1 else set()
-    spoken = [".".join([word for word in path if word not in everywhere][-_MOST_WORDS:]) for path in paths]
+    spoken = [".".join([word for word in path if word not in everywhere][-_MAX_WORDS:]) for path in paths]
     plain = [_from_shapes(units) for units in roles]
     uses = Counter(label.lower() for label in (*spoken, *plain))
     chosen = [

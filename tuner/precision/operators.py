@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnx import ModelProto, NodeProto, TensorProto
 
-from tuner.backends.protocol import PrecisionStyle
+from tuner.backends.precision import PrecisionStyle
 from tuner.precision.constants import Constant, Constants, scopes
 from tuner.precision.graphs import attribute, standard_type
 

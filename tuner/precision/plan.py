@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from tuner.onnx_files import all_tensors, append_tensor, embed, external_bytes, is_external
+from tuner.graph.onnx_files import all_tensors, append_tensor, embed, external_bytes, is_external
 
 GRAPH, WEIGHTS, PLAN = "graph.onnx", "weights.bin", "plan.json"
 _LARGE = 1024

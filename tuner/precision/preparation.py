@@ -11,9 +11,10 @@ import onnx
 import onnx.version_converter
 from onnx import ModelProto
 
-from tuner.backends.protocol import PrecisionStyle
-from tuner.errors import EngineError, TunerError
-from tuner.onnx_files import drop_weights_from_inputs
+from tuner.backends.precision import PrecisionStyle
+from tuner.core.errors import EngineError, TunerError
+from tuner.core.tensors import Tensors
+from tuner.graph.onnx_files import drop_weights_from_inputs
 from tuner.precision import followers, graphs, quantising, smoothing
 from tuner.precision.calibration import Calibration, Channels, Measured
 from tuner.precision.constants import scopes
@@ -21,7 +22,6 @@ from tuner.precision.folding import fold_batch_norms
 from tuner.precision.operators import Operator, heavy_operators
 from tuner.precision.plan import GRAPH, PLAN, Plan, Region, Step, Store, move_weights
 from tuner.precision.regions import split
-from tuner.tensors import Tensors
 
 _DYNAMIC_OPSET, _PER_CHANNEL_OPSET = 11, 13
 

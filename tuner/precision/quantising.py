@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 from onnxruntime.quantization.quant_utils import compute_scale_zp, get_qmin_qmax_for_qType, quantize_nparray
 
-from tuner.backends.protocol import PrecisionStyle
+from tuner.backends.precision import PrecisionStyle
 from tuner.precision.calibration import Measured
 from tuner.precision.graphs import attribute
 from tuner.precision.operators import Operator

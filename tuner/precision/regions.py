@@ -14,14 +14,14 @@ from pathlib import Path
 from onnx import GraphProto, ModelProto
 
 from routes.knobs import Knob, Knobs
-from tuner.backends.protocol import PrecisionStyle
-from tuner.families import PRECISION
+from tuner.backends.families import PRECISION
+from tuner.backends.precision import PrecisionStyle
 from tuner.precision import naming
 from tuner.precision.graphs import open_model, reads
 from tuner.precision.operators import Operator, heavy_operators
 
 FEWEST, MOST = 4, 16
-_MOST_OF_A_KIND = 12
+_MAX_OF_A_KIND = 12
 # A smaller share of a model gains less than timing can tell, and each region costs builds.
 _UNITS_PER_REGION, _ENOUGH_PRODUCT_REGIONS = 4, 7
 KEEP, FP16, INT8 = "keep", "fp16", "int8"
@@ -71,8 +71,8 @@ def _roles(graph: GraphProto, operators: Sequence[Operator]) -> list[_Role]:
         for role in blocks + products:
             role.units = [[operator] for operator in role.operators]
     wanted = sum(len(role.units) for role in products) // _UNITS_PER_REGION
-    _share_out(products, min(max(wanted, _ENOUGH_PRODUCT_REGIONS), _MOST_OF_A_KIND))
-    _share_out(blocks, min(MOST - sum(role.shares for role in products), _MOST_OF_A_KIND))
+    _share_out(products, min(max(wanted, _ENOUGH_PRODUCT_REGIONS), _MAX_OF_A_KIND))
+    _share_out(blocks, min(MOST - sum(role.shares for role in products), _MAX_OF_A_KIND))
     return blocks + products
 
 
@@ -92,9 +92,9 @@ def _product_roles(products: Sequence[Operator]) -> list[_Role]:
     for unit in by_input.values():
         by_shape[tuple(sorted(map(naming.matrix_shape, unit)))].append(unit)
     roles = [_Role(units) for units in by_shape.values()]
-    if len(roles) <= _MOST_OF_A_KIND:
+    if len(roles) <= _MAX_OF_A_KIND:
         return roles
-    small = sorted(roles, key=lambda role: -role.size)[_MOST_OF_A_KIND - 1 :]
+    small = sorted(roles, key=lambda role: -role.size)[_MAX_OF_A_KIND - 1 :]
     rest = _Role([unit for role in roles if role in small for unit in role.units])
     return [*(role for role in roles if role not in small), rest]
 
@@ -104,7 +104,7 @@ def _blocks(graph: GraphProto, convolutions: Sequence[Operator]) -> list[Unit]:
     places = {node.name: place for place, node in enumerate(graph.node)}
     crossing = _crossing(graph, {operator.node.name for operator in convolutions})
     gaps = [min(crossing[places[a.node.name] : places[b.node.name]]) for a, b in pairwise(convolutions)]
-    widest = sorted(gaps)[min(len(gaps), _MOST_OF_A_KIND // 2) - 1] if gaps else 0
+    widest = sorted(gaps)[min(len(gaps), _MAX_OF_A_KIND // 2) - 1] if gaps else 0
     units = [[convolutions[0]]]
     for gap, operator in zip(gaps, convolutions[1:], strict=True):
         if gap <= widest:

@@ -6,10 +6,10 @@ from pathlib import Path
 import msgspec
 import onnx
 
-from tuner.backends.protocol import PrecisionStyle
-from tuner.errors import BuildError
-from tuner.families import PRECISION
-from tuner.onnx_files import all_graphs, write_model
+from tuner.backends.families import PRECISION
+from tuner.backends.precision import PrecisionStyle
+from tuner.core.errors import BuildError
+from tuner.graph.onnx_files import all_graphs, write_model
 from tuner.precision.conversions import Converter
 from tuner.precision.graphs import prune
 from tuner.precision.plan import GRAPH, PLAN, Plan

@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterable
 
 Ticks = list[tuple[float, str]]
-_MOST_TICKS = 5
+_MAX_TICKS = 5
 _DECADES_BELOW_EPSILON = 4
 
 
 class LinearAxis:
+    """Even steps of 1, 2 or 5 times a power of ten."""
+
     def __init__(self, low: float, high: float, unit: str = "", least_step: float = 0.0) -> None:
-        rough = max((high - low) / _MOST_TICKS, least_step, abs(high) * 1e-3)
+        rough = max((high - low) / _MAX_TICKS, least_step, abs(high) * 1e-3)
         power = 10.0 ** math.floor(math.log10(rough))
         step = next(size * power for size in (1, 2, 5, 10) if size * power >= rough)
         first = math.floor(low / step + 1e-9)
@@ -42,7 +44,7 @@ class LossAxis:
         low = math.floor(min(powers, default=0))
         high = math.ceil(max(powers, default=0) + 0.05)
         self._low, self._high = low, high
-        step = math.ceil((high - low) / _MOST_TICKS)
+        step = math.ceil((high - low) / _MAX_TICKS)
         decades = range(low, high + 1, step) if powers else ()
         self.ticks: Ticks = [(self._place_power(power), _decade(power)) for power in decades if power != least]
         self.ticks += [(self._ZERO, zero)] * has_zero + [(self._UNBOUNDED, "∞, NaN")] * has_unbounded

@@ -9,7 +9,7 @@ from itertools import chain
 from routes.effects import Effect
 from tuner.reports.axes import LinearAxis, LossAxis, Ticks
 from tuner.reports.ranking import Ranked
-from tuner.reports.report import Report
+from tuner.reports.report import SweepReport
 
 _CROWDED = 500
 _SLOW = 0.8
@@ -17,6 +17,8 @@ _SLOW = 0.8
 
 @dataclass(frozen=True)
 class Dot:
+    """A route's place in a plot."""
+
     x: float
     y: float
     route: Ranked
@@ -24,6 +26,8 @@ class Dot:
 
 @dataclass(frozen=True)
 class Plot:
+    """A scatter of routes."""
+
     x_ticks: Ticks
     y_ticks: Ticks
     dots: list[Dot]
@@ -38,13 +42,15 @@ class Plot:
 
 @dataclass(frozen=True)
 class Bar:
+    """One change's effect."""
+
     effect: Effect
     passed: int
     zero: float
     end: float
 
 
-def speed_against_loss(report: Report) -> Plot | None:
+def speed_against_loss(report: SweepReport) -> Plot | None:
     losses = {each: each.worst for each in report.routes if each.speed and each.worst is not None}
     if not losses:
         return None
@@ -53,7 +59,7 @@ def speed_against_loss(report: Report) -> Plot | None:
     return _plot(report, losses, lambda each: axis.place(losses[each]), axis.ticks, report.front, axis.place(epsilon))
 
 
-def best_so_far(report: Report) -> Plot | None:
+def best_so_far(report: SweepReport) -> Plot | None:
     timed = sorted((each for each in report.routes if each.speed), key=lambda each: each.position)
     if not timed:
         return None
@@ -65,7 +71,7 @@ def best_so_far(report: Report) -> Plot | None:
     return _plot(report, timed, lambda each: axis.place(each.position), axis.ticks, records)
 
 
-def effect_bars(report: Report) -> list[Bar]:
+def effect_bars(report: SweepReport) -> list[Bar]:
     """On a logarithmic scale, so that halving and doubling are as long as each other."""
     counts = Counter(chain.from_iterable(places for each, places in report.places.items() if each.passes))
     passed = {change: counts[place] for place, change in enumerate(report.all_changes)}
@@ -78,7 +84,7 @@ def effect_bars(report: Report) -> list[Bar]:
 
 
 def _plot(
-    report: Report,
+    report: SweepReport,
     routes: Iterable[Ranked],
     across: Callable[[Ranked], float],
     x_ticks: Ticks,

@@ -4,10 +4,11 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from tuner.cache.history import History
-from tuner.errors import TunerError
-from tuner.files import check_writable
-from tuner.settings.paths import input_paths, output_paths
+from tuner.core.errors import TunerError
+from tuner.core.files import OverwriteGuard, check_writable
+from tuner.measure.options import input_paths
+from tuner.settings.paths import output_paths
+from tuner.store.history import History
 
 # The names that say a file is such a report, and how one that the tuner wrote starts.
 _KINDS = {
@@ -20,25 +21,22 @@ _KINDS = {
 
 def check_destinations(history: History, paths: Mapping[str, Path]) -> None:
     """`paths` are by flag."""
-    taken = {os.path.realpath(history.path): "the tuning cache"}
+    guard = OverwriteGuard()
+    guard.protect([history.path], "the tuning cache")
     for role, inputs in input_paths(history.settings).items():
-        taken |= {os.path.realpath(path): f"the sweep's {role}" for path in inputs}
-    taken |= {os.path.realpath(path): f"the sweep's {flag}" for flag, path in output_paths(history.settings).items()}
-    check_reports(paths, taken)
+        guard.protect(inputs, f"the sweep's {role}")
+    for flag, path in output_paths(history.settings).items():
+        guard.protect([path], f"the sweep's {flag}")
+    check_reports(paths, guard)
 
 
-def check_reports(paths: Mapping[str, Path], spoken_for: Mapping[str, str]) -> None:
-    """`spoken_for` says what each of some real paths is."""
-    taken = dict(spoken_for)
+def check_reports(paths: Mapping[str, Path], guard: OverwriteGuard) -> None:
     for flag, path in paths.items():
-        real = os.path.realpath(path)
-        if real in taken:
-            raise TunerError(f"{flag} {path} would replace {taken[real]}. Choose another path.")
+        guard.claim(flag, path)
         check_writable(path, flag)
         # Settings do not name weights or a folder's samples, and a flag with no value swallows the next file.
-        if not _is_replaceable(Path(real), flag):
+        if not _is_replaceable(Path(os.path.realpath(path)), flag):
             raise TunerError(f"{flag} {path} would replace a file that is not a report. Choose another path.")
-        taken[real] = f"the file of {flag}"
 
 
 def _is_replaceable(path: Path, flag: str) -> bool:

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tuner.cache.rows import FAILURES, Status
 from tuner.reports.ranking import Ranked
+from tuner.store.rows import FAILURES, Status
 
 # Digits that end a word, as in int8, are part of a name.
 _NUMBER = re.compile(r"((?<![A-Za-z\d])(?:0x[\da-fA-F]+|inf\b|\d+(?:\.\d+)?(?:e[-+]?\d+)?))")
@@ -14,6 +14,8 @@ _NUMBER = re.compile(r"((?<![A-Za-z\d])(?:0x[\da-fA-F]+|inf\b|\d+(?:\.\d+)?(?:e[
 
 @dataclass(frozen=True)
 class FailureGroup:
+    """Routes that cannot win for one reason."""
+
     status: Status
     reason: str
     """With … for each number that differs within the group."""

@@ -10,20 +10,20 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from tuner.files import write_text
+from tuner.core.files import write_text
+from tuner.core.text import printable, shorten
 from tuner.reports import charts
 from tuner.reports.axes import LinearAxis
 from tuner.reports.ranking import Ranked
-from tuner.reports.report import Report
+from tuner.reports.report import SweepReport
 from tuner.reports.report_text import DRIFT, figure, first_few
 from tuner.reports.summary_text import headline
-from tuner.text import printable, shorten
 
 _FIRST_CHANGES = 4
 _COMMENT = re.compile(r"(?<!\S)#.*")  # on one line, it would seem to take in the terms after it
 
 
-def write_page(report: Report, path: Path) -> None:
+def write_page(report: SweepReport, path: Path) -> None:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_asset),
         autoescape=True,
@@ -57,7 +57,7 @@ def write_page(report: Report, path: Path) -> None:
     write_text(path, page + "\n")
 
 
-def _rows(report: Report, changes: list[str]) -> Iterator[tuple[Ranked, Markup, Markup]]:
+def _rows(report: SweepReport, changes: list[str]) -> Iterator[tuple[Ranked, Markup, Markup]]:
     """A route, its cells of figures, and its changes. The template would take a second on 10,000 rows of these."""
     codes = [Markup("<code>{}</code>").format(change) for change in changes]
     numerals = list(map(str, range(len(changes))))
@@ -77,7 +77,7 @@ def _interval_axis(interval: tuple[float, float] | None) -> LinearAxis | None:
     return LinearAxis(min(1, interval[0]), interval[1], "×")
 
 
-def _environment(report: Report) -> list[tuple[str, str]]:
+def _environment(report: SweepReport) -> list[tuple[str, str]]:
     header = report.history.header
     hashes = {name: text for name, text in header.fingerprint.items() if text.startswith("sha256:")}
     facts = {

@@ -5,13 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from routes.route import Route
-from tuner.accuracy.gate import Gate, Limit
-from tuner.cache.history import Entry, History
-from tuner.cache.rows import Status, Trial
+from tuner.data.accuracy.gate import Gate, Limit
+from tuner.store.history import Entry, History
+from tuner.store.rows import Status, Trial
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Ranked:
+    """A route as a row of the report."""
+
     route: Route
     trial: Trial
     position: int

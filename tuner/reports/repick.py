@@ -3,10 +3,10 @@
 import shlex
 from dataclasses import replace
 
-from tuner.accuracy.gate import CUSTOM, check_settings
-from tuner.cache.history import History
-from tuner.cache.trtexec import one_algorithm_error
-from tuner.errors import TunerError
+from tuner.core.errors import TunerError
+from tuner.data.accuracy.gate import CUSTOM, check_settings
+from tuner.store.history import History
+from tuner.store.trtexec import one_algorithm_error
 from tuner.sweep.resuming import resume_command
 
 

@@ -6,15 +6,15 @@ from decimal import ROUND_CEILING, Context, Decimal
 from functools import cached_property
 
 from routes.effects import Effect, knob_effects
-from tuner.cache.history import History
-from tuner.plain import Plain, to_plain
+from tuner.core.plain import Plain, to_plain
 from tuner.reports.failures import group_failures
 from tuner.reports.ranking import Ranked, has_one_rule, pareto_front, rank
 from tuner.reports.repick import confirm_command, has_losses
 from tuner.reports.summary import summarise
+from tuner.store.history import History
 from tuner.sweep.resuming import continuation_of, resume_command
 
-MOST_OFFERS = 5
+MAX_OFFERS = 5
 _WORTH_OFFERING = 1.02
 
 
@@ -26,7 +26,9 @@ class Offer:
     route: Ranked
 
 
-class Report:
+class SweepReport:
+    """A sweep's summary, ranking and failures."""
+
     def __init__(self, history: History, picked_again: bool = False) -> None:
         self.history, self.picked_again = history, picked_again
         self.summary = summarise(history)
@@ -87,7 +89,7 @@ class Report:
                 epsilon = float(Context(2, ROUND_CEILING).plus(Decimal(repr(each.worst))))
                 offers[epsilon], best = Offer(epsilon, each), each.speed
         found = list(offers.values())
-        return found if len(found) <= MOST_OFFERS else [*found[: MOST_OFFERS - 1], found[-1]]
+        return found if len(found) <= MAX_OFFERS else [*found[: MAX_OFFERS - 1], found[-1]]
 
     def fields(self) -> Plain:
         """For --json."""

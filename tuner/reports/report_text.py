@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tuner.core.text import printable, shorten
 from tuner.reports.failures import FailureGroup
 from tuner.reports.ranking import Ranked
-from tuner.reports.report import Report
+from tuner.reports.report import SweepReport
 from tuner.reports.summary_text import summary_text
-from tuner.text import printable, shorten
 
-MOST_ROUTES, MOST_GROUPS, _MOST_NAMED = 20, 10, 4
+MAX_ROUTES, MAX_GROUPS, _MAX_NAMED = 20, 10, 4
 DRIFT = "Times drift with the machine. Speed-ups come from paired runs, so compare those."
 
 
-def report_text(report: Report) -> str:
+def report_text(report: SweepReport) -> str:
     again = [f"Picked again from the recorded losses, under {report.rule}."] if report.picked_again else []
     step = [f"{report.next_step[0]}:", f"  {report.next_step[1]}"] if report.next_step else []
     summary = summary_text(replace(report.summary, reasons={})).split("\n")
@@ -21,7 +21,7 @@ def report_text(report: Report) -> str:
     return "\n\n".join("\n".join(printable(line) for line in block) for block in blocks if block)
 
 
-def first_few(items: Sequence[object], most: int = _MOST_NAMED, separator: str = " ") -> str:
+def first_few(items: Sequence[object], most: int = _MAX_NAMED, separator: str = " ") -> str:
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return separator.join(map(str, items[:most])) + more
 
@@ -30,11 +30,11 @@ def figure(value: float | None, form: str, unit: str = "") -> str:
     return "" if value is None else format(value, form) + unit
 
 
-def _ranking(report: Report) -> list[str]:
+def _ranking(report: SweepReport) -> list[str]:
     ran = [each for each in report.routes if not each.trial.crash]
     if not ran:
         return []
-    shown = ran[:MOST_ROUTES]
+    shown = ran[:MAX_ROUTES]
     if report.pick and report.pick not in shown:
         shown.append(report.pick)
     rows = [("Trial", "Speed-up", "Time", "Loss" if report.has_one_rule else "Loss/ε", "Status", "Changes")]
@@ -55,7 +55,7 @@ def _ranking(report: Report) -> list[str]:
     return [heading, *_table(rows, 4), *more, *drift]
 
 
-def _offers(report: Report) -> list[str]:
+def _offers(report: SweepReport) -> list[str]:
     rows = [
         (
             f"ε = {offer.epsilon:g}",
@@ -69,18 +69,18 @@ def _offers(report: Report) -> list[str]:
 
 def _failures(groups: list[FailureGroup]) -> list[str]:
     lines = ["Why routes cannot win:"] if groups else []
-    for group in groups[:MOST_GROUPS]:
+    for group in groups[:MAX_GROUPS]:
         several = group.count > 1
         where = f"trial{'s' * several} {first_few(group.trials, separator=', ')}"
         if shared := list(map("=".join, group.shared_changes.items())):
             where += f"; {'all ' * several}with {shorten(first_few(shared), 200)}"
         lines += [f"  {group.count:,} × {group.status}: {shorten(group.reason, 400)}", f"      {where}"]
-    if len(groups) > MOST_GROUPS:
-        lines.append(f"  and {len(groups) - MOST_GROUPS:,} more, which --html and --json list")
+    if len(groups) > MAX_GROUPS:
+        lines.append(f"  and {len(groups) - MAX_GROUPS:,} more, which --html and --json list")
     return lines
 
 
-def _changes(report: Report, route: Ranked) -> str:
+def _changes(report: SweepReport, route: Ranked) -> str:
     return shorten(first_few(report.changes(route)), 200) or "the default"
 
 

@@ -5,19 +5,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from routes.effects import contributions
-from tuner.accuracy.gate import FLOOR, REDUCED_PRECISION_FLOOR
-from tuner.cache.folder import CacheFolder
-from tuner.cache.history import Entry, History
-from tuner.cache.rows import STATUSES, Result, Verdict
-from tuner.families import describe, native_route
-from tuner.files import sha256
+from tuner.backends.families import describe, native_route
+from tuner.core.files import sha256
+from tuner.store.folder import CacheFolder
+from tuner.store.history import Entry, History
+from tuner.store.rows import STATUSES, Result, Verdict
 from tuner.sweep.shortlist import replayed_shortlist
 
-MOST_REASONS = 5
+MAX_REASONS = 5
 
 
 @dataclass(frozen=True)
 class Contribution:
+    """What one of the winner's changes gains."""
+
     value: str
     speedup: float
     measured: bool
@@ -35,6 +36,8 @@ class Rival:
 
 @dataclass(frozen=True)
 class Summary:
+    """Its fields are the JSON keys, so none may change."""
+
     verdict: Verdict
     backend: str
     route: str | None
@@ -66,7 +69,7 @@ class Summary:
 def summarise(history: History) -> Summary:
     result = history.result or _provisional(history)
     winner = None if result.winner is None else history.by_iter[result.winner]
-    confirmed = next((finalist for finalist in result.finalists if finalist.iter == result.winner), None)
+    confirmed = result.confirmed
     rival = None if confirmed else max(result.finalists, key=lambda finalist: finalist.speedup, default=None)
     counts = Counter(map(history.status, history.entries.values()))
     reasons = Counter(filter(None, map(history.reason, history.entries.values())))
@@ -76,7 +79,7 @@ def summarise(history: History) -> Summary:
         route=str(winner.route) if winner else None,
         native_route=native_route(winner.route) if winner else None,
         changes=winner.route.changes if winner else {},
-        speedup=confirmed.speedup if confirmed else 1.0 if result.verdict == "keep-default" else None,
+        speedup=result.speedup,
         interval=confirmed.interval if confirmed else None,
         estimate=history.speedup(winner) if winner and not history.result else None,
         time_ms=result.time_ms,
@@ -87,14 +90,14 @@ def summarise(history: History) -> Summary:
         reference=history.header.reference,
         shapes=result.shapes,
         engine=_engine(history, winner) if winner else None,
-        cache=str(history.path),
+        cache=None if history.is_temporary else str(history.path),
         trials={status: counts[status] for status in STATUSES},
         contributions=_contributions(history, winner) if winner else {},
         rival=Rival(describe(history.by_iter[rival.iter].route), rival.speedup, rival.interval) if rival else None,
-        reasons=dict(reasons.most_common(MOST_REASONS)),
+        reasons=dict(reasons.most_common(MAX_REASONS)),
         method=result.method,
         complete=result.complete,
-        notes=(*history.notes, *_loose_rule(history), *result.notes),
+        notes=history.all_notes,
     )
 
 
@@ -112,16 +115,6 @@ def _provisional(history: History) -> Result:
         method=pick.trial.method,
         complete=False,
     )
-
-
-def _loose_rule(history: History) -> tuple[str, ...]:
-    """With no ε the default sets the bar, and an expression's fixed values can make that bar low."""
-    gate, default = history.gate, history.passing_default
-    floor = REDUCED_PRECISION_FLOOR if history.header.reduced_precision else FLOOR
-    if history.settings.accuracy_threshold is not None or default is None or gate.epsilon <= 2 * floor:
-        return ()
-    who = "This route's" if history.settings.set_build_route is not None else "The default route's"
-    return (f"{who} own relL2 is {gate.epsilon / 2:.3g}, and no ε was given to hold it to. Give --accuracyThreshold.",)
 
 
 def _engine(history: History, winner: Entry) -> str | None:

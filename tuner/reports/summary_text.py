@@ -2,12 +2,12 @@
 
 import shlex
 
-from tuner.backends.ort.usage import snippet
+from tuner.backends import BACKENDS
+from tuner.core.text import printable, shorten
 from tuner.reports.summary import Summary
-from tuner.text import printable, shorten
 
-_MOST_OUTPUTS = 6
-_MOST_CHANGES = 30
+_MAX_OUTPUTS = 6
+_MAX_CHANGES = 30
 
 
 def headline(summary: Summary) -> str:
@@ -51,8 +51,8 @@ def _route_rows(summary: Summary) -> list[tuple[str, str]]:
         part = summary.contributions.get(name)
         share = f"  gives {'' if part.measured else 'about '}{part.speedup:.2f}×" if part else ""
         texts.append(f"{name + '=' + value:<{width}}{share}".rstrip())
-    if len(texts) > _MOST_CHANGES:
-        texts[_MOST_CHANGES:] = [f"and {len(texts) - _MOST_CHANGES} more, which --json lists"]
+    if len(texts) > _MAX_CHANGES:
+        texts[_MAX_CHANGES:] = [f"and {len(texts) - _MAX_CHANGES} more, which --json lists"]
     return _labelled("Changes", texts)
 
 
@@ -68,8 +68,8 @@ def _figure_rows(summary: Summary) -> list[tuple[str, str]]:
         rows += _labelled("Shapes", [f"{speedup:.2f}× at {shapes}" for shapes, speedup in summary.shapes.items()])
     if summary.loss:
         losses = [f"{name} {loss:.3g}" for name, loss in summary.loss.items()]
-        more = f" and {len(losses) - _MOST_OUTPUTS} more" if len(losses) > _MOST_OUTPUTS else ""
-        rows.append(("Loss", ", ".join(losses[:_MOST_OUTPUTS]) + more))
+        more = f" and {len(losses) - _MAX_OUTPUTS} more" if len(losses) > _MAX_OUTPUTS else ""
+        rows.append(("Loss", ", ".join(losses[:_MAX_OUTPUTS]) + more))
     if summary.reference:
         rows.append(("Rule", f"{summary.algorithm} ≤ {summary.epsilon:.3g}, with references from {summary.reference}"))
     return rows
@@ -95,7 +95,8 @@ def _advice(summary: Summary) -> list[str]:
 
 
 def _usage(summary: Summary) -> list[str]:
-    if summary.backend != "onnxruntime" or summary.engine is None or summary.route is None:
+    snippet = BACKENDS[summary.backend].usage if summary.backend in BACKENDS else None
+    if snippet is None or summary.engine is None or summary.route is None:
         return []
     route = dict(token.partition("=")[::2] for token in summary.route.split())
     code = snippet(summary.engine, route).strip().split("\n")

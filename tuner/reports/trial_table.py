@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from tuner.files import replacing
-from tuner.reports.report import Report
-from tuner.text import printable
+from tuner.core.files import replacing
+from tuner.core.text import printable
+from tuner.reports.report import SweepReport
 
 _COLUMNS = ("iter", "status", "passes", "speedup", "time_ms", "build_seconds", "changes", "reason", "route")
 _FORMULA = re.compile(r"""[ "]*[-=+@\uff0d\uff1d\uff0b\uff20]""")
 
 
-def write_csv(report: Report, path: Path) -> None:
+def write_csv(report: SweepReport, path: Path) -> None:
     """One row for each route, in the order of the ranking."""
     outputs = list(dict.fromkeys(name for each in report.routes for name in each.loss or ()))
     default = {name: printable(f"{name}={value}") for name, value in report.history.baseline.items()}

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tuner.errors import TunerError, suggestion
-from tuner.plain import Plain
+from tuner.core.errors import TunerError, suggestion
+from tuner.core.plain import Plain
 from tuner.settings import trtexec
 from tuner.settings.compound import Profiles
 from tuner.settings.forms import ALIASES
@@ -23,6 +23,8 @@ _Groups = dict[int, dict[str, list[str]]]
 
 @dataclass
 class Arguments:
+    """A command line, sorted but not yet read."""
+
     plain: Plain = field(default_factory=dict)
     config: str | None = None
     help_build_route: str | None = None

@@ -3,15 +3,14 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from tuner.errors import TunerError, suggestion
+from tuner.core.errors import TunerError, suggestion
+from tuner.core.lists import split_pairs
+from tuner.data.accuracy.result import ALGORITHMS
+from tuner.data.options import FunctionName, OutputRule, ProfileText, TensorFile
 from tuner.settings.kinds import Choice, Kind, Locate, Number, Spell, Switch, as_list, as_path, as_text
-from tuner.settings.lists import split_pairs
 
-ALGORITHMS = ("l0", "l1", "l2", "lInf", "cos", "relL2")
 ALGORITHM = Choice(ALGORITHMS, {"cosine": "cos"})
 EPSILON = Number("EPS", most=math.inf)
 
@@ -49,14 +48,9 @@ class ShapeText(Kind):
         return ",".join(as_text(item) for item in as_list(value))
 
 
-@dataclass(frozen=True)
-class ProfileText:
-    min: str | None = None
-    opt: str | None = None
-    max: str | None = None
-
-
 class Profiles(Kind):
+    """The shape flags of several profiles."""
+
     metavar = "N"
     repeatable = True
     keys = ("minShapes", "optShapes", "maxShapes")
@@ -68,13 +62,6 @@ class Profiles(Kind):
     def write(self, value: tuple[ProfileText, ...], spell: Spell) -> list[dict[str, str]]:
         rows = [zip(self.keys, (profile.min, profile.opt, profile.max), strict=True) for profile in value]
         return [{key: text for key, text in row if text is not None} for row in rows]
-
-
-@dataclass(frozen=True)
-class TensorFile:
-    name: str | None
-    """None where the path was given bare: a folder, a file of named tensors, or the model's only tensor."""
-    path: Path
 
 
 class SampleFiles(Kind):
@@ -117,17 +104,9 @@ class SampleFiles(Kind):
         return entries
 
 
-@dataclass(frozen=True)
-class OutputRule:
-    """One output's own accuracy settings. None means the sweep's."""
-
-    name: str
-    algorithm: str | None = None
-    threshold: float | None = None
-    ignore: bool = False
-
-
 class OutputRules(Kind):
+    """A mapping from outputs to their own accuracy settings."""
+
     def read(self, value: Any, locate: Locate) -> tuple[OutputRule, ...]:
         if not isinstance(value, Mapping):
             raise TunerError("takes a mapping from output names to accuracyAlgorithm, accuracyThreshold or ignore.")
@@ -147,15 +126,9 @@ class OutputRules(Kind):
         return written
 
 
-@dataclass(frozen=True)
-class FunctionName:
-    function: str
-    module: str | None = None
-    """An importable module, where it is not a file of the user's."""
-    file: Path | None = None
-
-
 class Function(Kind):
+    """The name of a Python function."""
+
     metavar = "MODULE:FUNCTION"
 
     def read(self, value: Any, locate: Locate) -> FunctionName:

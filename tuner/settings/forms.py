@@ -5,11 +5,12 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from tuner.errors import TunerError, suggestion
-from tuner.plain import Plain, to_plain
+from tuner.core.errors import TunerError, suggestion
+from tuner.core.plain import Plain, to_plain
 from tuner.settings.compound import fold
+from tuner.settings.flag import Role
 from tuner.settings.kinds import Locate, Spell
-from tuner.settings.table import FLAGS, Role, Settings
+from tuner.settings.table import FLAGS, Settings
 
 ALIASES = {"onnx": "model", "plugins": "static_plugins", "vc": "version_compatible"}
 _FIELDS = {fold(name): name for name in FLAGS} | {fold(flag.name): name for name, flag in FLAGS.items()} | ALIASES

@@ -3,13 +3,16 @@
 import os
 from pathlib import Path
 
-from tuner.accuracy.gate import check_settings
-from tuner.errors import TunerError
-from tuner.files import read_text
-from tuner.plain import Plain
+from tuner.backends.choice import choose_backend
+from tuner.core.errors import TunerError
+from tuner.core.files import OverwriteGuard, read_text
+from tuner.core.plain import Plain
+from tuner.data.accuracy.gate import check_settings
 from tuner.settings import Settings
 from tuner.settings.forms import Given, read_given, relative_to
 from tuner.settings.paths import output_paths
+from tuner.settings.table import FLAGS
+from tuner.settings.tensorrt import TensorRtSettings
 from tuner.settings.yaml_file import read_yaml
 
 # A flag on one side replaces whatever the file has on the others.
@@ -46,22 +49,19 @@ _NEEDS = (
 def gather(plain: Plain, config: str | os.PathLike[str] | None, prefix: str = "") -> Given:
     """Flags over the configuration file, with a route file read into its expression."""
     given = read_given(plain, relative_to(Path.cwd()), prefix)
+    guard = OverwriteGuard()
     if config is not None:
         path = relative_to(Path.cwd())(os.fspath(config))
         given = _under(given, _read_config(path))
-        _spare(path, "--config", given)
+        guard.protect([path], "the --config")
     if route_file := given.pop("tune_build_route_file", None):
-        _spare(route_file, "--tuneBuildRouteFile", given)
+        guard.protect([route_file], "the --tuneBuildRouteFile")
         if given.get("tune_build_routes") is not None:
             raise TunerError("Give --tuneBuildRoutes or --tuneBuildRouteFile, not both.")
         given["tune_build_routes"] = read_text(route_file, "route file")
-    return given
-
-
-def _spare(path: Path, role: str, given: Given) -> None:
     for flag, output in output_paths(Settings(**given)).items():
-        if os.path.realpath(output) == os.path.realpath(path):
-            raise TunerError(f"{flag} {output} is also the {role}, which it would replace. Choose another path.")
+        guard.claim(flag, output)
+    return given
 
 
 def _read_config(path: Path) -> Given:
@@ -93,3 +93,10 @@ def check_combination(settings: Settings) -> None:
         if is_set(name) and not is_set(needed):
             raise TunerError(message)
     check_settings(settings)
+
+
+def resolve_backend(settings: Settings) -> tuple[str, str]:
+    """The back end's name, and the line that says so."""
+    unset = TensorRtSettings()
+    given = (name for name, default in vars(unset).items() if getattr(settings, name) != default)
+    return choose_backend(settings, next((f"--{FLAGS[name].name}" for name in given), None))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tuner.errors import TunerError, suggestion
+from tuner.core.errors import TunerError, suggestion
 
 Locate = Callable[[str], Path]
 """Turns a path as written into an absolute one."""
@@ -51,6 +51,8 @@ def as_path(value: object, locate: Locate) -> Path:
 
 
 class Switch(Kind):
+    """On or off. As a flag it needs no value."""
+
     def read(self, value: Any, locate: Locate) -> bool:
         word = as_text(value).strip().lower()
         if word not in _SWITCH_WORDS:
@@ -60,6 +62,8 @@ class Switch(Kind):
 
 @dataclass
 class Number(Kind):
+    """A number within bounds."""
+
     metavar: str = "N"
     whole: bool = False
     least: float = 0
@@ -82,6 +86,8 @@ class Number(Kind):
 
 @dataclass
 class Choice(Kind):
+    """One of some words, in any letter case."""
+
     words: Collection[str]
     aliases: Mapping[str, str] = field(default_factory=dict)
 
@@ -97,6 +103,8 @@ class Choice(Kind):
 
 
 class File(Kind):
+    """One path."""
+
     metavar = "FILE"
 
     def read(self, value: Any, locate: Locate) -> Path:
@@ -107,6 +115,8 @@ class File(Kind):
 
 
 class Files(Kind):
+    """A path for each use of the flag."""
+
     metavar = "FILE"
     repeatable = True
 
@@ -130,6 +140,8 @@ class Joined(Kind):
 
 
 class Devices(Kind):
+    """Device numbers, none twice."""
+
     metavar = "N,N,..."
 
     def read(self, value: Any, locate: Locate) -> tuple[int, ...]:

@@ -1,36 +1,15 @@
 """The files that settings name, and where they are once a folder has moved."""
 
 import os
-from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tuner.settings.compound import TensorFile
+from tuner.measure.options import input_paths
 from tuner.settings.forms import map_paths
 from tuner.settings.table import FLAGS, Settings
 
 OUTPUTS = ("save_engine", "save_model", "save_route", "timing_cache_file")
-
-
-def input_paths(settings: Settings) -> dict[str, list[Path]]:
-    """The files whose content decides a sweep's results, by their role."""
-    function = settings.accuracy_function
-    named: dict[str, list[Path | None]] = {
-        "model": [settings.model],
-        "workload data": [settings.data],
-        "samples": _by_name(settings.load_inputs),
-        "references": _by_name(settings.load_ref_outputs),
-        "plugins": [*settings.static_plugins, *settings.dynamic_plugins, *settings.plugins_to_serialize],
-        "accuracy function": [function.file if function else None],
-    }
-    present = {role: [path for path in paths if path] for role, paths in named.items()}
-    return {role: paths for role, paths in present.items() if paths}
-
-
-def _by_name(samples: Iterable[Iterable[TensorFile]]) -> list[Path | None]:
-    """So that the fingerprint tells which tensor has which content, in whatever order they were written."""
-    return [file.path for sample in samples for file in sorted(sample, key=lambda file: file.name or "")]
 
 
 def output_paths(settings: Settings) -> dict[str, Path]:

@@ -5,13 +5,13 @@ from typing import Any
 
 import yaml
 
-from tuner.errors import TunerError
-from tuner.files import read_text
+from tuner.core.errors import TunerError
+from tuner.core.files import read_text
 
-MOST_BYTES = 1 << 20
-MOST_VALUES = 100_000
+MAX_BYTES = 1 << 20
+MAX_VALUES = 100_000
 """With every alias expanded."""
-MOST_DEPTH = 20
+MAX_DEPTH = 20
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 # LibYAML takes tabs wherever YAML allows them, which the pure Python scanner does not.
@@ -20,7 +20,7 @@ _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 def read_yaml(path: Path, what: str) -> dict[str, Any]:
     """A file's top-level mapping, of text, None, lists and mappings. `what` names the file in errors."""
-    text = read_text(path, what, MOST_BYTES)
+    text = read_text(path, what, MAX_BYTES)
     try:
         _check_size(text)
         root = yaml.compose(text, Loader=_LOADER)
@@ -47,11 +47,13 @@ def _check_size(text: str) -> None:
     depth = 0
     for count, event in enumerate(yaml.parse(text, Loader=_LOADER)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > MOST_DEPTH or count > MOST_VALUES:
-            raise _refusal(f"the limits are {MOST_VALUES:,} values and {MOST_DEPTH} levels", event)
+        if depth > MAX_DEPTH or count > MAX_VALUES:
+            raise _refusal(f"the limits are {MAX_VALUES:,} values and {MAX_DEPTH} levels", event)
 
 
 class _Builder:
+    """Turns nodes into plain data, counting what aliases expand to."""
+
     def __init__(self) -> None:
         self._values = 0
         self._characters = 0
@@ -59,7 +61,7 @@ class _Builder:
     def build(self, node: yaml.Node, depth: int) -> Any:
         self._values += 1
         self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
-        if self._values > MOST_VALUES or depth > MOST_DEPTH or self._characters > 4 * MOST_BYTES:
+        if self._values > MAX_VALUES or depth > MAX_DEPTH or self._characters > 4 * MAX_BYTES:
             raise _refusal("its aliases expand past the limit on size. Write the values out", node)
         if isinstance(node, yaml.ScalarNode):
             return None if not node.style and node.value in _NULLS else node.value

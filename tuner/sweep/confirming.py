@@ -1,24 +1,22 @@
 """From a finished search to a verdict, on fresh timings alone."""
 
 import statistics
-import time
 
 from msgspec.structs import replace
 
-from tuner.cache.history import Entry
-from tuner.cache.rows import Confirmed, Result, Verdict
-from tuner.families import THREADING, describe
-from tuner.jobs.messages import BlockResult, effort_of
+from tuner.backends.families import describe
+from tuner.measure.messages import BlockResult
+from tuner.measure.timing.confirm import BLOCKS, Decision, Finalist, confirm, pairs_per_block, second_choice
+from tuner.measure.timing.estimate import Pair, estimate
+from tuner.measure.timing.pairing import SAMPLE_MS
+from tuner.store.history import Entry
+from tuner.store.rows import Confirmed, Result, Verdict
 from tuner.sweep.shortlist import FINALISTS, depends_on_load, replayed_shortlist
 from tuner.sweep.trial_row import failed, judged
 from tuner.sweep.trials import Trials
-from tuner.timing.confirm import BLOCKS, Decision, Finalist, confirm, pairs_per_block, second_choice
-from tuner.timing.cpu_load import CpuUse, busy_share
-from tuner.timing.estimate import Pair, estimate
-from tuner.timing.pairing import SAMPLE_MS
 
-MOST_OTHER_SHAPES = 8
-_MOST_REBUILDS = 2 * FINALISTS
+MAX_OTHER_SHAPES = 8
+_MAX_REBUILDS = 2 * FINALISTS
 
 
 class _Disqualified(Exception):
@@ -26,16 +24,16 @@ class _Disqualified(Exception):
 
 
 def seconds_to_confirm(trials: Trials) -> float:
-    history, effort = trials.history, effort_of(trials.lab.settings)
+    history, effort = trials.history, trials.measurer.settings.effort
     if history.anchor is None:
         return 0.0
     anchor = history.entries[history.anchor].trial
     default_ms = trials.usual_ms or anchor.gpu_time or 0.0
     timing = 2 * (effort.warm_up_ms + (pairs_per_block(effort, default_ms) + 1) * max(default_ms, SAMPLE_MS)) / 1000
     block = 0.1 + 2 * (anchor.load_time or 0.0) + timing
-    samples = trials.lab.prepared.plan.samples
+    samples = trials.measurer.prepared.plan.samples
     checks = len(samples) * default_ms / 1000
-    other_shapes = min(MOST_OTHER_SHAPES, len({sample.shapes for sample in samples}) - 1)
+    other_shapes = min(MAX_OTHER_SHAPES, len({sample.shapes for sample in samples}) - 1)
     finalists = min(FINALISTS, len(trials.finalists) + 1)
     return 1.2 * (
         BLOCKS * max(effort.seconds, finalists * block) + finalists * checks + 2 * block + other_shapes * timing
@@ -60,18 +58,18 @@ def decide(trials: Trials, is_single: bool) -> Result:
 
 
 class _Confirmation:
+    """One round of fresh timings of the finalists."""
+
     def __init__(self, trials: Trials) -> None:
-        self._trials, self._history, self._lab = trials, trials.history, trials.lab
+        self._trials, self._history, self._measurer = trials, trials.history, trials.measurer
         self._restore_engines()
         self._default = self._history.passing_default
         assert self._history.anchor is not None
         self._reference = self._default or self._history.entries[self._history.anchor]
         self._finalists = trials.finalists
         default_ms = trials.usual_ms or self._reference.trial.gpu_time or 0.0
-        self._pairs = pairs_per_block(effort_of(self._lab.settings), default_ms)
-        self._next_block_at = 0.0
+        self._pairs = pairs_per_block(self._measurer.settings.effort, default_ms)
         self._methods: dict[Entry, str | None] = {}
-        self._cpu_use: list[CpuUse] = []
 
     def run(self) -> Result:
         if not self._finalists and self._default is None:
@@ -81,7 +79,7 @@ class _Confirmation:
         if self._default is None and len(self._finalists) == 1:
             return self._alone(self._finalists[0], "no-baseline")
         count = len(self._finalists)
-        self._lab.progress.say(f"Timing {count} finalist{'s' * (count > 1)} afresh.")
+        self._measurer.progress.say(f"Timing {count} finalist{'s' * (count > 1)} afresh.")
         finalists = [
             Finalist(self._reference.ratio / entry.ratio, len(entry.route.changes)) for entry in self._finalists
         ]
@@ -100,7 +98,7 @@ class _Confirmation:
             trials.at_hand(history.baseline)
         rebuilds = 0
         while missing := [entry for entry in replayed_shortlist(history) if not trials.has_engine(entry)]:
-            if rebuilds >= _MOST_REBUILDS and (trials.finalists or history.passing_default):
+            if rebuilds >= _MAX_REBUILDS and (trials.finalists or history.passing_default):
                 break
             trials.at_hand(missing[0].route)
             rebuilds += 1
@@ -108,9 +106,8 @@ class _Confirmation:
     def _time_block(self, block: int, finalist: int) -> list[Pair]:
         entry = self._finalists[finalist]
         if finalist == 0:
-            time.sleep(max(0.0, self._next_block_at - time.monotonic()))
-            self._next_block_at = time.monotonic() + self._lab.settings.duration
-        self._lab.progress.begin(f"Confirming, block {block % BLOCKS + 1} of {BLOCKS}: {describe(entry.route)}")
+            self._measurer.pace()
+        self._measurer.progress.begin(f"Confirming, block {block % BLOCKS + 1} of {BLOCKS}: {describe(entry.route)}")
         return list(self._block(entry, self._reference, check=block == 0, seed=block).pairs[0])
 
     def _block(
@@ -119,7 +116,7 @@ class _Confirmation:
         trials, history = self._trials, self._history
         limit = trials.time_limit and trials.time_limit * (1 + len(samples))
         other = trials.engine(against) if against else None
-        result = self._lab.block(trials.engine(entry), other, self._pairs, limit, samples, check, seed)
+        result = self._measurer.block(trials.engine(entry), other, self._pairs, limit, samples, check, seed)
         again = replace(entry.trial, iter=history.next_iter, build_route=str(entry.route), twin=None)
         if result.error:
             if entry is self._reference:
@@ -130,14 +127,13 @@ class _Confirmation:
             again = judged(history, entry.route, again, result.accuracy)
         else:
             self._methods[entry] = result.method
-            self._cpu_use.append(result.cpu_use)
             return result
-        self._lab.progress.note(f"Trial {entry.trial.iter} failed on a second look: {again.error_message}")
+        self._measurer.progress.note(f"Trial {entry.trial.iter} failed on a second look: {again.error_message}")
         trials.replace(again)
         raise _Disqualified
 
     def _alone(self, entry: Entry, verdict: Verdict) -> Result:
-        self._lab.progress.begin(f"Confirming {describe(entry.route)}")
+        self._measurer.progress.begin(f"Confirming {describe(entry.route)}")
         result = self._block(entry, None, check=True)
         time_ms = statistics.median(candidate for _, candidate in result.pairs[0])
         default_ms = time_ms if entry is self._default else None
@@ -177,22 +173,22 @@ class _Confirmation:
         return depends_on_load(self._history, entry) and bool(self._load_warning(entry))
 
     def _load_warning(self, pick: Entry) -> tuple[str, ...]:
-        if self._lab.settings.backend != "onnxruntime" or (share := busy_share(self._cpu_use)) is None:
+        if (share := self._measurer.load) is None:
             return ()
-        knob = next((name for name in pick.route.changes if name in THREADING), None)
-        risk = f"{knob}={pick.route[knob]} may win only under load" if knob else "the speed-up may be overstated"
+        knob = self._measurer.settings.traits.load_knob(pick.route.changes)
+        risk = f"{knob} may win only under load" if knob else "the speed-up may be overstated"
         return (f"Other programs took {share:.0%} of the CPU, so {risk}.",)
 
     def _other_shapes(self, winner: Entry) -> tuple[dict[str, float], tuple[str, ...]]:
-        plan = self._lab.prepared.plan
+        plan = self._measurer.prepared.plan
         first_with = {sample.shapes: at for at, sample in reversed(list(enumerate(plan.samples)))}
         del first_with[plan.samples[plan.timed].shapes]
         samples = sorted(first_with.values())
-        if len(samples) > MOST_OTHER_SHAPES:
-            samples = [samples[at * (len(samples) - 1) // (MOST_OTHER_SHAPES - 1)] for at in range(MOST_OTHER_SHAPES)]
+        if len(samples) > MAX_OTHER_SHAPES:
+            samples = [samples[at * (len(samples) - 1) // (MAX_OTHER_SHAPES - 1)] for at in range(MAX_OTHER_SHAPES)]
         if not samples:
             return {}, ()
-        self._lab.progress.begin("Timing the winner at the other shapes")
+        self._measurer.progress.begin("Timing the winner at the other shapes")
         timed = self._block(winner, self._reference, samples=tuple(samples)).pairs
         found = {plan.samples[at].shapes: estimate(pairs) for at, pairs in zip(samples, timed, strict=True)}
         warnings = tuple(

@@ -5,12 +5,12 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from tuner.cache.folder import CacheFolder
-from tuner.errors import TunerError
-from tuner.files import check_writable, replacing, sha256
+from tuner.core.errors import TunerError
+from tuner.core.files import OverwriteGuard, check_writable, replacing, sha256
+from tuner.execution.protocol import FileSet
 from tuner.settings import Settings
 from tuner.settings.paths import output_paths
-from tuner.workers.protocol import FileSet
+from tuner.store.folder import CacheFolder
 
 
 def deliver(files: tuple[Path, FileSet], destination: Path) -> None:
@@ -30,20 +30,16 @@ def deliver(files: tuple[Path, FileSet], destination: Path) -> None:
 
 def check_outputs(settings: Settings, cache: Path, inputs: Mapping[str, FileSet]) -> None:
     """Nothing that the sweep writes may be something that it reads, or something else that it writes."""
-    taken = {
-        os.path.realpath(Path(files.folder, name)): "an input" for files in inputs.values() for name in files.hashes
-    }
+    guard = OverwriteGuard()
+    guard.protect((Path(files.folder, name) for files in inputs.values() for name in files.hashes), "an input")
     if settings.warm_start and settings.warm_start.resolve() != cache:
-        taken[os.path.realpath(settings.warm_start)] = "an input"
+        guard.protect([settings.warm_start], "an input")
     model = inputs.get(str(settings.model))
     size = sum(Path(model.folder, name).stat().st_size for name in model.hashes) if model else 0
     for flag, path in {"--tuningCacheFile": cache, **output_paths(settings)}.items():
-        real = os.path.realpath(path)
-        if real in taken:
-            raise TunerError(f"{flag} {path} is also {taken[real]}, which it would replace. Choose another path.")
-        if Path(real).is_relative_to(os.path.realpath(CacheFolder(cache).path)):
+        guard.claim(flag, path)
+        if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(CacheFolder(cache).path)):
             raise TunerError(f"{flag} {path} is in the cache's own folder, which is tidied. Choose another path.")
-        taken[real] = flag
         check_writable(path, flag)
         # The cache's folder holds at least the default's engine and a candidate's.
         _check_room(path, flag, {"--tuningCacheFile": 2 * size, "--saveEngine": size, "--saveModel": size}.get(flag, 0))

@@ -3,17 +3,19 @@
 from dataclasses import dataclass
 
 from routes import make_search
-from tuner.errors import TunerError
-from tuner.progress import Progress
+from tuner.core.errors import TunerError
+from tuner.core.progress import Progress
 from tuner.settings import Settings
 from tuner.settings.gathering import check_combination
-from tuner.sweep.space import MOST_ROUTES_WITH_NO_BUDGET, count_text, list_knobs, plan_search
+from tuner.sweep.space import MAX_ROUTES_WITH_NO_BUDGET, count_text, list_knobs, plan_search
 
 SHOWN = 1000
 
 
 @dataclass(frozen=True)
 class DryRun:
+    """Its fields are the JSON keys of --dryRun."""
+
     count: int
     """For adaptive, the size of the space."""
     routes: list[str]
@@ -36,7 +38,7 @@ def dry_run(settings: Settings, progress: Progress) -> DryRun:
             f"{count_text(search.most_builds)} builds; --tuningSearch fast lists its first phase."
         )
     shown = min(settings.max_trials or SHOWN, search.most_builds)
-    if shown > MOST_ROUTES_WITH_NO_BUDGET:
-        raise TunerError(f"--dryRun lists at most {MOST_ROUTES_WITH_NO_BUDGET:,} routes. Lower --maxTrials.")
+    if shown > MAX_ROUTES_WITH_NO_BUDGET:
+        raise TunerError(f"--dryRun lists at most {MAX_ROUTES_WITH_NO_BUDGET:,} routes. Lower --maxTrials.")
     routes = [str(search.ask()) for _ in range(shown)]
     return DryRun(search.most_builds, routes, plan.search, choices, settings.max_trials)

@@ -5,22 +5,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from routes.route import Route
-from tuner.cache import fingerprint
-from tuner.cache.history import History
-from tuner.cache.reading import EmptyCacheError, read_cache
-from tuner.cache.rows import Prior
-from tuner.errors import TunerError
+from tuner.core.errors import TunerError
+from tuner.measure import fingerprint
 from tuner.settings import Settings
+from tuner.settings.flag import Role
 from tuner.settings.forms import Given, write_settings
-from tuner.settings.table import Role
+from tuner.store.history import History
+from tuner.store.reading import EmptyCacheError, read_cache
+from tuner.store.rows import Prior
 
 SUFFIX = ".tuning.jsonl"
-MOST_PRIOR_ROUTES = 2000
+MAX_PRIOR_ROUTES = 2000
 _AFRESH = "start afresh with --overwrite or another --tuningCacheFile"
 
 
 @dataclass(frozen=True)
-class Earlier:
+class ExistingCache:
     """At most one of the three is set."""
 
     resumed: History | None = None
@@ -56,25 +56,25 @@ def continuation_of(foreign: Path) -> Path:
     return foreign.with_name(foreign.name + SUFFIX)
 
 
-def find_earlier(path: Path, settings: Settings, foreign: History | None) -> Earlier:
+def find_existing(path: Path, settings: Settings, foreign: History | None) -> ExistingCache:
     try:
         history = _read(path)
     except TunerError:
         if settings.overwrite and _starts_like_a_cache(path):
-            return Earlier()
+            return ExistingCache()
         raise
     if settings.resume:
         if history is None and foreign is None and not (settings.model or settings.workload):
             raise TunerError(f"There is no sweep in {path} to continue. Check the path, or give the whole command.")
-        return Earlier(resumed=history, imported=None if history else foreign)
+        return ExistingCache(resumed=history, imported=None if history else foreign)
     if history is None or settings.overwrite or not history.entries:
-        return Earlier()
+        return ExistingCache()
     if history.result is None:
         raise TunerError(
             f"{path} holds an unfinished sweep of {len(history.entries)} routes. "
             "Resume it with --continue, or discard it with --overwrite."
         )
-    return Earlier(is_finished=True)
+    return ExistingCache(is_finished=True)
 
 
 def _read(path: Path) -> History | None:
@@ -136,11 +136,11 @@ def prior_row(path: Path, settings: Settings | None = None) -> Prior:
         rule = ("accuracy_algorithm", "accuracy_threshold", "accuracy_function")
         earlier.adjust(replace(earlier.settings, **{name: getattr(settings, name) for name in rule}))
     results = [earlier.search_result(entry) for entry in earlier.entries.values()]
-    if len(results) > MOST_PRIOR_ROUTES:
+    if len(results) > MAX_PRIOR_ROUTES:
         results.sort(key=lambda result: (bool(result[0].changes), result[2] > 1, result[1] or float("inf")))
     return Prior(
         baseline=str(earlier.baseline),
-        results=[(str(Route(route.changes)), time, share) for route, time, share in results[:MOST_PRIOR_ROUTES]],
+        results=[(str(Route(route.changes)), time, share) for route, time, share in results[:MAX_PRIOR_ROUTES]],
     )
 
 

@@ -9,27 +9,27 @@ from msgspec import structs
 
 from routes import parse
 from routes.space import Space
-from tuner.backends.choice import choose_backend
-from tuner.cache import fingerprint, trtexec, writing
-from tuner.cache.folder import CacheFolder
-from tuner.cache.history import History
-from tuner.cache.rows import Adjusted, Prior
-from tuner.errors import TunerError
-from tuner.progress import Progress
-from tuner.reports.summary import Summary, summarise
+from tuner.core.errors import TunerError
+from tuner.core.progress import Progress
+from tuner.measure import fingerprint
+from tuner.measure.service import Measurer, open_measurer
 from tuner.settings import Settings
 from tuner.settings.forms import Given
-from tuner.settings.gathering import check_combination
+from tuner.settings.gathering import check_combination, resolve_backend
+from tuner.store import trtexec, writing
+from tuner.store.folder import CacheFolder
+from tuner.store.history import History
+from tuner.store.route_file import save_route
+from tuner.store.rows import Adjusted, Prior
 from tuner.sweep import resuming
 from tuner.sweep.confirming import decide
 from tuner.sweep.delivery import check_outputs, deliver
-from tuner.sweep.lab import Lab, open_lab
 from tuner.sweep.searching import SearchLoop
 from tuner.sweep.space import check_size, is_single, plan_search, search_name
 from tuner.sweep.trials import Trials
 
 
-def run_sweep(given: Given, progress: Progress, prior: Prior | None = None) -> Summary:
+def run_sweep(given: Given, progress: Progress, prior: Prior | None = None) -> History:
     """`prior` guides a new sweep as --warmStart does."""
     started = time.monotonic()
     asked = Settings(**given)
@@ -38,22 +38,23 @@ def run_sweep(given: Given, progress: Progress, prior: Prior | None = None) -> S
         # One build must not displace the sweep that found its route.
         with tempfile.TemporaryDirectory(prefix="tuner-") as folder:
             history = _Invocation(given, Path(folder).resolve() / path.name, None, progress, started).run()
-            engine = str(asked.save_engine) if asked.save_engine else None
-            summary = summarise(history)
-            return replace(summary, cache=None, engine=summary.engine and engine)
+            history.is_temporary = True
+            return history
     foreign = resuming.foreign_history(path, asked)
     if foreign:
         path = resuming.continuation_of(path)
         progress.note(f"trtexec's cache is left as it is. The sweep goes on in {path}.")
     invocation = _Invocation(given, path, foreign, progress, started, prior)
     try:
-        return summarise(invocation.run())
+        return invocation.run()
     except KeyboardInterrupt:
         invocation.say_how_to_resume()
         raise
 
 
 class _Invocation:
+    """Starts or resumes the sweep of one cache, and finishes it."""
+
     def __init__(
         self,
         given: Given,
@@ -72,12 +73,14 @@ class _Invocation:
         if self._folder.cache.is_dir():
             raise TunerError(f"--tuningCacheFile {self._folder.cache} is a folder. Give the name of a file.")
         with self._folder.claimed():
-            earlier = resuming.find_earlier(self._folder.cache, self._asked, self._foreign)
+            earlier = resuming.find_existing(self._folder.cache, self._asked, self._foreign)
             settings = self._settings(earlier.resumed or earlier.imported)
-            with open_lab(settings, self._folder.work, self._progress) as lab:
-                check_outputs(settings, self._folder.cache, lab.files)
-                history, space = self._resume(lab, earlier.resumed) if earlier.resumed else self._start(lab, earlier)
-                self._trials = Trials(lab, history, self._folder)
+            with open_measurer(settings, self._folder.work, self._progress) as measurer:
+                check_outputs(settings, self._folder.cache, measurer.files)
+                history, space = (
+                    self._resume(measurer, earlier.resumed) if earlier.resumed else self._start(measurer, earlier)
+                )
+                self._trials = Trials(measurer, history, self._folder)
                 self._finish(self._trials, space)
         return history
 
@@ -96,14 +99,14 @@ class _Invocation:
         settings = resuming.resumed_settings(earlier, self._given) if earlier else self._asked
         # A stored --atol stays with the recorded l0 losses when the sweep goes on under another algorithm.
         check_combination(replace(settings, atol=self._asked.atol, rtol=self._asked.rtol))
-        backend, announcement = choose_backend(settings)
+        backend, announcement = resolve_backend(settings)
         self._progress.say(announcement)
         if settings.knob_file:
             self._progress.note("--knobFile is for --dryRun and `tuner knobs`. A sweep uses TensorRT's live list.")
         return replace(settings, backend=backend, tuning_search=search_name(settings))
 
-    def _start(self, lab: Lab, earlier: resuming.Earlier) -> tuple[History, Space]:
-        settings, path = lab.settings, self._folder.cache
+    def _start(self, measurer: Measurer[Settings], earlier: resuming.ExistingCache) -> tuple[History, Space]:
+        settings, path = measurer.settings, self._folder.cache
         rows = trtexec.continued_rows(earlier.imported, settings) if earlier.imported else []
         if self._prior:
             rows.append(self._prior)
@@ -111,15 +114,17 @@ class _Invocation:
             rows.append(resuming.prior_row(settings.warm_start, settings))
             if settings.tuning_search != "adaptive":
                 self._progress.note("--warmStart guides only the adaptive search. Add --tuningSearch adaptive.")
-        lab.prepare()
-        plan = plan_search(settings, lab.knobs, lab.prepared.offer.searched)
+        measurer.prepare()
+        plan = plan_search(settings, measurer.knobs, measurer.prepared.offer.searched)
         check_size(settings, plan)
-        if earlier.imported and (then := earlier.imported.header.tuner_version) not in ("", lab.knobs.version):
+        if earlier.imported and (then := earlier.imported.header.tuner_version) not in ("", measurer.knobs.version):
             raise TunerError(
-                f"trtexec made that cache with tuner version {then}, and this TensorRT has {lab.knobs.version}. "
+                f"trtexec made that cache with tuner version {then}, and this TensorRT has {measurer.knobs.version}. "
                 "Start a new sweep; --warmStart can learn from the old one."
             )
-        header = writing.make_header(path, settings, plan.space, plan.expression, lab.prepared, lab.fingerprint())
+        header = writing.make_header(
+            path, settings, plan.space, plan.expression, measurer.prepared, measurer.fingerprint()
+        )
         if earlier.imported:
             header = structs.replace(header, notes=header.notes + earlier.imported.header.notes)
             for note in header.notes:
@@ -128,25 +133,25 @@ class _Invocation:
             self._progress.note(f"The earlier sweep is set aside as {self._folder.set_aside()}.")
         return writing.create(path, header, rows), plan.space
 
-    def _resume(self, lab: Lab, history: History) -> tuple[History, Space]:
-        resuming.check_fingerprint(history, fingerprint.of_files(lab.settings, lab.files), whole=False)
-        lab.require(history.header.fingerprint)
-        lab.prepare()
-        resuming.check_fingerprint(history, lab.fingerprint(), whole=True)
-        if (driver := lab.prepared.platform.driver) != history.header.driver:
+    def _resume(self, measurer: Measurer[Settings], history: History) -> tuple[History, Space]:
+        resuming.check_fingerprint(history, fingerprint.of_files(measurer.settings, measurer.files), whole=False)
+        measurer.require(history.header.fingerprint)
+        measurer.prepare()
+        resuming.check_fingerprint(history, measurer.fingerprint(), whole=True)
+        if (driver := measurer.prepared.platform.driver) != history.header.driver:
             self._progress.note(f"The driver was {history.header.driver} and is now {driver}. Ratios still compare.")
-        space = parse(history.header.tuning_expr, lab.knobs)
+        space = parse(history.header.tuning_expr, measurer.knobs)
         if space.baseline != history.baseline:
             raise TunerError(f"The header of {history.path} is damaged: its default route does not fit its expression.")
-        stored = writing.stored_settings(lab.settings)
-        check_size(lab.settings, replace(plan_search(lab.settings, lab.knobs, ()), space=space))
+        stored = writing.stored_settings(measurer.settings)
+        check_size(measurer.settings, replace(plan_search(measurer.settings, measurer.knobs, ()), space=space))
         if stored != writing.stored_settings(history.settings):
             writing.append(history, Adjusted(settings=stored, folder=str(history.path.parent)))
         self._progress.say(f"Continuing {history.path}, which has {len(history.entries)} routes.")
         return history, space
 
     def _finish(self, trials: Trials, space: Space) -> None:
-        history, settings = trials.history, trials.lab.settings
+        history, settings = trials.history, trials.measurer.settings
         # Routes that share a baseline compare and hash without being spelled out.
         is_complete = SearchLoop(trials, replace(space, baseline=history.baseline), self._started).run()
         result = history.result
@@ -161,8 +166,6 @@ class _Invocation:
         if settings.save_engine:
             deliver(trials.engine(winner), settings.save_engine)
         if settings.save_model:
-            deliver(trials.lab.export(winner.route), settings.save_model)
+            deliver(trials.measurer.export(winner.route), settings.save_model)
         if settings.save_route:
-            from tuner.check.route_file import save_route
-
             save_route(history, space, settings.save_route)

@@ -10,14 +10,14 @@ from routes import make_search
 from routes.route import Route
 from routes.searches.base import Search
 from routes.space import Space
-from tuner.cache.history import Entry, History
-from tuner.families import describe
-from tuner.progress import Standing, TrialLine
+from tuner.backends.families import describe
+from tuner.core.progress import SweepState, TrialLine
+from tuner.store.history import Entry, History
 from tuner.sweep.confirming import seconds_to_confirm
 from tuner.sweep.trials import Trials
 
 FAILURES_BEFORE_HEALTH_CHECK = 3
-_MOST_FAILURES_BETWEEN_CHECKS = 24
+_MAX_FAILURES_BETWEEN_CHECKS = 24
 
 
 def trial_line(history: History, entry: Entry) -> TrialLine:
@@ -27,11 +27,14 @@ def trial_line(history: History, entry: Entry) -> TrialLine:
 
 
 class SearchLoop:
+    """Keeps the executor supplied with the routes that the search asks for."""
+
     def __init__(self, trials: Trials, space: Space, started: float) -> None:
         """`started` is when this invocation did, on the monotonic clock."""
-        self._trials, self._history, self._lab = trials, trials.history, trials.lab
-        settings = self._lab.settings
+        self._trials, self._history, self._measurer = trials, trials.history, trials.measurer
+        settings = self._measurer.settings
         self._name, self._space = self._history.header.searching_algorithm, space
+        self._plans_by_budget = make_search(self._name, space).budget is not None
         self._search = self._replayed(settings.max_trials)
         self._total = min(self._search.most_builds, self._search.budget or self._search.most_builds)
         self._deadline = None if settings.tuning_time_out is None else started + settings.tuning_time_out
@@ -45,22 +48,22 @@ class SearchLoop:
         """Whether the search had nothing more to ask, as opposed to running out of budget."""
         while True:
             # Failures come back first, so they bunch where many routes are out, and a check idles every worker.
-            must_check = len(self._history.failures_in_a_row) >= self._patience + self._lab.executor.slots() - 1
+            must_check = len(self._history.failures_in_a_row) >= self._patience + self._measurer.executor.slots() - 1
             if must_check and not self._out:
                 self._trials.check_health()
-                self._patience = min(2 * self._patience, _MOST_FAILURES_BETWEEN_CHECKS)
+                self._patience = min(2 * self._patience, _MAX_FAILURES_BETWEEN_CHECKS)
             elif must_check or not self._submit():
                 if not self._out:
                     return self._is_complete()
                 if self._time_left() <= 0:
-                    self._lab.executor.cancel()
+                    self._measurer.executor.cancel()
                     return False
                 self._collect()
 
     def _submit(self) -> bool:
         # Until a route has run there is no engine to time others beside, and until the default has, no ε.
         is_ready = self._history.anchor is not None and self._history.default is not None
-        if len(self._out) >= (self._lab.executor.slots() if is_ready else 1):
+        if len(self._out) >= (self._measurer.executor.slots() if is_ready else 1):
             return False
         if self._durations and self._time_left() < statistics.median(self._durations):
             return False
@@ -68,23 +71,23 @@ class SearchLoop:
         if asked is None:
             return False
         route = self._history.baseline.with_changes(asked)
-        self._out[self._lab.executor.submit(self._trials.job(route))] = route, time.monotonic()
+        self._out[self._measurer.executor.submit(self._trials.job(route))] = route, time.monotonic()
         others = f" and {len(self._out) - 1} more" if len(self._out) > 1 else ""
-        self._lab.progress.begin(f"Trying {describe(route)}{others}")
+        self._measurer.progress.begin(f"Trying {describe(route)}{others}")
         return True
 
     def _ask(self) -> Route | None:
-        """`adaptive` drops idle changes in its last builds, so it must know how many builds the time allows."""
-        if self._name == "adaptive" and not self._out and math.isfinite(seconds := self._time_left()):
+        """A search that plans by its budget must know how many builds the time allows."""
+        if self._plans_by_budget and not self._out and math.isfinite(seconds := self._time_left()):
             budget = len(self._history.told) + max(1, int(seconds / statistics.median(self._durations)))
             # A search that is made afresh would not know of routes that other workers are building.
-            is_short = budget < self._total and self._lab.executor.slots() == 1
+            is_short = budget < self._total and self._measurer.executor.slots() == 1
             if is_short and (route := self._replayed(budget).ask()) is not None:
                 return route
         return self._search.ask()
 
     def _collect(self) -> None:
-        if (ended := self._lab.next_outcome()) is None:
+        if (ended := self._measurer.next_outcome()) is None:
             return
         route, submitted = self._out.pop(ended[0])
         entry = self._trials.record(route, ended[1])
@@ -95,13 +98,13 @@ class SearchLoop:
         self._tell(self._search, [self._history.told[route]])
         if not entry.failed:
             self._patience = FAILURES_BEFORE_HEALTH_CHECK
-        self._lab.progress.finished(trial_line(self._history, entry), self._standing())
+        self._measurer.progress.finished(trial_line(self._history, entry), self._state())
         if route == self._history.baseline and (reason := self._history.reason(entry)):
             fault = "fails" if entry.failed else "itself misses ε"
-            self._lab.progress.note(f"The default route {fault}, so no speed-up can be claimed: {reason}")
+            self._measurer.progress.note(f"The default route {fault}, so no speed-up can be claimed: {reason}")
 
     def _replayed(self, budget: int | None) -> Search:
-        search = make_search(self._name, self._space, budget, self._lab.settings.seed, self._history.prior)
+        search = make_search(self._name, self._space, budget, self._measurer.settings.seed, self._history.prior)
         self._tell(search, self._history.told.values())
         return search
 
@@ -114,7 +117,7 @@ class SearchLoop:
 
     def _time_left(self) -> float:
         """For searching. The first trial of an invocation always ends, so that retrying one command gets somewhere."""
-        budget = self._lab.settings.tuning_time_out
+        budget = self._measurer.settings.tuning_time_out
         if self._deadline is None or budget is None or not self._durations:
             return float("inf")
         return self._deadline - time.monotonic() - min(seconds_to_confirm(self._trials), budget / 2)
@@ -123,10 +126,10 @@ class SearchLoop:
         is_spent = self._search.budget is not None and len(self._history.entries) >= self._search.budget
         return not self._waiting and (self._replayed(None) if is_spent else self._search).ask() is None
 
-    def _standing(self) -> Standing:
+    def _state(self) -> SweepState:
         done = len(self._history.entries)
         total = max(self._total, done)
-        left = (total - done) * statistics.fmean(self._durations) / self._lab.executor.slots()
+        left = (total - done) * statistics.fmean(self._durations) / self._measurer.executor.slots()
         best = next(iter(self._trials.finalists), None)
         line = trial_line(self._history, best) if best else None
-        return Standing(done, total, max(0.0, min(left, self._time_left())), line)
+        return SweepState(done, total, max(0.0, min(left, self._time_left())), line)

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from tuner.cache.history import Entry, History
-from tuner.families import THREADING
+from tuner.store.history import Entry, History
 
 FINALISTS = 3
 _WORTH_CONFIRMING = 1.01
@@ -30,7 +29,8 @@ def shortlist(history: History, entries: Iterable[Entry]) -> list[Entry]:
 
 def depends_on_load(history: History, entry: Entry) -> bool:
     """Whether a route changes threading that the user did not ask to tune."""
-    return history.settings.tune_build_routes is None and not entry.route.changes.keys().isdisjoint(THREADING)
+    settings = history.settings
+    return settings.tune_build_routes is None and settings.traits.load_knob(entry.route.changes) is not None
 
 
 def replayed_shortlist(history: History) -> list[Entry]:

@@ -8,18 +8,22 @@ from pathlib import Path
 from routes import Knobs, RouteError, make_search, parse
 from routes.expression import literal_names
 from routes.space import Space
-from tuner.backends.choice import choose_backend
-from tuner.errors import TunerError
-from tuner.families import PRECISION
-from tuner.files import read_text
-from tuner.progress import Progress
+from tuner.backends.choice import searched_by_default
+from tuner.backends.families import PRECISION
+from tuner.core.errors import TunerError
+from tuner.core.files import read_text
+from tuner.core.progress import Progress
+from tuner.measure.service import listed_knobs, open_measurer
 from tuner.settings import Settings
+from tuner.settings.gathering import resolve_backend
 
-MOST_ROUTES_WITH_NO_BUDGET = 100_000
+MAX_ROUTES_WITH_NO_BUDGET = 100_000
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A space, and the search to run over it."""
+
     space: Space
     expression: str
     search: str
@@ -58,10 +62,10 @@ def plan_search(settings: Settings, knobs: Knobs, searched: Sequence[str]) -> Pl
 def check_size(settings: Settings, plan: Plan) -> None:
     search = make_search(plan.search, plan.space)
     has_budget = search.budget or settings.max_trials or settings.tuning_time_out is not None
-    if not has_budget and search.most_builds > MOST_ROUTES_WITH_NO_BUDGET:
+    if not has_budget and search.most_builds > MAX_ROUTES_WITH_NO_BUDGET:
         raise TunerError(
             f"The {plan.search} search would need up to {count_text(search.most_builds)} builds, over the limit of "
-            f"{MOST_ROUTES_WITH_NO_BUDGET:,} with no budget. Give --maxTrials or --tuningTimeOut, or use "
+            f"{MAX_ROUTES_WITH_NO_BUDGET:,} with no budget. Give --maxTrials or --tuningTimeOut, or use "
             "--tuningSearch adaptive."
         )
 
@@ -73,23 +77,19 @@ def count_text(count: int) -> str:
 def list_knobs(settings: Settings, progress: Progress) -> tuple[Knobs, Sequence[str]]:
     """The knobs, and those of them in the default space, with no build and no need of a GPU."""
     if settings.knob_file:
-        from tuner.backends.trt.knobs import UNSAFE
-
         try:
             knobs = Knobs.from_json(read_text(settings.knob_file, "knob list"))
         except RouteError as error:
             raise TunerError(f"{settings.knob_file}: {error}") from None
-        return knobs, [name for name, knob in knobs.items() if not knob.open_ended and name not in UNSAFE]
-    from tuner.sweep.lab import open_lab, read_offer
-
+        return knobs, searched_by_default(knobs)
     settings = replace(settings, dry_run=True, load_inputs=(), load_ref_outputs=())
-    backend, announcement = choose_backend(settings)
+    backend, announcement = resolve_backend(settings)
     progress.say(announcement)
     with (
         tempfile.TemporaryDirectory(prefix="tuner-") as work,
-        open_lab(replace(settings, backend=backend), Path(work), progress) as lab,
+        open_measurer(replace(settings, backend=backend), Path(work), progress) as measurer,
     ):
-        offer = lab.list_knobs()
+        offer = measurer.list_knobs()
     for note in offer.notes:
         progress.note(note)
-    return read_offer(offer), offer.searched
+    return listed_knobs(offer), offer.searched

@@ -6,11 +6,11 @@ from typing import cast
 from msgspec.structs import replace
 
 from routes.route import Route
-from tuner.accuracy.result import Checked
-from tuner.cache.history import History
-from tuner.cache.rows import Status, Trial
-from tuner.jobs.messages import TrialResult
-from tuner.workers.protocol import Outcome
+from tuner.data.accuracy.result import Checked
+from tuner.execution.protocol import Outcome
+from tuner.measure.messages import TrialResult
+from tuner.store.history import History
+from tuner.store.rows import Status, Trial
 
 
 def trial_row(history: History, route: Route, result: TrialResult, outcome: Outcome) -> Trial:

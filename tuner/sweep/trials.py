@@ -1,34 +1,31 @@
 """Running routes and recording them: the engine is on the disk before its row, and losers go only after it."""
 
-import math
 import shutil
 import statistics
 from collections import deque
 
 from routes.route import Route
-from tuner.cache.folder import CacheFolder
-from tuner.cache.history import Entry, History
-from tuner.cache.rows import HealthCheck, Trial
-from tuner.cache.writing import append
-from tuner.errors import TunerError
-from tuner.families import describe
-from tuner.files import sync
-from tuner.samples.plan import DEFAULT_ROUTE
+from tuner.backends.families import describe
+from tuner.core.errors import TunerError
+from tuner.core.files import sync
+from tuner.data.samples.plan import DEFAULT_ROUTE
+from tuner.execution.protocol import FilesLost, Job, Outcome
+from tuner.measure.service import EngineFiles, Measurer
+from tuner.settings import Settings
+from tuner.store.folder import CacheFolder
+from tuner.store.history import Entry, History
+from tuner.store.rows import HealthCheck, Trial
+from tuner.store.writing import append
 from tuner.sweep.delivery import deliver
-from tuner.sweep.lab import Engine, Lab
 from tuner.sweep.shortlist import shortlist
 from tuner.sweep.trial_row import trial_row
-from tuner.workers.protocol import FilesLost, Job, Outcome
-
-LEAST_TIME_LIMIT = 60.0
-TIME_LIMIT_FACTOR = 10
-FIRST_TIME_LIMIT = 6 * 3600.0
-"""Until some route has run, there is nothing to derive a limit from."""
 
 
 class Trials:
-    def __init__(self, lab: Lab, history: History, folder: CacheFolder) -> None:
-        self.lab, self.history, self.folder = lab, history, folder
+    """Keeps the cache and its folder of engines in step."""
+
+    def __init__(self, measurer: Measurer[Settings], history: History, folder: CacheFolder) -> None:
+        self.measurer, self.history, self.folder = measurer, history, folder
         stored = (history.by_iter.get(number) for number in sorted(folder.stored()))
         self._kept = [entry for entry in stored if entry and self._is_current(entry) and folder.holds(entry.trial)]
         self._default_times: deque[float] = deque(maxlen=101)
@@ -46,21 +43,13 @@ class Trials:
 
     @property
     def time_limit(self) -> float | None:
-        chosen = self.lab.settings.trial_time_out
-        if chosen is not None:
-            return chosen if math.isfinite(chosen) else None
         anchor = self.history.entries.get(self.history.anchor) if self.history.anchor is not None else None
-        if anchor is None or anchor.trial.trial_time is None:
-            return FIRST_TIME_LIMIT
-        # The first route was timed alone, so its trial says nothing of how long paired timing takes.
-        settings = self.lab.settings
-        timing = settings.duration + settings.warm_up / 1000
-        return max(LEAST_TIME_LIMIT, TIME_LIMIT_FACTOR * (anchor.trial.trial_time + timing))
+        return self.measurer.time_limit(anchor.trial.trial_time if anchor else None)
 
     def has_engine(self, entry: Entry) -> bool:
         return entry in self._kept
 
-    def engine(self, entry: Entry) -> Engine:
+    def engine(self, entry: Entry) -> EngineFiles:
         return self.folder.engine(entry.trial), self.folder.file_set(entry.trial)
 
     def at_hand(self, route: Route) -> Entry:
@@ -68,7 +57,7 @@ class Trials:
         entry = self.history.entries[route]
         if self.has_engine(entry):
             return entry
-        self.lab.progress.note(f"The engine of trial {entry.trial.iter} is not at hand, so it is built again.")
+        self.measurer.progress.note(f"The engine of trial {entry.trial.iter} is not at hand, so it is built again.")
         return self.run(route)
 
     def job(self, route: Route) -> Job:
@@ -77,20 +66,20 @@ class Trials:
         anchor = history.anchor
         against = None if anchor is None or route == anchor else self.engine(self.at_hand(anchor))
         known = "" if route in history.entries else f" {' '.join(history.by_identity)} "
-        seed = self.lab.settings.seed + history.next_iter
-        return self.lab.trial_job(route, against, self.time_limit, known, self.usual_ms, seed)
+        seed = self.measurer.settings.seed + history.next_iter
+        return self.measurer.trial_job(route, against, self.time_limit, known, self.usual_ms, seed)
 
     def run(self, route: Route) -> Entry:
         while True:
             job = self.job(route)
-            self.lab.progress.begin(f"Trying {describe(route)}")
-            if entry := self.record(route, self.lab.run(job)):
+            self.measurer.progress.begin(f"Trying {describe(route)}")
+            if entry := self.record(route, self.measurer.run(job)):
                 return entry
 
     def record(self, route: Route, outcome: Outcome) -> Entry | None:
         """None where the engine was lost on its way here, so that the route must run again."""
         try:
-            result = self.lab.trial_result(outcome)
+            result = self.measurer.trial_result(outcome)
             if result.failure and route == self.history.anchor:
                 raise self.sick(result.error)
             if result.accuracy:
@@ -100,7 +89,7 @@ class Trials:
         except FilesLost:
             return None
         finally:
-            self.lab.executor.discard(outcome)
+            self.measurer.executor.discard(outcome)
         append(self.history, trial)
         entry = self.history.entries[route]
         if self.folder.engine_folder(trial).exists():
@@ -109,7 +98,7 @@ class Trials:
         if result.timing:
             self._default_times.append(result.timing.default_ms)
         for note in trial.notes:
-            self.lab.progress.note(note)
+            self.measurer.progress.note(note)
         return entry
 
     def replace(self, trial: Trial) -> None:
@@ -120,10 +109,10 @@ class Trials:
     def check_health(self) -> None:
         """After a run of failures, find out whether the routes or the machine are to blame."""
         assert self.history.anchor is not None
-        self.lab.progress.begin("Trying the default again, after a run of failures")
-        outcome = self.lab.run(self.lab.trial_job(self.history.anchor, None, self.time_limit))
-        self.lab.executor.discard(outcome)
-        result = self.lab.trial_result(outcome)
+        self.measurer.progress.begin("Trying the default again, after a run of failures")
+        outcome = self.measurer.run(self.measurer.trial_job(self.history.anchor, None, self.time_limit))
+        self.measurer.executor.discard(outcome)
+        result = self.measurer.trial_result(outcome)
         if result.failure:
             raise self.sick(result.error)
         append(self.history, HealthCheck(passed=True))
@@ -142,7 +131,7 @@ class Trials:
     def _check_reference(self, route: Route) -> None:
         """Where the default supplies the references and has failed, a route has been compared only with itself."""
         history = self.history
-        if DEFAULT_ROUTE in self.lab.prepared.plan.reference and history.baseline not in (route, history.anchor):
+        if DEFAULT_ROUTE in self.measurer.prepared.plan.reference and history.baseline not in (route, history.anchor):
             raise TunerError(
                 f"{describe(route)} runs, but nothing can check its outputs: the default route fails, and ONNX Runtime "
                 "cannot run the model. Start afresh with --loadRefOutputs and --overwrite, or mend the default and "
@@ -150,7 +139,7 @@ class Trials:
             )
 
     def _store_engine(self, entry: Entry, outcome: Outcome) -> None:
-        history, settings = self.history, self.lab.settings
+        history, settings = self.history, self.measurer.settings
         if entry.failed:
             return
         is_reference = history.anchor is None or entry.route in (history.anchor, history.baseline)
@@ -159,7 +148,7 @@ class Trials:
             return
         folder = self.folder.engine_folder(entry.trial)
         shutil.rmtree(folder, ignore_errors=True)
-        self.lab.executor.fetch(outcome, folder)
+        self.measurer.executor.fetch(outcome, folder)
         sync(folder)
         sync(self.folder.path)
         if settings.save_all_engines and settings.save_engine:

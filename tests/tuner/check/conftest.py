@@ -10,7 +10,7 @@ FAST_A = on("-a", time=0.5)
 @pytest.fixture(autouse=True)
 def _quiet_machine(monkeypatch):
     """Real load does not touch scripted timings."""
-    monkeypatch.setattr("tuner.sweep.confirming.busy_share", lambda spells: None)
+    monkeypatch.setattr("tuner.measure.service.busy_share", lambda spells: None)
 
 
 @pytest.fixture(scope="session")

@@ -6,14 +6,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 from routes.route import Route
-from tuner.accuracy.result import Accuracy
-from tuner.check.examination import Build, Examination
-from tuner.check.findings import Report
-from tuner.check.route_file import Measured, RouteFile
-from tuner.jobs.messages import effort_of
+from tuner.check.findings import CheckResult
+from tuner.check.route_check import Build, RouteCheck
+from tuner.data.accuracy.result import Accuracy
+from tuner.measure.timing.confirm import BLOCKS, pairs_per_block, summarise
+from tuner.measure.timing.pairing import PairedTimer
 from tuner.settings import Settings
-from tuner.timing.confirm import BLOCKS, pairs_per_block, summarise
-from tuner.timing.pairing import Duel
+from tuner.store.route_file import Measured, RouteFile
 
 DEFAULT = Route()
 ROUTE = DEFAULT.with_changes({"-a": "on"})
@@ -41,8 +40,8 @@ class Machine:
         return Build(Engine(milliseconds), str(milliseconds), EXACT)
 
     def block(self, engine, against):
-        duel = Duel(self._timer(against or engine), self._timer(engine), 0, self.random.getrandbits(32))
-        return duel.take(pairs_per_block(effort_of(Settings()), DEFAULT_MS))
+        paired = PairedTimer(self._timer(against or engine), self._timer(engine), 0, self.random.getrandbits(32))
+        return paired.take(pairs_per_block(Settings().effort, DEFAULT_MS))
 
     def discard(self, engine):
         pass
@@ -56,8 +55,8 @@ class Machine:
         return RouteFile(ROUTE, DEFAULT, Settings(), None, measured, {}), winner
 
     def check(self, recorded, shipped=None, tolerance=0.05):
-        report = Report("route.yaml", tolerance, recorded_speedup=recorded.measured.speedup)
-        Examination(recorded, self, report).run(shipped)
+        report = CheckResult("route.yaml", tolerance, recorded_speedup=recorded.measured.speedup)
+        RouteCheck(recorded, self, report).run(shipped)
         return report
 
     def _timer(self, engine):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.standins.rig import THREE_KNOBS, on, write_doubler
 from tests.tuner.check.conftest import FAST_A, edit, found
-from tuner.check.route_file import read_route
+from tuner.store.route_file import read_route
 
 
 def test_an_unchanged_route_passes_and_leaves_nothing_behind(rig, cli, route):
@@ -48,8 +48,8 @@ def test_each_kind_of_regression_exits_with_1_and_spares_the_file(rig, cli, rout
 
 
 def test_a_hanging_build_is_ended(rig, cli, route, monkeypatch):
-    monkeypatch.setattr("tuner.check.workshop.LEAST_TIME_LIMIT", 1)
-    monkeypatch.setattr("tuner.check.workshop.TIME_LIMIT_FACTOR", 3)
+    monkeypatch.setattr("tuner.measure.service.MIN_TIME_LIMIT", 1)
+    monkeypatch.setattr("tuner.check.builds.TIME_LIMIT_FACTOR", 3)
     rig.script(on("-a", build="hang"))
     assert found(cli("check", route, "--json")) == (1, "regression", ["timed-out"])
 
@@ -127,7 +127,7 @@ def test_retuning_starts_from_the_recorded_route_and_only_update_writes(rig, cli
 
 
 def test_a_speedup_timed_under_load_never_updates_the_file(rig, cli, route, monkeypatch):
-    monkeypatch.setattr("tuner.sweep.confirming.busy_share", lambda spells: 0.5)
+    monkeypatch.setattr("tuner.measure.service.busy_share", lambda spells: 0.5)
     rig.script(on("-b", time=0.5), knobs={"-b": ["off", "on"]})
     before = route.read_bytes()
     ran = cli("check", route, "--retune", "--update")
@@ -136,7 +136,7 @@ def test_a_speedup_timed_under_load_never_updates_the_file(rig, cli, route, monk
 
 
 def test_a_fall_from_a_figure_recorded_under_load_says_so(rig, cli, monkeypatch):
-    monkeypatch.setattr("tuner.sweep.confirming.busy_share", lambda spells: 0.5)
+    monkeypatch.setattr("tuner.measure.service.busy_share", lambda spells: 0.5)
     rig.script(FAST_A)
     assert cli(*rig.sweep("--tuneBuildRoutes=-a=*", "--saveRoute=route.yaml")).code == 0
     rig.script(on("-a", time=0.8))

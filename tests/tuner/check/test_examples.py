@@ -8,9 +8,9 @@ import yaml
 
 from tests.conftest import ROOT
 from tests.standins.trt_setup import environment, run_tuner
+from tests.tuner.backends.trt import models
 from tests.tuner.check.conftest import FAST_A, edit, found
-from tests.tuner.trt import models
-from tuner.check.route_file import read_route
+from tuner.store.route_file import read_route
 
 
 def test_the_workflow_resumes_in_a_new_checkout_and_checks_its_route(rig, cli, tmp_path, monkeypatch):

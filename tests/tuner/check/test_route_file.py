@@ -9,8 +9,8 @@ import yaml
 from tests.conftest import ROOT
 from tests.standins.rig import QUICK
 from tests.tuner.check.conftest import FAST_A, edit, found
-from tuner.check.route_file import read_route, write_route
-from tuner.errors import TunerError
+from tuner.core.errors import TunerError
+from tuner.store.route_file import read_route, write_route
 
 V1 = ROOT / "tests/fixtures/v1"
 

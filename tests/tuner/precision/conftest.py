@@ -1,8 +1,8 @@
 import onnx
 import pytest
 
-from tests.tuner.ort import models
-from tests.tuner.ort.conftest import backend, build, new_folder  # noqa: F401
+from tests.tuner.backends.ort import models
+from tests.tuner.backends.ort.conftest import backend, build, new_folder  # noqa: F401
 from tuner import precision
 
 

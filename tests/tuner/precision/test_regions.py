@@ -4,9 +4,9 @@ import onnx
 import pytest
 
 import routes
-from tests.tuner.ort import models
+from tests.tuner.backends.ort import models
 from tuner import precision
-from tuner.errors import TunerError
+from tuner.core.errors import TunerError
 
 
 def names(model, style="onnxruntime"):

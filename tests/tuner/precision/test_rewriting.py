@@ -7,10 +7,11 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 
-from tests.tuner.ort import models
-from tuner import onnx_files, precision
-from tuner.backends.ort.session import reference_runner
-from tuner.errors import BuildError, TunerError
+from tests.tuner.backends.ort import models
+from tuner import precision
+from tuner.backends.reference import reference_runner
+from tuner.core.errors import BuildError, TunerError
+from tuner.graph import onnx_files
 
 BOTH_STYLES = pytest.mark.parametrize("style", ["onnxruntime", "tensorrt"])
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.tuner.ort import models
-from tuner.backends.ort.session import reference_runner
+from tests.tuner.backends.ort import models
+from tuner.backends.reference import reference_runner
 
 WIDTH = 64
 

@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 import tuner
-from tests.tuner.ort import models
-from tuner.backends.ort.session import reference_runner
+from tests.tuner.backends.ort import models
+from tuner.backends.reference import reference_runner
 
 QUICK = ["--backend=onnxruntime", "--iterations=1", "--duration=0", "--warmUp=0", "--json"]
 ALL_INT8 = "--setBuildRoute=-precision:.*=int8"

@@ -3,9 +3,9 @@
 import random
 
 from routes.route import Route
-from tuner.accuracy.result import Accuracy, Checked
-from tuner.cache import writing
-from tuner.cache.rows import FORMAT_VERSION, Confirmed, Header, Result, Trial
+from tuner.data.accuracy.result import Accuracy, Checked
+from tuner.store import writing
+from tuner.store.rows import FORMAT_VERSION, Confirmed, Header, Result, Trial
 
 RULE = {"accuracyAlgorithm": "lInf", "accuracyThreshold": 0.01}
 DEFAULT_MS = 4.0

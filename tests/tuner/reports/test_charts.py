@@ -1,16 +1,16 @@
 import pytest
 
 from tests.tuner.reports.caches import timed, write_cache
-from tuner.cache.reading import read_cache
 from tuner.reports import charts
 from tuner.reports.axes import LossAxis
-from tuner.reports.report import Report
+from tuner.reports.report import SweepReport
+from tuner.store.reading import read_cache
 
 
 @pytest.fixture
 def report(tmp_path):
     trials = [timed("", 1, 1e-13), timed("-a=on", 5), timed("-b=on", 0.8, 0.0101), timed("-c=on", 0.7, 0.0102)]
-    return Report(read_cache(write_cache(tmp_path / "c", trials)))
+    return SweepReport(read_cache(write_cache(tmp_path / "c", trials)))
 
 
 def test_rounding_errors_and_slow_routes_do_not_take_the_plot(report):

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from tests.tuner.reports.caches import HOSTILE, failed, hostile_cache, timed, write_cache, write_long_cache
-from tuner.cache.folder import CacheFolder
-from tuner.cache.rows import Result
+from tuner.store.folder import CacheFolder
+from tuner.store.rows import Result
 
 PROMISED_KEYS = {
     *("verdict", "backend", "route", "native_route", "speedup", "interval", "time_ms", "default_time_ms", "loss"),
@@ -133,11 +133,11 @@ assert not {"judge", "onnx", "onnxruntime", "polygraphy", "tensorrt", "tensorrt_
     [
         (["missing.jsonl"], "Cannot read the tuning cache"),
         (["notes.txt"], "is not a tuning cache"),
-        (["sweep.jsonl", "--html=sweep.jsonl"], "would replace the tuning cache"),
-        (["sweep.jsonl", "--csv=link.csv"], "would replace the tuning cache"),
-        (["sweep.jsonl", "--csv=model.onnx"], "would replace the sweep's model"),
+        (["sweep.jsonl", "--html=sweep.jsonl"], "is also the tuning cache"),
+        (["sweep.jsonl", "--csv=link.csv"], "is also the tuning cache"),
+        (["sweep.jsonl", "--csv=model.onnx"], "is also the sweep's model"),
         (["sweep.jsonl", "--html=notes.txt"], "would replace a file that is not a report"),
-        (["sweep.jsonl", "--html=both", "--csv=both"], "would replace the file of --html"),
+        (["sweep.jsonl", "--html=both", "--csv=both"], "is also --html"),
         (["sweep.jsonl", "--html=new.html", "--csv=."], "is not a regular file"),
         (["sweep.jsonl", "--accuracyThreshold=-1"], "--accuracyThreshold"),
         (["sweep.jsonl", "--accuracyThreshold=nan"], "--accuracyThreshold"),

@@ -7,15 +7,16 @@ from pathlib import Path
 import onnx
 import onnxruntime as ort
 
+from tuner.backends.options import BackendOptions
 from tuner.backends.ort import cpu, engine_file
 from tuner.backends.ort.knobs import list_knobs
 from tuner.backends.ort.options import UNOPTIMISED
+from tuner.backends.ort.precision import precision_traits
 from tuner.backends.ort.session import IDLE_BETWEEN_RUNS, NEVER_RUN, SILENT, WARNINGS, SessionEngine, open_session
-from tuner.backends.protocol import Built, Engine, Inspection, KnobList, Platform, PrecisionStyle
-from tuner.errors import BuildError, EngineError, TunerError
-from tuner.onnx_files import all_graphs, model_nodes
-from tuner.settings import Settings
-from tuner.tensors import Interface, Profile
+from tuner.backends.protocol import Built, Engine, Inspection, KnobList, Platform
+from tuner.core.errors import BuildError, EngineError, TunerError
+from tuner.core.tensors import Interface, Profile
+from tuner.graph.onnx_files import all_graphs, model_nodes
 
 _ENVIRONMENT = ("ORT_INTRA_OP_NUM_THREADS", "ORT_INTER_OP_NUM_THREADS")
 _SHORT_FLOATS = {number for name, number in onnx.TensorProto.DataType.items() if "FLOAT" in name and name != "FLOAT"}
@@ -24,10 +25,12 @@ _QUANTISING = ("Quantize", "DynamicQuantize", "QLinear", "MatMulInteger", "ConvI
 
 
 class OnnxRuntimeBackend:
-    precision_style: PrecisionStyle = "onnxruntime"
+    """ONNX Runtime's CPU provider. An engine is the graph as the runtime optimised it."""
+
     engine_suffix = ".onnx"
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: BackendOptions) -> None:
+        self.precision = precision_traits(settings)
         self._log_level = WARNINGS if settings.verbose else SILENT
 
     def describe(self) -> Platform:

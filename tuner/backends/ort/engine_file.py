@@ -13,9 +13,9 @@ from tuner.backends.ort import cpu, metadata
 from tuner.backends.ort.options import RUN_OPTION_NAMES, UNOPTIMISED, Options, build_options, run_options
 from tuner.backends.ort.session import NEVER_RUN, open_session
 from tuner.backends.protocol import Built
-from tuner.errors import EngineError
-from tuner.files import sha256
-from tuner.onnx_files import SEPARATE_INITIALIZERS, drop_weights_from_inputs, write_model
+from tuner.core.errors import EngineError
+from tuner.core.files import sha256
+from tuner.graph.onnx_files import SEPARATE_INITIALIZERS, drop_weights_from_inputs, write_model
 
 _PREFIX = "tuner."
 ROUTE, OPTIONS, VERSION, CPU_FAMILY = (f"{_PREFIX}{key}" for key in ("route", "options", "onnxruntime", "cpu_family"))

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 from tuner.backends.ort.options import GELU_APPROXIMATION, build_options
 from tuner.backends.ort.session import INFORMATION, NEVER_RUN, open_session
-from tuner.errors import EngineError
+from tuner.core.errors import EngineError
 
 GELU_OPTIMIZER = "GeluApproximation"
 

@@ -5,7 +5,7 @@ An option is an attribute of `SessionOptions` or, where its name has a dot, a se
 
 from collections.abc import Mapping
 
-from tuner.families import ORT
+from tuner.backends.families import ORT
 
 Options = dict[str, str | int | bool]
 
@@ -19,6 +19,7 @@ SPINNING = f"{ORT}spinning"
 PREPACKING = f"{ORT}prepacking"
 MEMORY_PATTERN = f"{ORT}memory_pattern"
 MEMORY_ARENA = f"{ORT}memory_arena"
+THREADING = (THREADS, SPINNING, PARALLEL, BLOCK_BASE)
 
 LEVELS = {
     "none": "ORT_DISABLE_ALL",

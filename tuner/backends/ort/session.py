@@ -10,10 +10,10 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from tuner.backends.ort import values
-from tuner.backends.ort.options import ENUMS, UNOPTIMISED, Options
-from tuner.errors import EngineError
-from tuner.tensors import Runner, Tensors
-from tuner.text import shorten
+from tuner.backends.ort.options import ENUMS, Options
+from tuner.core.errors import EngineError
+from tuner.core.tensors import Tensors
+from tuner.core.text import shorten
 
 SILENT, WARNINGS, INFORMATION = 4, 2, 1
 NEVER_RUN: Options = {"intra_op_num_threads": 1, "session.disable_prepacking": "1"}
@@ -49,6 +49,8 @@ def open_session(model: Path | bytes, options: Options, log_level: int = SILENT)
 
 
 class SessionEngine:
+    """An open session."""
+
     method = "wall clock around each run"
 
     def __init__(self, session: Any) -> None:
@@ -92,8 +94,3 @@ class SessionEngine:
 
 def _run_error(error: Exception) -> EngineError:
     return EngineError(f"ONNX Runtime cannot run the model: {reason(error)}.")
-
-
-def reference_runner(model: Path) -> Runner:
-    """Runs the model as it is written, with no optimising. Both this and the runner raise EngineError."""
-    return SessionEngine(open_session(model, UNOPTIMISED | IDLE_BETWEEN_RUNS)).run

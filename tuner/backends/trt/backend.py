@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from tuner.backends.protocol import Built, Engine, Inspection, KnobList, Platform, PrecisionStyle
+from tuner.backends.options import BackendOptions
+from tuner.backends.protocol import Built, Engine, Inspection, KnobList, Platform
 from tuner.backends.trt.gpu import Gpu
 from tuner.backends.trt.library import RTX, TENSORRT, Library, import_tensorrt, open_library
 from tuner.backends.trt.options import check_options
-from tuner.errors import DeviceMemoryError, EngineError, TunerError
-from tuner.settings import Settings
-from tuner.tensors import Interface, Profile
+from tuner.backends.trt.precision import precision_traits
+from tuner.core.errors import DeviceMemoryError, EngineError, TunerError
+from tuner.core.tensors import Interface, Profile
 
 if TYPE_CHECKING:
     from routes import Knobs
@@ -24,11 +25,13 @@ _BUILD_VARIABLES = ("__LUNOWUD", "TRT_BYPASS_BUILD_ROUTE_WHITELIST", "TRT_INTERN
 
 
 class TensorRtBackend:
-    precision_style: PrecisionStyle = "tensorrt"
+    """TensorRT 11, whose own knobs go through `build_route`."""
+
     engine_suffix = ".plan"
     edition = TENSORRT
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: BackendOptions) -> None:
+        self.precision = precision_traits(settings)
         self.settings = settings
         self._engines: WeakSet[TensorRtEngine] = WeakSet()
 
@@ -103,6 +106,8 @@ class TensorRtBackend:
 
 
 class TensorRtRtxBackend(TensorRtBackend):
+    """TensorRT-RTX, which has no knobs of its own and builds without a GPU."""
+
     edition = RTX
 
     def _native_knobs(self) -> Knobs:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from tuner.backends.trt.datatypes import dtype_name
 from tuner.backends.trt.gpu import Gpu, Memory
 from tuner.backends.trt.library import Library, Log, one_line
-from tuner.errors import DeviceMemoryError, EngineError
-from tuner.tensors import Shape, Tensors
+from tuner.core.errors import DeviceMemoryError, EngineError
+from tuner.core.tensors import Shape, Tensors
 
 _NAN_BYTE = 0xFF
 
@@ -23,6 +23,8 @@ def failure(what: str, log: Log, advice: str = "") -> EngineError:
 
 
 class _Tensor:
+    """One input or output, with its host and device memory."""
+
     def __init__(self, trt: Any, gpu: Gpu, engine: Any, name: str) -> None:
         self.name = name
         type_name = dtype_name(name, engine.get_tensor_dtype(name))
@@ -63,6 +65,8 @@ class _Tensor:
 
 
 class Bindings:
+    """The tensors of one execution context."""
+
     def __init__(self, library: Library, gpu: Gpu, stream: Any, engine: Any, context: Any, profile: int) -> None:
         self._library, self._gpu, self._stream = library, gpu, stream
         self.context = context
@@ -183,6 +187,8 @@ class Bindings:
 
 def _output_allocator(trt: Any, outputs: Mapping[str, _Tensor], errors: list[EngineError]) -> Any:
     class OutputAllocator(trt.IOutputAllocator):  # type: ignore[misc]
+        """Gives memory to outputs whose shape depends on the data."""
+
         def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
             tensor = outputs[name]
             try:

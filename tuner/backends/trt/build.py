@@ -11,17 +11,17 @@ from typing import Any
 from polygraphy.exception import PolygraphyException
 
 from routes import Knobs
+from tuner.backends.families import BUILDER, native_route
+from tuner.backends.options import BackendOptions
 from tuner.backends.protocol import Built
 from tuner.backends.trt import knobs, route_proof
 from tuner.backends.trt.library import Library, Log, one_line
 from tuner.backends.trt.network import Parsed, import_polygraphy, parse
 from tuner.backends.trt.options import pool_limits, tactic_changes
 from tuner.backends.trt.timing_cache import SharedTimingCache
-from tuner.errors import BuildError, TunerError
-from tuner.families import BUILDER, native_route
-from tuner.files import write_error
-from tuner.settings import Settings
-from tuner.tensors import Profile
+from tuner.core.errors import BuildError, TunerError
+from tuner.core.files import write_error
+from tuner.core.tensors import Profile
 
 _COMPATIBILITY = {"ampere+": "AMPERE_PLUS", "sameComputeCapability": "SAME_COMPUTE_CAPABILITY"}
 # No route is to blame for these, so they stop the sweep.
@@ -33,7 +33,12 @@ _RTX_ADVICE = {"status == CUDA_SUCCESS": "This build called CUDA, as one with --
 
 
 def build_engine(
-    library: Library, settings: Settings, model: Path, route: Mapping[str, str], profiles: Sequence[Profile], path: Path
+    library: Library,
+    settings: BackendOptions,
+    model: Path,
+    route: Mapping[str, str],
+    profiles: Sequence[Profile],
+    path: Path,
 ) -> Built:
     choices = _builder_choices(settings, route)
     parsed = parse(library, settings, model)
@@ -74,7 +79,7 @@ def _build_failure(library: Library, log: Log) -> TunerError:
     return BuildError(message + log.advice(_RTX_ADVICE if library.edition.is_rtx else {}))
 
 
-def _builder_choices(settings: Settings, route: Mapping[str, str]) -> dict[str, str]:
+def _builder_choices(settings: BackendOptions, route: Mapping[str, str]) -> dict[str, str]:
     known = knobs.builder_knobs(settings)
     given = {name: value for name, value in route.items() if name.startswith(BUILDER)}
     if unknown := given.keys() - known.keys():
@@ -83,7 +88,7 @@ def _builder_choices(settings: Settings, route: Mapping[str, str]) -> dict[str, 
     return {name: knob.default for name, knob in known.items()} | given
 
 
-def _configure(library: Library, settings: Settings, parsed: Parsed, choices: Mapping[str, str]) -> Any:
+def _configure(library: Library, settings: BackendOptions, parsed: Parsed, choices: Mapping[str, str]) -> Any:
     trt = library.trt
     streams = choices[knobs.AUX_STREAMS.name]
     compatibility = _COMPATIBILITY.get(settings.hardware_compatibility_level or "")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tuner.errors import EngineError
+from tuner.core.errors import EngineError
 
 _NAMES = {
     "FLOAT": "float32",

@@ -9,13 +9,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from tuner.backends.options import BackendOptions
 from tuner.backends.trt.bindings import Bindings, failure
 from tuner.backends.trt.gpu import Gpu
 from tuner.backends.trt.library import Library
 from tuner.backends.trt.stopwatch import Stopwatch
-from tuner.errors import EngineError
-from tuner.settings import Settings
-from tuner.tensors import Tensors
+from tuner.core.errors import EngineError
+from tuner.core.tensors import Tensors
 
 _LOAD_ADVICE = {
     "HostCodeAllowed": "The engine holds host code. If you trust it, give load_engine version_compatible=True.",
@@ -24,7 +24,9 @@ _LOAD_ADVICE = {
 
 
 class TensorRtEngine:
-    def __init__(self, library: Library, gpu: Gpu, settings: Settings, path: Path) -> None:
+    """A deserialised plan with its context and stream."""
+
+    def __init__(self, library: Library, gpu: Gpu, settings: BackendOptions, path: Path) -> None:
         self._gpu, self._settings = gpu, settings
         self._lock = threading.Lock()
         self._timed_inputs: Tensors | None = None
@@ -101,7 +103,7 @@ class TensorRtEngine:
                 raise
 
 
-def _deserialise(library: Library, settings: Settings, path: Path, objects: dict[str, Any]) -> None:
+def _deserialise(library: Library, settings: BackendOptions, path: Path, objects: dict[str, Any]) -> None:
     """Puts a runtime, an engine and a context into `objects`."""
     trt, title = library.trt, library.edition.title
     try:

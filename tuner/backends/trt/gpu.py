@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 from tuner.backends.trt.library import one_line
-from tuner.errors import DeviceMemoryError, EngineError, TunerError
+from tuner.core.errors import DeviceMemoryError, EngineError, TunerError
 
 
 class Gpu:

@@ -10,10 +10,10 @@ from typing import Any
 from routes import Knobs, RouteError
 from routes.expression import literal_names
 from routes.knobs import Knob
+from tuner.backends.options import BackendOptions
 from tuner.backends.protocol import KnobList
 from tuner.backends.trt.library import Edition, Library
-from tuner.errors import TunerError
-from tuner.settings import Settings
+from tuner.core.errors import TunerError
 
 BUNDLED_NOTE = "No working TensorRT here, so its knobs come from the bundled 11.3 list. Yours may differ."
 
@@ -72,7 +72,7 @@ def live_knobs(library: Library, config: Any) -> Knobs:
         raise TunerError(f"TensorRT {version} gave a knob list that cannot be used. {error}") from None
 
 
-def flag_values(settings: Settings) -> dict[str, str]:
+def flag_values(settings: BackendOptions) -> dict[str, str]:
     """The `-builder:` knobs that flags have set."""
     values = {
         LEVEL.name: settings.builder_optimization_level,
@@ -83,14 +83,14 @@ def flag_values(settings: Settings) -> dict[str, str]:
     return {name: str(value) for name, value in values.items() if value is not None}
 
 
-def builder_knobs(settings: Settings) -> Knobs:
+def builder_knobs(settings: BackendOptions) -> Knobs:
     fixed = flag_values(settings)
     knobs = (LEVEL, TF32, AUX_STREAMS, SPARSITY, TILING, MAX_TACTICS, AVG_TIMING)
     return Knobs(replace(knob, default=fixed.get(knob.name, knob.default)) for knob in knobs)
 
 
 def list_knobs(
-    edition: Edition, settings: Settings, native: Knobs, models: Sequence[Path], notes: tuple[str, ...] = ()
+    edition: Edition, settings: BackendOptions, native: Knobs, models: Sequence[Path], notes: tuple[str, ...] = ()
 ) -> KnobList:
     obeyed = [knob for name, knob in builder_knobs(settings).items() if not edition.is_rtx or name in _RTX_KNOBS]
     knobs = native + Knobs(obeyed)
@@ -112,9 +112,9 @@ def _may_hold(model: Path, operators: Sequence[bytes]) -> bool:
         return True
 
 
-def refuse_native_knobs(settings: Settings) -> None:
+def refuse_native_knobs(settings: BackendOptions) -> None:
     """For TensorRT-RTX, where "unknown knob" would not say why."""
-    names, native = literal_names(settings.tune_build_routes or settings.set_build_route or ""), bundled_knobs()
+    names, native = literal_names(settings.expression), bundled_knobs()
     if asked := next((name for name in names if name in native), "--knobFile" if settings.knob_file else None):
         raise TunerError(
             f"TensorRT-RTX has no knobs of its own and drops build routes silently, so {asked} would do nothing. "

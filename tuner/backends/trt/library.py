@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tuner.backends.options import BackendOptions
 from tuner.backends.trt.output_watcher import complains
-from tuner.errors import TunerError
-from tuner.settings import Settings
-from tuner.text import shorten
+from tuner.core.errors import TunerError
+from tuner.core.text import shorten
 
 ROUTE_ECHO = "Using build route:"
 IGNORED_OPTION = "invalid compilation option"
@@ -25,6 +25,8 @@ _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|cuda ?error 2\b", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Edition:
+    """TensorRT or TensorRT-RTX."""
+
     backend: str
     title: str
     module: str
@@ -84,6 +86,8 @@ class Library:
         receive = self._receive
 
         class Logger(trt.ILogger):  # type: ignore[misc]
+            """Passes TensorRT's messages to the library."""
+
             def log(self, severity: Any, message: str) -> None:
                 receive(severity, message)
 
@@ -131,7 +135,7 @@ class Library:
             self._registered.add(path)
 
 
-def open_library(edition: Edition, settings: Settings) -> Library:
+def open_library(edition: Edition, settings: BackendOptions) -> Library:
     """TensorRT with its standard plugins and the user's static ones."""
     library = _library_of(edition, import_tensorrt(edition))
     library.verbose = settings.verbose

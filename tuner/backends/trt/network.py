@@ -4,16 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tuner.backends.options import BackendOptions
 from tuner.backends.protocol import Inspection
 from tuner.backends.trt.datatypes import REDUCED, dtype_name
 from tuner.backends.trt.library import Library, Log, one_line
-from tuner.errors import BuildError
-from tuner.settings import Settings
-from tuner.tensors import Interface, TensorSpec
+from tuner.core.errors import BuildError
+from tuner.core.tensors import Interface, TensorSpec
 
 
 @dataclass(frozen=True)
 class Parsed:
+    """A network, with the objects that keep it alive."""
+
     builder: Any
     network: Any
     parser: Any
@@ -34,7 +36,7 @@ def import_polygraphy(library: Library) -> Any:
     return loaders
 
 
-def new_network(library: Library, settings: Settings) -> tuple[Any, Any]:
+def new_network(library: Library, settings: BackendOptions) -> tuple[Any, Any]:
     """A builder that knows the user's plugins, and an empty network."""
     loaders = import_polygraphy(library)
     with library.starting():
@@ -44,7 +46,7 @@ def new_network(library: Library, settings: Settings) -> tuple[Any, Any]:
     return builder, network
 
 
-def parse(library: Library, settings: Settings, model: Path) -> Parsed:
+def parse(library: Library, settings: BackendOptions, model: Path) -> Parsed:
     builder, network = new_network(library, settings)
     parser = library.trt.OnnxParser(network, library.logger)
     with library.logging() as log:

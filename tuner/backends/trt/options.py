@@ -2,10 +2,10 @@
 
 import re
 
+from tuner.backends.options import BackendOptions
 from tuner.backends.trt.library import Edition
-from tuner.errors import TunerError, suggestion
-from tuner.files import check_writable
-from tuner.settings import Settings
+from tuner.core.errors import TunerError, suggestion
+from tuner.core.files import check_writable
 
 _POOLS = {"workspace": "WORKSPACE", "tacticSharedMem": "TACTIC_SHARED_MEMORY"}
 _DLA_POOLS = ("dlasram", "dlalocaldram", "dlaglobaldram")
@@ -51,7 +51,7 @@ def tactic_changes(text: str | None) -> dict[str, bool]:
     return changes
 
 
-def check_options(edition: Edition, settings: Settings) -> None:
+def check_options(edition: Edition, settings: BackendOptions) -> None:
     pool_limits(settings.mem_pool_size)
     tactic_changes(settings.tactic_sources)
     if settings.sparsity == "force":

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from routes import Knobs
+from tuner.backends.families import native_route
 from tuner.backends.trt.library import IGNORED_OPTION, Log, one_line
-from tuner.errors import BuildError
-from tuner.families import native_route
+from tuner.core.errors import BuildError
 
 _WATCHER = Path(__file__).with_name("output_watcher.py")
 _DRAIN_SECONDS = 10

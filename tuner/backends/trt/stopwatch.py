@@ -3,10 +3,10 @@
 import statistics
 from typing import Any
 
+from tuner.backends.options import BackendOptions
 from tuner.backends.trt.bindings import Bindings
 from tuner.backends.trt.gpu import Gpu
-from tuner.errors import DeviceMemoryError
-from tuner.settings import Settings
+from tuner.core.errors import DeviceMemoryError
 
 _QUEUED_RUNS = 128
 _TWO_TICKS_MS = 0.005
@@ -23,7 +23,9 @@ def between_ticks(times: list[float]) -> list[float]:
 
 
 class Stopwatch:
-    def __init__(self, gpu: Gpu, stream: Any, bindings: Bindings, settings: Settings) -> None:
+    """Times the runs of one context."""
+
+    def __init__(self, gpu: Gpu, stream: Any, bindings: Bindings, settings: BackendOptions) -> None:
         self._gpu, self._stream, self._bindings, self._settings = gpu, stream, bindings, settings
         self._events: list[Any] = []
         self._graph: Any = None

@@ -6,8 +6,8 @@ from typing import Any
 from filelock import FileLock
 
 from tuner.backends.trt.library import Library
-from tuner.errors import TunerError
-from tuner.files import replacing
+from tuner.core.errors import TunerError
+from tuner.core.files import replacing
 
 
 class SharedTimingCache:

@@ -1,0 +1,148 @@
+"""What `describe` and `knobs` say of a machine and of the flags."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.standins.trt_setup import environment
+from tests.tuner.backends.trt import models
+from tuner.backends.trt.knobs import BUNDLED_NOTE, UNSAFE, builder_knobs, bundled_knobs
+from tuner.backends.trt.options import pool_limits
+from tuner.core.errors import TunerError
+from tuner.graph.model import read_interface
+from tuner.settings import Settings
+from tuner.settings.table import FLAGS
+from tuner.settings.tensorrt import TensorRtSettings
+from tuner.settings.trtexec import NO_EFFECT, REFUSED, explain
+
+
+@pytest.mark.parametrize(
+    ("scenario", "flags", "message"),
+    [
+        ({"driver": 0}, {}, "No NVIDIA driver was found"),
+        ({"driver": 12040}, {}, r"driver \(CUDA 12.4\) is too old"),
+        ({"devices": 0}, {}, "sees no GPU"),
+        ({}, {"device": 1}, "There is no GPU 1: CUDA sees 1"),
+        ({"builder_starts": False}, {}, "cannot start on this GPU: CUDA initialization failure"),
+        ({"routes": "missing"}, {}, "has no build routes. Upgrade"),
+        ({"routes": "empty"}, {}, "lists no knobs"),
+        ({"knobs": []}, {}, "has no knobs"),
+        ({}, {"memPoolSize": "workspce:1"}, "Did you mean workspace"),
+        ({}, {"memPoolSize": "workspace:-1"}, "takes a size"),
+        ({}, {"memPoolSize": "workspace:99999999999999G"}, "takes a size"),
+        ({}, {"memPoolSize": "512"}, "takes workspace:SIZE"),
+        ({}, {"memPoolSize": "workspace:1,workspace:2"}, "twice"),
+        ({}, {"memPoolSize": "dlaSRAM:1"}, "DLA"),
+        ({}, {"tacticSources": "JIT_CONVOLUTIONS"}, r"takes \+ or -"),
+        ({}, {"tacticSources": "-CUDNN"}, "no longer has"),
+        ({}, {"tacticSources": "-JIT_CONVOLUTIONS,+JIT_CONVOLUTIONS"}, "both adds and drops"),
+        ({}, {"sparsity": "force"}, "polygraphy surgeon prune"),
+        ({}, {"timingCacheFile": "."}, "not a regular file"),
+        ({}, {"name": "tensorrt-rtx", "timingCacheFile": "cache"}, "has no timing cache"),
+        ({}, {"name": "tensorrt-rtx", "hardwareCompatibilityLevel": "ampere+"}, "portable already"),
+        ({}, {"name": "tensorrt-rtx", "tuneBuildRoutes": "-copy_ppg=[on|off]"}, "drops build routes silently"),
+        ({}, {"name": "tensorrt-rtx", "versionCompatible": True}, "no lean runtime"),
+        ({"driver": 0}, {"name": "tensorrt-rtx"}, "No NVIDIA driver was found"),
+    ],
+)
+def test_each_fault_has_its_own_line(backend, device, scenario, flags, message):
+    device.reset(**scenario)
+    with pytest.raises(TunerError, match=message) as caught:
+        backend(**flags).describe()
+    assert type(caught.value) is TunerError and "\n" not in str(caught.value)
+
+
+def test_missing_cuda_bindings_are_named(backend, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(TunerError, match="pip install cuda-bindings"):
+        patch.setitem(sys.modules, "cuda.bindings.runtime", None)
+        backend().describe()
+
+
+def test_the_platform_holds_the_variables_that_change_a_build(backend, monkeypatch):
+    monkeypatch.setenv("__LUNOWUD", "-peep:fc_h_fusion=off")
+    platform = backend().describe()
+    assert (platform.version, platform.device, platform.driver) == ("11.3.0.99", "Simulated GPU", "CUDA 13.0")
+    assert platform.environment["__LUNOWUD"] == "-peep:fc_h_fusion=off"
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"), [("512", 512 << 20), ("0.25M", 1 << 18), ("7B", 7), ("2k", 2048), ("1GiB", 1 << 30), ("0", 0)]
+)
+def test_pool_sizes_are_powers_of_two_and_mib_by_default(size, expected):
+    assert pool_limits(f"workspace:{size}") == {"WORKSPACE": expected}
+
+
+def test_inspection_takes_types_and_shape_inputs_from_the_network(backend, tmp_path):
+    wide = models.single(tmp_path / "wide.onnx", "Neg", "float64")
+    inspection = backend().inspect(wide, read_interface(wide))
+    assert inspection.interface.inputs[0].dtype == "float32" and "float64 in the model" in inspection.notes[0]
+    assert inspection.reduced_precision
+    reshape = models.CASES["shape-input"](tmp_path / "reshape.onnx").model
+    assert [spec.is_shape for spec in backend().inspect(reshape, inspection.interface).interface.inputs] == [
+        False,
+        True,
+    ]
+
+
+def test_the_bundled_list_is_that_of_tensorrt_11_3():
+    knobs = bundled_knobs()
+    assert (len(knobs), knobs.version) == (215, "2.21.55")
+    assert {name for name in UNSAFE if name not in knobs} == {"-builder:tiling_optimization_level"}
+
+
+def test_a_live_list_wins_and_the_bundled_one_serves_only_a_dry_run(backend, device):
+    device.scenario.knobs = ["-copy_ppg"]
+    live = backend(dryRun=True).knobs([])
+    assert (live.knobs.version, live.notes, "-kgen:tiling" in live.knobs) == ("stand-in", (), False)
+    device.scenario.driver = 0
+    bundled = backend(dryRun=True).knobs([])
+    assert (bundled.knobs.version, bundled.notes) == ("2.21.55", (BUNDLED_NOTE,))
+    with pytest.raises(TunerError, match="No NVIDIA driver"):
+        backend().knobs([])
+
+
+def test_a_search_leaves_out_unsafe_knobs_and_those_that_a_flag_fixed(backend):
+    free, fixed = backend().knobs([]), backend(builderOptimizationLevel=5, noTF32=True).knobs([])
+    assert not UNSAFE & set(free.searched) and "-peep:match_dual_gemm" in free.searched
+    assert set(free.searched) - set(fixed.searched) == {"-builder:optimization_level", "-builder:tf32"}
+    assert fixed.knobs["-builder:optimization_level"].default == "5"
+
+
+def test_attention_knobs_are_searched_only_where_there_may_be_attention(backend, tmp_path):
+    dense = models.dense(tmp_path / "dense.onnx")
+    assert "-mha_fusion:v2" in backend().knobs([dense]).knobs
+    assert "-mha_fusion:v2" not in backend().knobs([dense]).searched
+    for operator in ("Softmax", "Exp", "MultiHeadAttention"):
+        assert "-mha_fusion:v2" in backend().knobs([dense, models.single(tmp_path / "other.onnx", operator)]).searched
+
+
+def test_listing_knobs_and_loading_an_engine_stay_light(build):
+    script = """
+import sys, pathlib
+from tuner.backends.trt.backend import TensorRtBackend as Backend
+from tuner.settings import Settings
+if sys.argv[1:]:
+    Backend(Settings()).load(pathlib.Path(sys.argv[1]))
+else:
+    Backend(Settings(dry_run=True)).knobs([pathlib.Path(sys.executable)])
+print(*sorted({"numpy", "onnx", "polygraphy"} & sys.modules.keys()))
+"""
+    for arguments, scenario, loaded in (([], {"driver": 0}, ""), ([build().engine], {}, "numpy")):
+        command = [sys.executable, "-c", script, *arguments]
+        assert subprocess.check_output(command, env=environment(**scenario), text=True).strip() == loaded
+
+
+def test_a_trtexec_flag_is_supported_ignored_or_refused_but_never_two_of_those():
+    names = [*" ".join(REFUSED).split(), *NO_EFFECT, *(flag.name for flag in FLAGS.values())]
+    assert len(names) == len(set(names))
+    assert explain("loadEngine").startswith("--loadEngine is a trtexec flag")
+    assert explain("load") is None and explain("") is None
+
+
+def test_the_page_for_trtexec_users_names_each_flag_and_knob():
+    named = set(re.findall(r"`(-[\w:-]+)", (ROOT / "docs" / "tensorrt.md").read_text(encoding="utf-8")))
+    flags = [*(FLAGS[name].name for name in TensorRtSettings.__annotations__), *NO_EFFECT]
+    assert {*(f"--{name}" for name in flags), *builder_knobs(Settings()), *UNSAFE} <= named

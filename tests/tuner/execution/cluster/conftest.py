@@ -1,0 +1,40 @@
+from contextlib import ExitStack, closing
+
+import pytest
+
+from tests.tuner.execution.cluster.jobs import Notes
+from tuner.execution.cluster.opening import ClusterRequest, open_cluster
+
+
+@pytest.fixture
+def make_cluster(tmp_path):
+    pytest.importorskip("distributed", reason="the `cluster` extra is not installed")
+    from tests.tuner.execution.cluster.nodes import Cluster
+
+    with ExitStack() as stack:
+        yield lambda *flags, **options: stack.enter_context(closing(Cluster(tmp_path / "nodes", *flags, **options)))
+    assert not (tmp_path / "nodes" / "stray").exists()
+
+
+@pytest.fixture
+def cluster(make_cluster):
+    return make_cluster()
+
+
+@pytest.fixture
+def notes():
+    return Notes()
+
+
+@pytest.fixture
+def connect(make_cluster, tmp_path, notes):
+    """On the TensorRT back end each worker has a device of its own. On ONNX Runtime they share the CPU."""
+
+    def connect(address, backend="tensorrt"):
+        executor = open_cluster(
+            ClusterRequest((), address, None if backend == "onnxruntime" else 0, set(), False), tmp_path, notes
+        )
+        return stack.enter_context(closing(executor))
+
+    with ExitStack() as stack:
+        yield connect

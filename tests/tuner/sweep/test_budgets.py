@@ -1,0 +1,49 @@
+"""What a sweep does when a budget or a busy machine limits it."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from tests.standins.rig import on
+from tests.tuner.sweep.test_sweep import save_samples
+
+
+def test_adaptive_plans_for_the_builds_that_a_time_limit_allows(rig, cli, monkeypatch):
+    rig.script(on("-k7", time=0.5), knobs={f"-k{n}": ["off", "on"] for n in range(60)})
+    cli(*rig.sweep("--maxTrials=14"))
+    counted = rig.builds
+    start = time.monotonic()
+    clock = SimpleNamespace(monotonic=lambda: start + 1000 * len(rig.rows("trial")))
+    monkeypatch.setattr("tuner.sweep.searching.time", clock)
+    summary = cli(*rig.sweep("--tuningTimeOut=14500", "--json")).json
+    assert rig.builds == counted * 2
+    assert (summary["changes"], summary["complete"]) == ({"-k7": "on"}, False)
+
+
+def test_a_time_limit_leaves_room_to_time_the_winner_at_other_shapes(rig, cli, monkeypatch):
+    rig.script(knobs={f"-k{n}": ["off", "on"] for n in range(12)}, base_ms=10_000)
+    start = time.monotonic()
+    clock = SimpleNamespace(monotonic=lambda: start + 1000 * len(rig.rows("trial")))
+    monkeypatch.setattr("tuner.sweep.searching.time", clock)
+    built = []
+    for name, batches in {"alike": [1] * 9, "unlike": range(1, 10)}.items():
+        cli(*rig.sweep("--tuningSearch=fast", "--tuningTimeOut=6000", save_samples(rig.folder / name, batches)))
+        built.append(len(rig.rows("trial")))
+    assert built == [4, 3]
+
+
+@pytest.mark.parametrize(("budget", "complete"), [(2, False), (3, True)])
+def test_a_default_outside_the_lists_counts_towards_the_budget(rig, cli, budget, complete):
+    rig.script(knobs={"-a": ["0", "1", "2"]})
+    ran = cli(*rig.sweep("--tuneBuildRoutes=-a=[1|2]", "--tuningSearch=full", f"--maxTrials={budget}", "--json"))
+    assert ran.json["complete"] is complete
+
+
+def test_under_load_a_gain_that_needs_no_threading_change_is_still_delivered(rig, cli, monkeypatch):
+    monkeypatch.setattr("tuner.measure.service.busy_share", lambda spells: 0.5)
+    threads = [{"when": {"-ort:threads": count}, "time": 0.5} for count in "124"]
+    rig.script(*threads, on("-a", time=0.8), knobs={"-ort:threads": ["auto", *"124"], "-a": ["off", "on"]})
+    summary = cli(*rig.sweep("--tuningSearch=full", "--json")).json
+    assert (summary["verdict"], summary["changes"]) == ("faster", {"-a": "on"})
+    assert summary["speedup"] == pytest.approx(1.25)

@@ -1,0 +1,1 @@
+"""What every layer shares: errors, files, text, tensors and shapes."""

@@ -1,0 +1,108 @@
+"""Reading text as people save it, hashing, and writing so that a crash leaves the old file or the new one."""
+
+import hashlib
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tuner.core.errors import TunerError
+
+
+def read_text(path: Path, what: str, limit: int = 4 << 20) -> str:
+    """The text of a user's file, with newlines normalised. `what` names it in errors."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise TunerError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from None
+    if len(data) > limit:
+        raise TunerError(f"The {what} {path} is over the limit of {limit >> 20} MiB. Is it the right file?")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise TunerError(f"The {what} {path} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
+    if "\0" in text:
+        raise TunerError(f"The {what} {path} is binary, not text. Check the path.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary path that replaces `path` once the block has written it whole."""
+    target = path.resolve()
+    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        sync(partial)
+        with suppress(OSError):  # there may be no old file, or no modes on this file system
+            shutil.copymode(target, partial)
+        os.replace(partial, target)
+        sync(target.parent)
+    except OSError as error:
+        raise write_error(path, error) from None
+    finally:
+        if os.path.lexists(partial):
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+
+
+def copy_file(source: Path, path: Path) -> None:
+    with replacing(path) as partial:
+        shutil.copyfile(source, partial)
+
+
+def check_writable(path: Path, flag: str) -> None:
+    """Refuse now a path that could not be written hours later. Missing folders are made when it is written."""
+    target = Path(os.path.realpath(path))
+    if os.path.lexists(target) and not target.is_file():
+        raise TunerError(f"{flag} {path} is not a regular file. Give the name of a file.")
+    folder = next(parent for parent in target.parents if parent.exists())
+    probe = folder / f".tuner-{secrets.token_hex(4)}.partial"
+    try:
+        probe.touch(exist_ok=False)
+        probe.unlink()
+    except OSError as error:
+        raise TunerError(f"Cannot write {flag} {path}: {error.strerror}. Choose another path.") from None
+
+
+class OverwriteGuard:
+    """Refuses to write over a file that is read, or over another that is written."""
+
+    def __init__(self) -> None:
+        self._taken: dict[str, str] = {}
+
+    def protect(self, paths: Iterable[Path], what: str) -> None:
+        self._taken |= dict.fromkeys(map(os.path.realpath, paths), what)
+
+    def claim(self, flag: str, path: Path) -> None:
+        if what := self._taken.get(os.path.realpath(path)):
+            raise TunerError(f"{flag} {path} is also {what}, which it would replace. Choose another path.")
+        self.protect([path], flag)
+
+
+def write_error(path: Path, error: OSError) -> TunerError:
+    return TunerError(f"Cannot write {path}: {error.strerror or error}. Free some space or choose another path.")

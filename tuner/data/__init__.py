@@ -1,0 +1,1 @@
+"""Samples, references, losses and ε."""

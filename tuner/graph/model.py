@@ -1,0 +1,174 @@
+"""Opening a user's ONNX file: its inputs, its outputs and its weight files, or why it cannot be used."""
+
+import math
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
+
+from tuner.core.errors import TunerError
+from tuner.core.tensors import Interface, TensorSpec
+from tuner.graph.onnx_files import all_tensors
+from tuner.graph.uses import integer_uses
+
+LFS_POINTER = b"version https://git-lfs"
+_PROTOBUF_LIMIT = 2**31
+_OTHER_FORMATS = (
+    (LFS_POINTER, "is a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`."),
+    ((b"ftrt", b"ptrt"), "is a TensorRT plan. Give the ONNX file that it was built from."),
+    (b"PK\x03\x04", "is a zip archive, such as a PyTorch checkpoint. Unpack it or export it to ONNX."),
+    (b"\x1f\x8b", "is compressed with gzip. Unpack it."),
+    ((b"<!DOCTYPE", b"<!doctype", b"<html"), "is a web page. Download the raw file."),
+)
+
+
+def model_files(model: Path) -> list[Path]:
+    """The model, then its external weight files, which are checked but not read."""
+    return [model, *_weight_files(model, read_model(model))]
+
+
+def read_interface(model: Path) -> Interface:
+    proto = read_model(model)
+    _weight_files(model, proto)
+    graph = proto.graph
+    weights = _weight_names(graph)
+    inputs = [_describe(model, value, "input") for value in graph.input if value.name not in weights]
+    outputs = {value.name: _describe(model, value, "output") for value in _typed_outputs(proto)}
+    shape_inputs = {name for name, use in integer_uses(graph, inputs).items() if use.is_shape}
+    return Interface(
+        tuple(replace(spec, is_shape=spec.name in shape_inputs) for spec in inputs), tuple(outputs.values())
+    )
+
+
+def read_model(model: Path) -> ModelProto:
+    """The model without its external weights."""
+    if model.exists() and not model.is_file():
+        raise TunerError(f"The model {model} is not a regular file. Give the path of the .onnx file itself.")
+    try:
+        with model.open("rb") as file:
+            _check_start(model, file.read(64), os.fstat(file.fileno()).st_size)
+        proto: ModelProto = ModelProto.FromString(model.read_bytes())
+    except OSError as error:
+        raise TunerError(f"Cannot read the model {model}: {error.strerror}. Check the path.") from None
+    except DecodeError:
+        raise _corrupt(model, "it does not parse") from None
+    if not proto.HasField("graph") or not proto.graph.output:
+        raise _corrupt(model, "it has no graph with outputs")
+    if not proto.opset_import:
+        raise _corrupt(model, "it names no operator set")
+    _check_connected(model, proto.graph)
+    return proto
+
+
+def _corrupt(model: Path, reason: str) -> TunerError:
+    return TunerError(f"The model {model} is cut short, corrupt or not ONNX: {reason}. Download or export it again.")
+
+
+def _check_start(model: Path, start: bytes, size: int) -> None:
+    if not start:
+        raise TunerError(f"The model {model} is empty. Download or export it again.")
+    for marks, message in _OTHER_FORMATS:
+        if start.startswith(marks):
+            raise TunerError(f"The model {model} {message}")
+    if size > _PROTOBUF_LIMIT:
+        raise TunerError(f"The model {model} is over ONNX's limit of 2 GiB for one file. Save it with external data.")
+
+
+def _weight_names(graph: GraphProto) -> set[str]:
+    return {tensor.name for tensor in graph.initializer} | {tensor.values.name for tensor in graph.sparse_initializer}
+
+
+def _check_connected(model: Path, graph: GraphProto) -> None:
+    made = {"", *_weight_names(graph), *(value.name for value in graph.input)}
+    made.update(name for node in graph.node for name in node.output)
+    # Protobuf hands back bytes for a name that is not UTF-8.
+    if not all(isinstance(name, str) for name in made):
+        raise _corrupt(model, "a tensor's name is not text")
+    for name in (*(name for node in graph.node for name in node.input), *(value.name for value in graph.output)):
+        if name not in made:
+            raise _corrupt(model, f"nothing produces the tensor {name!r}")
+
+
+def _typed_outputs(proto: ModelProto) -> list[ValueInfoProto]:
+    """Graph editors often leave outputs untyped. What cannot be inferred, such as a plugin's, is taken as float32."""
+
+    def is_untyped(value: ValueInfoProto) -> bool:
+        return value.type.WhichOneof("value") in (None, "tensor_type") and not value.type.tensor_type.elem_type
+
+    if any(map(is_untyped, proto.graph.output)):
+        with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+            proto = onnx.shape_inference.infer_shapes(proto)
+    for value in filter(is_untyped, proto.graph.output):
+        value.type.tensor_type.elem_type = TensorProto.FLOAT
+    return list(proto.graph.output)
+
+
+def _describe(model: Path, value: ValueInfoProto, role: str) -> TensorSpec:
+    kind = value.type.WhichOneof("value")
+    if kind not in (None, "tensor_type"):
+        raise TunerError(
+            f"The {role} {value.name!r} of {model} has the type {kind.removesuffix('_type')}, and only plain tensors "
+            "can be tuned. Export the model with tensor inputs and outputs."
+        )
+    tensor = value.type.tensor_type
+    if tensor.elem_type not in helper.get_all_tensor_dtypes():
+        raise _corrupt(model, f"the {role} {value.name!r} has no known element type")
+    dims = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return TensorSpec(value.name, helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, dims)
+
+
+def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    # Exporters use these for any unknown size, so two of them need not be equal.
+    is_symbol = isinstance(dim.dim_param, str) and dim.dim_param not in ("", "?", "*", "-1", "None")
+    return dim.dim_param if is_symbol else None
+
+
+def _weight_files(model: Path, proto: ModelProto) -> list[Path]:
+    ends: dict[Path, int] = {}
+    for tensor in all_tensors(proto):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            path, end = _extent_in_file(model, tensor)
+            ends[path] = max(end, ends.get(path, 0))
+    for path, end in ends.items():
+        try:
+            with path.open("rb") as file:
+                start, size = file.read(len(LFS_POINTER)), os.fstat(file.fileno()).st_size
+        except OSError as error:
+            raise TunerError(
+                f"Cannot read the model's weight file {path}: {error.strerror}. Put it beside the model."
+            ) from None
+        if start == LFS_POINTER:
+            raise TunerError(f"The weight file {path} is a Git LFS pointer. Fetch the real file with `git lfs pull`.")
+        if size < end:
+            raise TunerError(f"The weight file {path} has {size:,} bytes, but the model needs {end:,}. Copy it again.")
+    return sorted(ends)
+
+
+def _extent_in_file(model: Path, tensor: TensorProto) -> tuple[Path, int]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location")
+    try:
+        end = int(entries.get("offset") or 0) + int(entries.get("length") or _least_bytes(tensor))
+    except (ValueError, KeyError):
+        location = None
+    if not location or not isinstance(location, str) or "\0" in location:
+        raise _corrupt(model, f"the weight {tensor.name!r} has no valid place in a file")
+    # Only the name is checked, since a download cache links each file to a blob in another folder.
+    relative = Path(os.path.normpath(location))
+    if relative.is_absolute() or ".." in relative.parts:
+        raise TunerError(
+            f"The model {model} keeps weights outside its own folder, in {location}. Save them beside the model."
+        )
+    return model.parent / relative, end
+
+
+def _least_bytes(tensor: TensorProto) -> int:
+    size = helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    # One-byte types include those packed four to a byte.
+    return math.prod(tensor.dims) * size // (4 if size == 1 else 1)

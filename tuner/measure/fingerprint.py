@@ -1,0 +1,48 @@
+"""Everything that a sweep's results depend on besides its settings, by names that a user can act on."""
+
+import hashlib
+from collections.abc import Mapping
+
+from routes import Knobs
+from tuner.backends.protocol import Platform
+from tuner.core.plain import to_json
+from tuner.execution.protocol import FileSet
+from tuner.measure.options import MeasureOptions, input_paths
+
+Fingerprint = dict[str, str]
+_HASH = "sha256:"
+
+
+def of_files(settings: MeasureOptions, files: Mapping[str, FileSet]) -> Fingerprint:
+    """By content alone, so that a moved or touched file is the same file."""
+    found = {}
+    for role, paths in input_paths(settings).items():
+        hashes = [sha for path in paths for sha in files[str(path)].hashes.values()]
+        if role == "model" and len(hashes) > 1:
+            found["model weights"], hashes = _digest(hashes[1:]), hashes[:1]
+        found[role] = _HASH + hashes[0] if len(hashes) == 1 else _digest(hashes)
+    return found
+
+
+def of_platform(platform: Platform, knobs: Knobs) -> Fingerprint:
+    return {
+        "back end": platform.backend,
+        "back end version": platform.version,
+        "device": platform.device,
+        "knob list": _digest([(name, knob.allowed, knob.default) for name, knob in knobs.items()]),
+        **{f"environment variable {name}": value for name, value in sorted(platform.environment.items())},
+    }
+
+
+def changes(old: Fingerprint, new: Fingerprint) -> list[str]:
+    """Each thing that differs, with both values where they can be read."""
+    found = []
+    for name in old | new:
+        before, after = old.get(name, "unset"), new.get(name, "unset")
+        if before != after:
+            found.append(name if _HASH in before + after else f"{name} ({before}, now {after})")
+    return found
+
+
+def _digest(value: object) -> str:
+    return _HASH + hashlib.sha256(to_json(value).encode()).hexdigest()

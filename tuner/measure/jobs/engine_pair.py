@@ -1,0 +1,100 @@
+"""A candidate engine and the one it is compared with, loaded together where the device has room."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from tuner.backends.protocol import Backend, Engine
+from tuner.core.errors import DeviceMemoryError
+from tuner.core.tensors import Runner, Tensors
+from tuner.data.accuracy.result import Checked
+from tuner.data.checking import check
+from tuner.data.samples.store import read_inputs
+from tuner.execution.worker import JobContext
+from tuner.measure.messages import SAMPLES, JobInputs
+from tuner.measure.options import MeasureOptions
+from tuner.measure.timing.pairing import PairedTimer, Timer, time_alone
+
+T = TypeVar("T")
+_CANDIDATE, _DEFAULT = "candidate", "default"
+
+
+class EnginePair:
+    """Loads each engine when it is first needed, and takes turns where both do not fit."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        settings: MeasureOptions,
+        bench: JobInputs,
+        place: JobContext,
+        engine: Path,
+        against: str | None,
+    ) -> None:
+        self._backend, self._settings, self._plan = backend, settings, bench.plan
+        self._samples = bench.path(place, SAMPLES)
+        self._paths = {_CANDIDATE: engine} | ({_DEFAULT: place.locate(against)} if against else {})
+        self._loaded: dict[str, Engine] = {}
+        self._methods: dict[str, str] = {}
+        self._crowded = False
+        self.load_seconds = 0.0
+
+    @property
+    def method(self) -> str:
+        method = self._methods[_CANDIDATE]
+        if self._methods.get(_DEFAULT, method) != method:
+            method += f" (the default: {self._methods[_DEFAULT]})"
+        return method + ("; timed in turn, as two engines do not fit on the device" if self._crowded else "")
+
+    def check(self) -> Checked:
+        default = self._runner(_DEFAULT) if _DEFAULT in self._paths else None
+        return check(self._runner(_CANDIDATE), self._plan, self._samples, self._settings, default)
+
+    def paired(self, sample: int, seed: int) -> PairedTimer:
+        inputs = read_inputs(self._samples, sample)
+        default, candidate = self._timer(_DEFAULT, inputs), self._timer(_CANDIDATE, inputs)
+        # First runs load and allocate, which must not count as warming up.
+        default(1)
+        candidate(1)
+        return PairedTimer(default, candidate, self._settings.warm_up, seed, lambda: self._crowded)
+
+    def time_alone(self, sample: int) -> float:
+        timer = self._timer(_CANDIDATE, read_inputs(self._samples, sample))
+        timer(1)
+        return time_alone(timer, self._settings.effort)
+
+    def close(self) -> None:
+        while self._loaded:
+            self._loaded.popitem()[1].close()
+
+    def _runner(self, seat: str) -> Runner:
+        return lambda inputs: self._use(seat, lambda engine: engine.run(inputs))
+
+    def _timer(self, seat: str, inputs: Tensors) -> Timer:
+        def time_runs(runs: int, engine: Engine) -> list[float]:
+            times = engine.time(inputs, runs)
+            self._methods[seat] = engine.method
+            return times
+
+        return lambda runs: self._use(seat, partial(time_runs, runs))
+
+    def _use(self, seat: str, action: Callable[[Engine], T]) -> T:
+        if self._crowded and seat not in self._loaded:
+            self.close()
+        try:
+            return action(self._load(seat))
+        except DeviceMemoryError:
+            if set(self._loaded) <= {seat}:
+                raise
+        self._crowded = True
+        self.close()
+        return action(self._load(seat))
+
+    def _load(self, seat: str) -> Engine:
+        if seat not in self._loaded:
+            started = time.monotonic()
+            self._loaded[seat] = self._backend.load(self._paths[seat])
+            self.load_seconds = max(self.load_seconds, time.monotonic() - started)
+        return self._loaded[seat]

@@ -1,0 +1,49 @@
+"""One route: make its graph, build it, check it, and time it beside the default."""
+
+import time
+from contextlib import closing
+from dataclasses import replace
+
+from tuner.core.errors import BuildError, EngineError
+from tuner.core.plain import Plain, from_plain
+from tuner.execution.worker import JobContext, is_disk_full
+from tuner.measure.jobs.engine_pair import EnginePair
+from tuner.measure.jobs.source import open_source
+from tuner.measure.messages import PRECISION, TrialRequest, TrialResult
+from tuner.measure.timing.estimate import Estimate
+from tuner.measure.timing.pairing import screen
+
+
+def run(plain: Plain, place: JobContext) -> TrialResult:
+    request = from_plain(plain, TrialRequest)
+    bench = request.bench
+    settings, backend = bench.setup.open(place)
+    place.begin("building")
+    started = time.monotonic()
+    try:
+        source = open_source(settings, backend.precision, bench.path(place, PRECISION))
+        (place.scratch / "graph").mkdir()
+        graph = source.graph(request.route, place.scratch / "graph")
+        built = backend.build(graph, request.route, bench.plan.profiles, place.out)
+    except BuildError as error:
+        if is_disk_full(error):
+            raise
+        return TrialResult("build-failed", str(error), build_seconds=time.monotonic() - started)
+    result = TrialResult(
+        engine=built.engine.name, identity=built.identity, build_seconds=time.monotonic() - started, notes=built.notes
+    )
+    if settings.skip_inference or f" {built.identity} " in request.known:
+        return result
+    with closing(EnginePair(backend, settings, bench, place, built.engine, request.against)) as stage:
+        try:
+            place.begin("checking the outputs")
+            accuracy = stage.check()
+            place.begin("timing")
+            if request.against:
+                timing = screen(stage.paired(bench.plan.timed, request.seed), settings.effort, request.usual_ms)
+            else:
+                timing = Estimate(0.0, 0.0, 0, stage.time_alone(bench.plan.timed))
+        except EngineError as error:
+            return TrialResult("crashed", str(error), build_seconds=result.build_seconds)
+        result = replace(result, notes=result.notes + accuracy.notes)
+        return replace(result, accuracy=accuracy, timing=timing, method=stage.method, load_seconds=stage.load_seconds)

@@ -1,0 +1,129 @@
+"""What the parent asks of workers, and what they answer."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tuner.backends import Registration
+from tuner.backends.protocol import Backend, Platform
+from tuner.core.plain import Plain, from_plain
+from tuner.data.accuracy.result import Checked
+from tuner.data.samples.plan import SamplePlan
+from tuner.execution.worker import JobContext
+from tuner.measure.options import MeasureOptions
+from tuner.measure.timing.cpu_load import CpuUse
+from tuner.measure.timing.estimate import Estimate, Pair
+
+SAMPLES, PRECISION = "samples", "precision"
+"""The folders that preparation fills."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a job needs in order to open the back end."""
+
+    settings: Plain
+    backend: str
+    """Its class, since a worker knows only the back ends that the package registers."""
+
+    def open(self, place: JobContext) -> tuple[MeasureOptions, Backend]:
+        settings = from_plain(self.settings, MeasureOptions, place.locate)
+        return settings, Registration(self.backend).open(settings)
+
+
+@dataclass(frozen=True)
+class KnobListing:
+    """The knobs of a back end and a model together."""
+
+    knobs: str
+    """In the all_build_routes format."""
+    searched: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The answer of preparation."""
+
+    platform: Platform
+    offer: KnobListing
+    plan: SamplePlan
+    reduced_precision: bool
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class JobInputs:
+    """What every job after preparation needs."""
+
+    setup: Setup
+    plan: SamplePlan
+    folder: str
+
+    def path(self, place: JobContext, part: str) -> Path:
+        return place.locate(self.folder) / part
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    """Build, check and time one route."""
+
+    bench: JobInputs
+    route: dict[str, str]
+    against: str | None
+    """The engine to time it beside. None for the first one."""
+    known: str = ""
+    """The identities that need no timing, with a space on both sides of each."""
+    usual_ms: float | None = None
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    """The answer to a trial."""
+
+    failure: str | None = None
+    """The status of a route that failed."""
+    error: str | None = None
+    engine: str | None = None
+    """The engine's name among the job's files."""
+    identity: str | None = None
+    accuracy: Checked | None = None
+    timing: Estimate | None = None
+    method: str | None = None
+    build_seconds: float | None = None
+    load_seconds: float | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class BlockRequest:
+    """Time an engine that is already built."""
+
+    bench: JobInputs
+    engine: str
+    against: str | None
+    pairs: int
+    samples: tuple[int, ...]
+    """The samples to time on."""
+    check: bool = False
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class BlockResult:
+    """The answer to a block."""
+
+    error: str | None = None
+    pairs: tuple[tuple[Pair, ...], ...] = ()
+    """For each sample. An engine with no other beside it gives one pair, of its own time twice."""
+    accuracy: Checked | None = None
+    method: str | None = None
+    cpu_use: CpuUse = field(default_factory=CpuUse)
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    """Write the model that a route is built from."""
+
+    bench: JobInputs
+    route: dict[str, str]

@@ -1,0 +1,55 @@
+"""What jobs read of the settings, and the files that those name."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.backends import BACKENDS, Registration
+from tuner.backends.options import BackendOptions
+from tuner.data.options import DataOptions, TensorFile
+from tuner.measure.timing.pairing import TimingEffort
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureOptions(BackendOptions, DataOptions):
+    """What to measure, where, and for how long."""
+
+    model: Path | None
+    workload: str | None
+    size: str | None
+    data: Path | None
+    warm_up: float
+    duration: float
+    iterations: int
+    trial_time_out: float | None
+    devices: tuple[int, ...]
+    scheduler: str | None
+
+    @property
+    def traits(self) -> Registration:
+        """Of the back end. `auto` has none yet."""
+        return BACKENDS.get(self.backend) or Registration("")
+
+    @property
+    def effort(self) -> TimingEffort:
+        return TimingEffort(self.warm_up, self.iterations, self.duration)
+
+
+def input_paths(settings: MeasureOptions) -> dict[str, list[Path]]:
+    """The files whose content decides a sweep's results, by their role."""
+    function = settings.accuracy_function
+    named: dict[str, list[Path | None]] = {
+        "model": [settings.model],
+        "workload data": [settings.data],
+        "samples": _by_name(settings.load_inputs),
+        "references": _by_name(settings.load_ref_outputs),
+        "plugins": [*settings.static_plugins, *settings.dynamic_plugins, *settings.plugins_to_serialize],
+        "accuracy function": [function.file if function else None],
+    }
+    present = {role: [path for path in paths if path] for role, paths in named.items()}
+    return {role: paths for role, paths in present.items() if paths}
+
+
+def _by_name(samples: Iterable[Iterable[TensorFile]]) -> list[Path | None]:
+    """So that the fingerprint tells which tensor has which content, in whatever order they were written."""
+    return [file.path for sample in samples for file in sorted(sample, key=lambda file: file.name or "")]

@@ -1,0 +1,277 @@
+"""The one service through which sweeps and checks measure: it words each job, names its files and reads the answer."""
+
+import math
+import os
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from routes import Knobs
+from tuner.core.errors import TunerError
+from tuner.core.files import sha256
+from tuner.core.plain import Plain, from_plain, to_plain
+from tuner.core.progress import Progress
+from tuner.execution.local import LocalExecutor
+from tuner.execution.protocol import Executor, FileSet, FilesLost, Job, Outcome
+from tuner.measure import fingerprint
+from tuner.measure.messages import (
+    BlockRequest,
+    BlockResult,
+    ExportRequest,
+    JobInputs,
+    KnobListing,
+    Prepared,
+    Setup,
+    TrialRequest,
+    TrialResult,
+)
+from tuner.measure.options import MeasureOptions, input_paths
+from tuner.measure.timing.cpu_load import CpuUse, busy_share
+
+T = TypeVar("T")
+S = TypeVar("S", bound=MeasureOptions)
+EngineFiles = tuple[Path, FileSet]
+"""An engine's own file, and all the files that go with it."""
+
+_PRELOAD = ("tuner.measure.jobs.trial", "tuner.measure.jobs.block")
+_TICK_SECONDS = 0.25
+MIN_TIME_LIMIT, TIME_LIMIT_FACTOR = 60.0, 10
+FIRST_TIME_LIMIT = 6 * 3600.0
+"""Until some route has run, there is nothing to derive a limit from."""
+
+
+@contextmanager
+def open_measurer(settings: S, work: Path, progress: Progress) -> Iterator["Measurer[S]"]:
+    """`settings.backend` is no longer auto, and `work` is an empty folder that the service may fill."""
+    with ExitStack() as stack:
+        gpu = None if settings.traits.on_cpu else settings.device or 0
+        measurer = Measurer(settings, stack.enter_context(closing(LocalExecutor(work))), work, progress)
+        measurer.survey()
+        if (settings.devices or settings.scheduler) and not settings.dry_run:
+            from tuner.execution.cluster.opening import ClusterRequest, open_cluster
+
+            measurer.executor.close()
+            inputs = {str(path) for paths in input_paths(settings).values() for path in paths}
+            request = ClusterRequest(settings.devices, settings.scheduler, gpu, inputs, settings.verbose)
+            measurer.executor = stack.enter_context(closing(open_cluster(request, work, progress)))
+        yield measurer
+
+
+class Measurer(Generic[S]):
+    """Prepares, builds and times through an executor."""
+
+    prepared: Prepared
+    knobs: Knobs
+
+    def __init__(self, settings: S, executor: Executor, work: Path, progress: Progress) -> None:
+        self.settings, self.executor, self.work, self.progress = settings, executor, work, progress
+        self.files: dict[str, FileSet] = {}
+        self._trial_files: dict[str, FileSet] = {}
+        self._stamps: dict[Path, tuple[object, str]] = {}
+        self._has_required = False
+        self._next_round_at = 0.0
+        self._cpu_use: list[CpuUse] = []
+
+    @property
+    def load(self) -> float | None:
+        """The share of the device that other programs took during the blocks so far, if it is enough to mislead."""
+        return busy_share(self._cpu_use) if self.settings.traits.on_cpu else None
+
+    def time_limit(self, usual_seconds: float | None, minimum: float = 0) -> float | None:
+        """For one job, given what a trial has been seen to take."""
+        if (chosen := self.settings.trial_time_out) is not None:
+            return chosen if math.isfinite(chosen) else None
+        if usual_seconds is None:
+            return FIRST_TIME_LIMIT
+        # The first route was timed alone, so its trial says nothing of how long paired timing takes.
+        timing = self.settings.duration + self.settings.warm_up / 1000
+        return max(minimum, MIN_TIME_LIMIT, TIME_LIMIT_FACTOR * (usual_seconds + timing))
+
+    def pace(self) -> None:
+        """Keep an engine's blocks apart, so that one bad moment of the machine's cannot touch them all."""
+        time.sleep(max(0.0, self._next_round_at - time.monotonic()))
+        self._next_round_at = time.monotonic() + self.settings.duration
+
+    def survey(self) -> None:
+        """Hash the user's files."""
+        if not input_paths(self.settings):
+            return
+        self.progress.begin("Reading the files")
+        job = self._job("survey:run", self.settings, {})
+        self.files = self._answer(self.run(job), dict[str, FileSet])
+        read_by_trials = input_paths(replace(self.settings, load_inputs=(), load_ref_outputs=())).values()
+        self._trial_files = {str(path): self.files[str(path)] for paths in read_by_trials for path in paths}
+        for files in self._trial_files.values():
+            for name, sha in files.hashes.items():
+                self._stamps[Path(files.folder, name)] = _stamp(Path(files.folder, name)), sha
+
+    def list_knobs(self) -> KnobListing:
+        self.progress.begin("Listing the knobs")
+        return self._answer(self.run(self._job("prepare:list_knobs", self._setup(), self.files)), KnobListing)
+
+    def require(self, known: fingerprint.Fingerprint) -> None:
+        """Use only workers that are like the sweep's own."""
+        prefix = "environment variable "
+        expected = {
+            "version": known["back end version"],
+            "device": known["device"],
+            "environment": {name.removeprefix(prefix): text for name, text in known.items() if name.startswith(prefix)},
+        }
+        self._require(expected)
+
+    def prepare(self) -> None:
+        self.progress.begin("Preparing samples, references and knobs")
+        if not self._has_required:
+            self._require({})  # a broken or odd worker must not be the one that defines the sweep
+        folder = self.work / "prepared"
+        outcome = self.run_and_fetch(self._job("prepare:run", self._setup(), self.files), folder)
+        self.prepared = self._answer(outcome, Prepared)
+        self.knobs = listed_knobs(self.prepared.offer)
+        self.require(self.fingerprint())
+        self._trial_files[str(folder)] = FileSet(str(folder), outcome.files)
+        self._bench = JobInputs(self._trial_setup(), self.prepared.plan, str(folder))
+        for note in self.prepared.notes:
+            self.progress.note(note)
+
+    def fingerprint(self) -> fingerprint.Fingerprint:
+        files = fingerprint.of_files(self.settings, self.files)
+        return files | fingerprint.of_platform(self.prepared.platform, self.knobs)
+
+    def trial_job(
+        self,
+        route: Mapping[str, str],
+        against: EngineFiles | None,
+        time_limit: float | None,
+        known: str = "",
+        usual_ms: float | None = None,
+        seed: int = 0,
+    ) -> Job:
+        request = TrialRequest(self._bench, dict(route), str(against[0]) if against else None, known, usual_ms, seed)
+        return self._controlled(self._job("trial:run", request, self._with(against), time_limit), against)
+
+    def trial_result(self, outcome: Outcome) -> TrialResult:
+        """Raises TunerError for a failure that is not the route's."""
+        self._check_files_unchanged()
+        if outcome.state in ("crashed", "timed-out"):
+            return TrialResult(outcome.state, outcome.error)
+        return self._answer(outcome, TrialResult)
+
+    def block(
+        self,
+        engine: EngineFiles,
+        against: EngineFiles | None,
+        pairs: int,
+        time_limit: float | None,
+        samples: tuple[int, ...] = (),
+        check: bool = False,
+        seed: int = 0,
+    ) -> BlockResult:
+        """Time an engine afresh, on the search's sample unless others are given."""
+        other = str(against[0]) if against else None
+        request = BlockRequest(
+            self._bench, str(engine[0]), other, pairs, samples or (self._bench.plan.timed,), check, seed
+        )
+        job = self._job("block:run", request, self._with(engine, against), time_limit)
+        outcome = self.run(self._controlled(job, against))
+        self.executor.discard(outcome)
+        if outcome.state in ("crashed", "timed-out"):
+            return BlockResult(outcome.error)
+        result = self._answer(outcome, BlockResult)
+        self._cpu_use.append(result.cpu_use)
+        return result
+
+    def export(self, route: Mapping[str, str]) -> EngineFiles:
+        """The ONNX model that a route is built from."""
+        self._check_files_unchanged()
+        folder = self.work / "export"
+        job = self._job("export:run", ExportRequest(self._bench, dict(route)), self._trial_files)
+        outcome = self.run_and_fetch(job, folder)
+        if name := self._answer(outcome, str):
+            return folder / name, FileSet(str(folder), outcome.files)
+        assert self.settings.model
+        return self.settings.model, self.files[str(self.settings.model)]
+
+    def next_outcome(self) -> tuple[int, Outcome] | None:
+        """The next job to end, or None after a moment."""
+        ended = self.executor.wait(_TICK_SECONDS)
+        if ended is None:
+            self.progress.tick()
+        return ended
+
+    def run(self, job: Job) -> Outcome:
+        """Run one job while no other is out."""
+        self.executor.submit(job)
+        while (ended := self.next_outcome()) is None:
+            pass
+        return ended[1]
+
+    def run_and_fetch(self, job: Job, folder: Path) -> Outcome:
+        """Also bring its files into `folder`, if it ends well."""
+        while (outcome := self.run(job)).state == "done":
+            shutil.rmtree(folder, ignore_errors=True)
+            try:
+                self.executor.fetch(outcome, folder)
+            except FilesLost:
+                continue
+            break
+        self.executor.discard(outcome)
+        return outcome
+
+    def _require(self, expected: Plain) -> None:
+        self.executor.require(self._job("prepare:describe", self._trial_setup(), self._trial_files), expected)
+        self._has_required = True
+
+    def _controlled(self, job: Job, against: EngineFiles | None) -> Job:
+        """A failure counts against a route only on a worker where the default's engine still runs."""
+        if against is None:
+            return job
+        request = BlockRequest(self._bench, str(against[0]), None, 1, (self._bench.plan.timed,))
+        return replace(job, control=self._job("block:run", request, self._with(against), job.time_limit))
+
+    def _setup(self) -> Setup:
+        return Setup(to_plain(self.settings), self.settings.traits.factory)
+
+    def _trial_setup(self) -> Setup:
+        # Preparation has turned the sample files, which may be thousands, into its own.
+        settings = replace(self.settings, load_inputs=(), load_ref_outputs=())
+        return Setup(to_plain(settings), settings.traits.factory)
+
+    def _with(self, *engines: EngineFiles | None) -> dict[str, FileSet]:
+        return self._trial_files | {str(engine[0]): engine[1] for engine in engines if engine}
+
+    def _job(self, name: str, request: object, inputs: dict[str, FileSet], time_limit: float | None = None) -> Job:
+        preload = () if self.settings.dry_run else (*_PRELOAD, *self.settings.traits.preload)
+        return Job(
+            f"tuner.measure.jobs.{name}", to_plain(request), dict(inputs), time_limit, preload, self.settings.verbose
+        )
+
+    @staticmethod
+    def _answer(outcome: Outcome, kind: type[T]) -> T:
+        if outcome.state == "refused":
+            raise TunerError(outcome.error)
+        if outcome.state != "done":
+            raise TunerError(f"A worker {outcome.error}. Run with --verbose to see all that it printed.")
+        return from_plain(outcome.result, kind)
+
+    def _check_files_unchanged(self) -> None:
+        for path, (stamp, sha) in self._stamps.items():
+            if (now := _stamp(path)) != stamp:
+                if now is None or sha256(path) != sha:
+                    raise TunerError(f"{path} has changed during the sweep. Put it back and --continue.")
+                self._stamps[path] = now, sha
+
+
+def listed_knobs(offer: KnobListing) -> Knobs:
+    return Knobs.from_json(offer.knobs) if '"option"' in offer.knobs else Knobs()
+
+
+def _stamp(path: Path) -> object:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,0 +1,202 @@
+"""What a cache says once its rows have been replayed. A running sweep and a report see the same thing."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import structs
+
+from routes.route import Route
+from tuner.core.plain import Plain
+from tuner.data.accuracy.gate import FLOOR, REDUCED_PRECISION_FLOOR, Gate, make_gate
+from tuner.data.accuracy.result import Accuracy
+from tuner.settings import Settings
+from tuner.settings.forms import read_settings
+from tuner.settings.paths import follow_move
+from tuner.store.rows import FAILURES, Adjusted, Header, HealthCheck, Prior, Result, Row, Status, Trial
+
+SearchResult = tuple[Route, float | None, float]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Entry:
+    """A route with one of its trials."""
+
+    route: Route
+    trial: Trial
+    """Without its route string, which would be most of a long sweep's memory."""
+
+    @property
+    def failed(self) -> bool:
+        return self.trial.status in FAILURES
+
+    @property
+    def ratio(self) -> float:
+        return self.trial.ratio or math.inf
+
+
+class History:
+    """The state of a sweep."""
+
+    def __init__(self, path: Path, header: Header) -> None:
+        self.path = path
+        self.header = header
+        self.settings = self._first_settings = self._settings(header.settings, header.folder)
+        self.baseline = Route.parse(header.default_build_route)
+        self.entries: dict[Route, Entry] = {}
+        """Each route's latest trial, in the order of their first."""
+        self.told: dict[Route, Entry] = {}
+        """What the search goes by. Building a route again for its engine does not change it."""
+        self.by_iter: dict[int, Entry] = {}
+        self.by_identity: dict[str, Entry] = {}
+        self.anchor: Route | None = None
+        """The route that every ratio is to: the first that ran."""
+        self.failures_in_a_row: list[Entry] = []
+        self.prior: list[SearchResult] = []
+        self.result: Result | None = None
+        """None once anything has happened that could change it."""
+        self.notes = dict.fromkeys(header.notes)
+        self.next_iter = 0
+        self.is_foreign = False
+        """trtexec wrote the file, so it is never appended to."""
+        self.is_temporary = False
+        """The file has gone, with its engines."""
+        self.intact_bytes = 0
+        self._default_accuracy: Accuracy | None = None
+        self._gate: Gate | None = None
+
+    def apply(self, row: Row) -> None:
+        if isinstance(row, Trial):
+            self.add(self.baseline.derive(row.build_route), row)
+        elif isinstance(row, Adjusted):
+            self.adjust(self._settings(row.settings, row.folder))
+        elif isinstance(row, Prior):
+            baseline = Route.parse(row.baseline)
+            self.prior = [(baseline.derive(changes), time, loss) for changes, time, loss in row.results]
+        elif isinstance(row, HealthCheck):
+            for entry in () if row.passed else self.failures_in_a_row:
+                self.entries.pop(entry.route, None)
+                self.told.pop(entry.route, None)
+            self.failures_in_a_row = []
+            self.result = None
+        elif isinstance(row, Result):
+            named = [finalist.iter for finalist in row.finalists] + ([] if row.winner is None else [row.winner])
+            if not all(number in self.by_iter for number in named):
+                raise ValueError("it names a trial that is not there")
+            self.result = row
+
+    def add(self, route: Route, trial: Trial) -> Entry:
+        entry = Entry(route, structs.replace(trial, build_route=""))
+        earlier = self.entries.get(route)
+        if earlier and self.by_identity.get(earlier.trial.identity or "") is earlier:
+            del self.by_identity[earlier.trial.identity or ""]
+        self.entries[route] = self.by_iter[trial.iter] = entry
+        if route not in self.told or self.told[route].failed:
+            self.told[route] = entry
+        if trial.ratio and trial.identity:
+            self.by_identity.setdefault(trial.identity, entry)
+        if trial.ratio and self.anchor is None:
+            # A first ratio other than 1 is to a default whose own line has been deleted.
+            is_lost = trial.ratio != 1 and not trial.imported and self.default is None
+            self.anchor = self.baseline if is_lost else route
+        if trial.accuracy and self._default_accuracy is None and route == self.baseline:
+            self._default_accuracy, self._gate = trial.accuracy.overall, None
+        if not entry.failed:
+            self.failures_in_a_row = []
+        elif self.anchor is not None and not trial.imported:
+            self.failures_in_a_row.append(entry)
+        self.notes.update(dict.fromkeys(trial.notes))
+        self.next_iter = max(self.next_iter, trial.iter + 1)
+        self.result = None
+        return entry
+
+    def adjust(self, settings: Settings) -> None:
+        """Go on under other settings. Another ε or algorithm judges every route again."""
+        old, self.settings = self.settings, settings
+        if (old.accuracy_algorithm, old.accuracy_threshold) != (
+            settings.accuracy_algorithm,
+            settings.accuracy_threshold,
+        ):
+            self._gate = self.result = None
+
+    @property
+    def gate(self) -> Gate:
+        self._gate = self._gate or make_gate(self.settings, self._default_accuracy, self.header.reduced_precision)
+        return self._gate
+
+    def gate_once_added(self, route: Route, accuracy: Accuracy) -> Gate:
+        """The default's own loss can set ε, also for its own trial."""
+        if self._default_accuracy is None and route == self.baseline:
+            return make_gate(self.settings, accuracy, self.header.reduced_precision)
+        return self.gate
+
+    @property
+    def default(self) -> Entry | None:
+        return self.entries.get(self.baseline)
+
+    @property
+    def passing_default(self) -> Entry | None:
+        default = self.default
+        return default if default and self.passes(default) else None
+
+    @property
+    def all_notes(self) -> tuple[str, ...]:
+        return (*self.notes, *self._loose_rule(), *(self.result.notes if self.result else ()))
+
+    def _loose_rule(self) -> tuple[str, ...]:
+        """With no ε the default sets the bar, and an expression's fixed values can make that bar low."""
+        epsilon = self.gate.epsilon
+        floor = REDUCED_PRECISION_FLOOR if self.header.reduced_precision else FLOOR
+        if self.settings.accuracy_threshold is not None or self.passing_default is None or epsilon <= 2 * floor:
+            return ()
+        who = "This route's" if self.settings.set_build_route is not None else "The default route's"
+        return (f"{who} own relL2 is {epsilon / 2:.3g}, and no ε was given to hold it to. Give --accuracyThreshold.",)
+
+    def passes(self, entry: Entry) -> bool:
+        if entry.failed:
+            return False
+        if entry.trial.accuracy:
+            return self.gate.passes(entry.trial.accuracy.overall)
+        return self._unchecked_share(entry.trial) <= 1
+
+    def status(self, entry: Entry) -> Status:
+        """Under today's ε, which may not be the one that the row was written under."""
+        if entry.failed or entry.trial.status == "duplicate":
+            return entry.trial.status
+        return "ok" if self.passes(entry) else "inaccurate"
+
+    def reason(self, entry: Entry) -> str | None:
+        """Why a route cannot win."""
+        if entry.trial.accuracy and not entry.failed:
+            return self.gate.why(entry.trial.accuracy.overall)
+        return None if self.passes(entry) else entry.trial.error_message or f"misses {self.gate.describe()}"
+
+    def loss(self, entry: Entry) -> dict[str, float] | None:
+        return self.gate.loss(entry.trial.accuracy.overall) if entry.trial.accuracy else entry.trial.accuracy_loss
+
+    def speedup(self, entry: Entry) -> float | None:
+        """As the search measured it, which flatters whichever routes are picked for it."""
+        default = self.default
+        if entry.trial.ratio is None or default is None or default.trial.ratio is None:
+            return None
+        return default.trial.ratio / entry.trial.ratio
+
+    def search_result(self, entry: Entry) -> SearchResult:
+        """A route, its time, and its loss as a share of ε on the samples that are not held out."""
+        checked = entry.trial.accuracy
+        if entry.failed:
+            return entry.route, None, 0.0
+        share = self.gate.share(checked.searched or checked.overall) if checked else self._unchecked_share(entry.trial)
+        return entry.route, entry.trial.ratio, share
+
+    def _unchecked_share(self, trial: Trial) -> float:
+        """trtexec records one algorithm's losses, so its own judgement stands unless only ε has changed."""
+        then, now = self._first_settings, self.settings
+        epsilon = now.accuracy_threshold
+        same_algorithm = (then.accuracy_algorithm or "l0") == (now.accuracy_algorithm or "l0")
+        if trial.accuracy_loss and same_algorithm and epsilon is not None and epsilon != then.accuracy_threshold:
+            return 0.0 if all(loss <= epsilon for loss in trial.accuracy_loss.values()) else math.inf
+        return math.inf if trial.status == "inaccurate" else 0.0
+
+    def _settings(self, plain: Plain, folder: str) -> Settings:
+        return follow_move(read_settings(plain, Path("/", folder)), Path("/", folder), self.path.parent)

@@ -1,0 +1,228 @@
+"""The route file that `--saveRoute` writes. It is a stored format: add fields with defaults, and change none."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from msgspec import Meta, Struct
+
+from routes import RouteError
+from routes.route import Route
+from routes.space import Space
+from tuner.core.errors import TunerError, suggestion
+from tuner.core.files import write_text
+from tuner.core.plain import from_plain, to_plain
+from tuner.data.accuracy.gate import Gate, Limit, make_gate
+from tuner.settings import Settings
+from tuner.settings.compound import fold
+from tuner.settings.flag import Role
+from tuner.settings.forms import read_settings, write_settings
+from tuner.settings.gathering import check_combination
+from tuner.settings.paths import OUTPUTS
+from tuner.settings.table import FLAGS
+from tuner.settings.yaml_file import read_yaml
+from tuner.store.history import Entry, History
+from tuner.store.rows import Duration, Ratio
+
+FORMAT_VERSION = 1
+
+# What a check must not write to, or be limited by, or that belongs to one machine or one search.
+_LEFT_OUT = (
+    *(name for name, flag in FLAGS.items() if flag.role is Role.ONCE),
+    *OUTPUTS,
+    *("save_all_engines", "max_trials", "tuning_time_out", "device", "knob_file", "tuning_search"),
+    *("set_build_route", "skip_inference", "tune_build_route_file"),
+)
+_CLOSE = 1.05
+_HEADING = "# Written by `tuner run --saveRoute`, for `tuner check`. Paths are relative to this file.\n"
+
+Epsilon = Annotated[float, Meta(ge=0)]
+
+
+class Measured(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the sweep found of the route."""
+
+    verdict: Literal["faster", "keep-default", "no-baseline", "unconfirmed", "built"]
+    speedup: Ratio | None = None
+    interval: tuple[float, float] | None = None
+    error: Annotated[float, Meta(ge=0, le=1000)] = 0.0
+    """The standard error of the speed-up's logarithm, for the two engines that were timed."""
+    contenders: Annotated[int, Meta(ge=1, le=10**9)] = 1
+    """How many engines came close to the winner, itself included. The more there were, the luckier its build."""
+    under_load: bool = False
+    """Other programs took much of the CPU meanwhile, which inflates a speed-up."""
+    time_ms: Duration | None = None
+    default_time_ms: Duration | None = None
+    trial_seconds: Duration | None = None
+    loss: dict[str, float] = {}
+
+
+class DerivedEpsilon(Struct, frozen=True, omit_defaults=True):
+    """The limits on relL2 that a sweep with no ε took from its default route."""
+
+    epsilon: Epsilon
+    outputs: dict[str, Epsilon] = {}
+
+
+class _Document(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The file's keys."""
+
+    format_version: int
+    route: str | None
+    default_route: str | None
+    settings: dict[str, Any]
+    derived_epsilon: DerivedEpsilon | None = None
+    measured: Measured
+    fingerprint: dict[str, str]
+
+
+@dataclass(frozen=True)
+class RouteFile:
+    """A route, with all that is needed to check it again."""
+
+    route: Route
+    """Knobs that it does not name have their defaults. Its `changes` are those from `default`."""
+    default: Route
+    settings: Settings
+    derived_epsilon: DerivedEpsilon | None
+    measured: Measured
+    fingerprint: dict[str, str]
+
+    @property
+    def gate(self) -> Gate:
+        stated = make_gate(self.settings, None, reduced_precision=False)
+        derived = self.derived_epsilon
+        if derived is None or self.settings.accuracy_threshold is not None:
+            return stated
+        own = {name: Limit("relL2", limit) for name, limit in derived.outputs.items() if name not in stated.ignored}
+        return replace(stated, epsilon=derived.epsilon, limits=own | stated.limits)
+
+
+def with_driver(fingerprint: dict[str, str], driver: str | None) -> dict[str, str]:
+    return fingerprint | ({"driver": driver} if driver else {})
+
+
+def save_route(history: History, space: Space, path: Path) -> None:
+    """`history` has a result with a winner."""
+    assert history.result and history.result.winner is not None
+    winner, gate = history.by_iter[history.result.winner], history.gate
+    # Knobs that stayed at their defaults are left out: they may be hundreds, and nothing is lost when one goes.
+    default = Route({name: value for name, value in space.baseline.items() if name not in space.choices})
+    settings = _portable(history.settings)
+    derived = None
+    if settings.accuracy_threshold is None:
+        stated = make_gate(settings, None, reduced_precision=False).limits
+        derived = DerivedEpsilon(
+            gate.epsilon, {name: limit.epsilon for name, limit in gate.limits.items() if name not in stated}
+        )
+    fingerprint = with_driver(history.header.fingerprint, history.header.driver)
+    route = default.with_changes(winner.route.changes)
+    write_route(RouteFile(route, default, settings, derived, _measured(history, winner), fingerprint), path)
+
+
+def write_route(recorded: RouteFile, path: Path) -> None:
+    folder = _folder_of(path)
+    document = _Document(
+        format_version=FORMAT_VERSION,
+        route=str(recorded.route),
+        default_route=str(recorded.default),
+        settings=write_settings(recorded.settings, lambda file: _relative(file, folder)),
+        derived_epsilon=recorded.derived_epsilon,
+        measured=recorded.measured,
+        fingerprint=recorded.fingerprint,
+    )
+    write_text(path, _HEADING + yaml.safe_dump(to_plain(document), sort_keys=False, width=1 << 20))
+
+
+def read_route(path: Path) -> RouteFile:
+    plain = read_yaml(path, "route file")
+    version = next((value for key, value in plain.items() if fold(key) == fold("format_version")), None)
+    if not (isinstance(version, str) and version.isdecimal() and len(version) < 10 and int(version)):
+        raise TunerError(f"{path} is not a route file: it has no format_version. Write one with --saveRoute.")
+    if int(version) > FORMAT_VERSION:
+        raise TunerError(
+            f"The route file {path} has format_version {version}, and this tuner reads up to {FORMAT_VERSION}. "
+            "Upgrade the tuner."
+        )
+    try:
+        plain = _by_field(plain, _Document)
+        for key, kind in (("measured", Measured), ("derived_epsilon", DerivedEpsilon)):
+            if isinstance(plain.get(key), dict):
+                plain[key] = _by_field(plain[key], kind)
+        return _from_document(from_plain(plain, _Document), _folder_of(path))
+    except (ValueError, RouteError, TunerError) as error:
+        end = "" if str(error).endswith((".", "?")) else "."
+        raise TunerError(f"The route file {path} cannot be used: {error}{end}") from None
+
+
+def _by_field(plain: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:
+    """Letter case does not count. A key that was ignored could hide a mistyped figure, so none is."""
+    fields = {fold(name): name for name in kind.__struct_fields__}
+    found: dict[str, Any] = {}
+    for key, value in plain.items():
+        name = fields.get(fold(key))
+        if name is None:
+            raise TunerError(f"it has the unknown key {key!r}.{suggestion(key, fields.values()) or ' Remove it.'}")
+        if name in found:
+            raise TunerError(f"the key {name!r} appears twice. Keep one")
+        found[name] = value.lower() if name == "verdict" and isinstance(value, str) else value
+    return found
+
+
+def _from_document(document: _Document, folder: Path) -> RouteFile:
+    settings = read_settings(document.settings, folder)
+    if foreign := [name for name in _LEFT_OUT if getattr(settings, name) != getattr(Settings(), name)]:
+        raise TunerError(f"a check has no use for {FLAGS[foreign[0]].name}. Remove it")
+    if not (settings.model or settings.workload):
+        raise TunerError("its settings name no model or workload")
+    if (document.measured.verdict == "faster") != (document.measured.speedup is not None):
+        raise TunerError("`measured` must have a speedup if its verdict is faster, and only then")
+    check_combination(settings)
+    default = Route.parse(document.default_route or "")
+    route = default.derive(document.route or "")
+    return RouteFile(route, default, settings, document.derived_epsilon, document.measured, document.fingerprint)
+
+
+def _portable(settings: Settings) -> Settings:
+    unset: dict[str, Any] = {name: getattr(Settings(), name) for name in _LEFT_OUT}
+    return replace(settings, **unset)
+
+
+def _measured(history: History, winner: Entry) -> Measured:
+    result = history.result
+    assert result and result.verdict != "failed"
+    confirmed = result.confirmed
+    close = {
+        entry.trial.identity
+        for entry in history.entries.values()
+        if entry.ratio <= _CLOSE * winner.ratio and history.passes(entry)
+    }
+    return Measured(
+        verdict=result.verdict,
+        speedup=_rounded(confirmed.speedup) if confirmed else None,
+        interval=(_rounded(confirmed.interval[0]), _rounded(confirmed.interval[1])) if confirmed else None,
+        error=round(confirmed.error, 5) if confirmed else 0.0,
+        contenders=max(1, len(close)) if winner.route.changes else 1,
+        under_load=bool(confirmed) and result.under_load,
+        time_ms=result.time_ms and _rounded(result.time_ms),
+        default_time_ms=result.default_time_ms and _rounded(result.default_time_ms),
+        trial_seconds=winner.trial.trial_time and round(winner.trial.trial_time, 2),
+        loss={name: _rounded(loss) for name, loss in (history.loss(winner) or {}).items()},
+    )
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.5g}")
+
+
+def _folder_of(path: Path) -> Path:
+    return Path(os.path.realpath(path)).parent
+
+
+def _relative(file: Path, folder: Path) -> str:
+    """The spelling that climbs least, so that a linked folder inside a checkout stays inside it."""
+    spellings = (os.path.relpath(each, folder) for each in (file, file.parent.resolve() / file.name))
+    text = min(spellings, key=lambda each: Path(each).parts.count(".."))
+    return f"./{text}" if text.startswith("~") else text

@@ -1,0 +1,138 @@
+"""The lines of a tuning cache. These are a stored format: add fields with defaults, and change none."""
+
+from typing import Annotated, Any, Literal, get_args
+
+from msgspec import Meta, Struct
+
+from tuner.data.accuracy.result import Checked
+
+FORMAT_VERSION = 1
+
+Status = Literal["ok", "inaccurate", "duplicate", "build-failed", "crashed", "timed-out"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+FAILURES = ("build-failed", "crashed", "timed-out")
+Verdict = Literal["faster", "keep-default", "no-baseline", "unconfirmed", "built", "failed"]
+
+Index = Annotated[int, Meta(ge=0, le=10**12)]
+Ratio = Annotated[float, Meta(ge=1e-30, le=1e30)]
+Duration = Annotated[float, Meta(ge=0, le=1e30)]
+FileName = Annotated[str, Meta(pattern=r"^(?!\.\.?$)[^/\x00]+$")]
+
+
+class Row(Struct, tag_field="kind", frozen=True, kw_only=True):
+    """One line."""
+
+
+class Header(Row, tag="header", frozen=True, kw_only=True):
+    """The first line. It has trtexec's keys, then ours."""
+
+    format_version: int
+    tuner_version: str
+    accuracy_algorithm: str
+    accuracy_parameter: dict[str, float | None]
+    searching_algorithm: str
+    command_line: str
+    default_build_route: str
+    tuning_expr: str
+    files: dict[str, Any]
+    argv: list[str]
+    settings: dict[str, Any]
+    folder: str
+    """Where the cache was, which shows where the settings' paths have gone after a move."""
+    fingerprint: dict[str, str]
+    driver: str | None = None
+    reference: str | None = None
+    reduced_precision: bool = False
+    timed_shapes: str = ""
+    notes: tuple[str, ...] = ()
+
+
+class Trial(Row, tag="trial", frozen=True, kw_only=True):
+    """A later trial of the same route takes the place of an earlier one."""
+
+    iter: Index
+    build_route: str
+    crash: bool
+    error_message: str
+    accuracy_loss: dict[str, float] | None = None
+    gpu_time: Duration | None = None
+    status: Status
+    ratio: Ratio | None = None
+    """Its time over that of the sweep's first working route, which is the default unless that failed."""
+    ratio_error: float | None = None
+    default_time: Duration | None = None
+    build_time: Duration | None = None
+    load_time: Duration | None = None
+    trial_time: Duration | None = None
+    engine_hash: str | None = None
+    engine: FileName | None = None
+    engine_files: dict[FileName, str] = {}
+    identity: str | None = None
+    twin: Index | None = None
+    accuracy: Checked | None = None
+    method: str | None = None
+    notes: tuple[str, ...] = ()
+    imported: bool = False
+    """trtexec measured it, with no pairing."""
+
+
+class Adjusted(Row, tag="settings", frozen=True, kw_only=True):
+    """The settings from here on."""
+
+    settings: dict[str, Any]
+    folder: str
+
+
+class Prior(Row, tag="prior", frozen=True, kw_only=True):
+    """What --warmStart gave: a baseline, then each route's changes from it, its time and its share of ε."""
+
+    baseline: str
+    results: list[tuple[str, Ratio | None, float]]
+
+
+class HealthCheck(Row, tag="health-check", frozen=True, kw_only=True):
+    """The default was tried again after a run of failures. If it failed too, those trials do not count."""
+
+    passed: bool
+
+
+class Confirmed(Struct, frozen=True):
+    """A finalist's fresh speed-up."""
+
+    iter: Index
+    speedup: Ratio
+    interval: tuple[float, float]
+    error: float
+    """The standard error of the speed-up's logarithm."""
+
+
+class Result(Row, tag="result", frozen=True, kw_only=True):
+    """The verdict on the rows before it."""
+
+    verdict: Verdict
+    winner: Index | None = None
+    """The trial whose engine is delivered."""
+    finalists: tuple[Confirmed, ...] = ()
+    time_ms: Duration | None = None
+    default_time_ms: Duration | None = None
+    shapes: dict[str, float] = {}
+    method: str | None = None
+    complete: bool = True
+    """False where a budget ended the search."""
+    under_load: bool = False
+    """Other programs took much of the CPU while the winner's speed-up was timed."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def confirmed(self) -> Confirmed | None:
+        """The winner's fresh timing, unless the winner is the default."""
+        return next((finalist for finalist in self.finalists if finalist.iter == self.winner), None)
+
+    @property
+    def speedup(self) -> float | None:
+        return self.confirmed.speedup if self.confirmed else 1.0 if self.verdict == "keep-default" else None
+
+
+LATER_ROWS: dict[str, type[Row]] = {
+    str(row.__struct_config__.tag): row for row in (Trial, Adjusted, Prior, HealthCheck, Result)
+}
