@@ -1,6 +1,5 @@
 """Reads users' instance files: lines of fields, and archives of arrays."""
 
-import codecs
 import re
 import zipfile
 import zlib
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import webencodings
 
 from workloads.errors import WorkloadError
 from workloads.protocol import Array
@@ -20,6 +20,8 @@ _SHOWN_CHARACTERS = 60
 
 
 class Line(NamedTuple):
+    """A line of a text file, without its comment."""
+
     path: Path
     number: int
     text: str
@@ -43,12 +45,10 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 def read_text(path: Path) -> str:
     try:
-        data = path.read_bytes()
+        # Only comments can hold other encodings' letters, so replacing them loses nothing.
+        text: str = webencodings.decode(path.read_bytes(), "utf-8", errors="replace")[0]
     except OSError as error:
         raise _unreadable(path, error) from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Only comments can hold other encodings' letters, so replacing them loses nothing.
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     if "\0" in text:
         raise WorkloadError(f"{path} is not a text file. Save it as plain UTF-8 text.")
     return text

@@ -19,8 +19,9 @@ DEFAULT_SIZE = "medium"
 
 Array: TypeAlias = "NDArray[Any]"
 Tensors: TypeAlias = "dict[str, NDArray[Any]]"
-Engine: TypeAlias = Callable[[Tensors], Tensors]
-EngineFactory: TypeAlias = Callable[["ModelProto"], Engine]
+Runner: TypeAlias = Callable[[Tensors], Tensors]
+Engine: TypeAlias = Runner
+RunnerFactory: TypeAlias = Callable[["ModelProto"], Runner]
 
 
 class Problem(Protocol):
@@ -38,6 +39,8 @@ class Problem(Protocol):
 
 @dataclass(frozen=True)
 class Workload:
+    """A family of problems, and the knobs that choose among their formulations."""
+
     name: str
     summary: str
     formulations: Sequence[Knob]

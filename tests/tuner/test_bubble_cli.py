@@ -20,7 +20,7 @@ from tuner.cli.main import execute
         ),
     ],
 )
-def test_figures(capsys, arguments, lines):
+def test_the_figures_are_printed_as_lines(capsys, arguments, lines):
     assert execute(["bubble", *arguments.split()]) == 0
     assert set(lines) <= set(capsys.readouterr().out.splitlines())
 

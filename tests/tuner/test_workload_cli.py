@@ -93,16 +93,14 @@ def test_exported_flags_are_read_by_run(tuner, name):
 
 
 @pytest.mark.parametrize("name", catalog.NAMES)
-def test_exported_files_are_raw_bytes_in_each_tensors_own_type(tuner, folder, name):
+def test_exported_files_are_raw_bytes_in_each_tensors_own_type(tuner, name):
     tuner("workload", "export", name, "--size=small", "--out=out")
     graph, problem = onnx.load("out/model.onnx").graph, catalog.get(name).problem("small", None, 0)
     inputs = problem.samples()[0]
     for stem, infos, arrays in (("input0", graph.input, inputs), ("output0", graph.output, problem.reference(inputs))):
         for info in infos:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
-            assert (folder / "out" / f"{stem}_{info.name}.bin").read_bytes() == arrays[info.name].astype(
-                dtype
-            ).tobytes()
+            assert Path(f"out/{stem}_{info.name}.bin").read_bytes() == arrays[info.name].astype(dtype).tobytes()
 
 
 def test_an_exported_config_is_read_by_run(tuner):
@@ -132,7 +130,7 @@ def test_each_config_tunes_its_workload(tuner, config):
     assert (result["reference"], Path(result["cache"]).name) == ("numpy", f"{config.stem}.tuning.jsonl")
 
 
-def test_knapsack(tuner, cli):
+def test_a_knapsack_is_solved_as_json_or_as_lines(tuner, cli):
     best = {"value": 23, "weight": 11, "items": [1, 3], "optimal": True}
     assert tuner(*KNAPSACK, ORT) == {**best, "backend": "onnxruntime", "route": ""}
     assert cli(*KNAPSACK, ORT, "--method=greedy").out.startswith("value: 16\nweight: 6\nitems: 0 1\noptimal: False\n")
@@ -170,7 +168,7 @@ def test_large_values_are_printed_exactly(tuner, folder):
     assert tuner(*KNAPSACK, ORT)["value"] == 2 * 10**20 + 6
 
 
-def test_a_checkpointing_budget(tuner, folder):
+def test_a_json_file_is_solved_as_a_checkpointing_budget(tuner, folder):
     (folder / "b.json").write_text('{"memory": [0.0001, 1.0], "runtime": [8, 15.5], "max_memory": 1.0}')
     result = tuner("workload", "solve", "knapsack", "b.json", ORT)
     assert (result["value"], result["weight"], result["items"]) == (15.5, 1, [1])
@@ -205,7 +203,7 @@ def test_bubble_reads_a_stage_time_from_each_cache(sweep, tuner):
     assert result["total_time_ms"] == pytest.approx(4 * time)
 
 
-def test_transport(tuner):
+def test_a_transport_plan_is_written_and_each_flag_takes_effect(tuner):
     command = ("workload", "solve", "transport", "line.npz", "--eta=0.001", ORT)
     result = tuner(*command, "--out=plan.npz")
     assert result["cost"] == pytest.approx(0.121677642, abs=3e-8)
@@ -216,7 +214,7 @@ def test_transport(tuner):
     assert tuner(*command, "--maxIterations=3", code=1)["converged"] is False
 
 
-def test_graph_layers(tuner, folder):
+def test_a_layer_is_written_with_its_nodes_and_generated_features(tuner, folder):
     np.savez("g.npz", edges=[[0, 1], [0, 2]], features=[[1], [2], [4], [8]])
     result = tuner("workload", "solve", "graph-conv", "g.npz", "--layer=mean", "--out=out.npz", ORT)
     assert (result["nodes"], result["edges"], result["features"]) == (4, 4, "file")

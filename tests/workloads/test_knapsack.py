@@ -36,12 +36,12 @@ def best_by_enumeration(instance):
     return max(instance.value_of(choice) for choice in choices if instance.weight_of(choice) <= instance.capacity)
 
 
-def tiny_instances(count, most_value=9, most_weight=8):
+def tiny_instances(count, max_value=9, max_weight=8):
     draw = random.Random(0).randint
     for _ in range(count):
         items = range(draw(0, 8))
         yield Instance(
-            [draw(0, most_value) for _ in items], [draw(0, most_weight) for _ in items], draw(0, 2 * most_weight)
+            [draw(0, max_value) for _ in items], [draw(0, max_weight) for _ in items], draw(0, 2 * max_weight)
         )
 
 
@@ -74,15 +74,15 @@ def test_large_values_stay_exact(base, shift):
     assert value(instance, how=route(shift=shift)) == 2 * base + 6
 
 
-@pytest.mark.parametrize("most_weight", [10**6, 10**9, 10**25])
-def test_a_capacity_too_fine_for_a_row_is_still_exact(most_weight):
-    for instance in tiny_instances(25, most_value=10**20, most_weight=most_weight):
+@pytest.mark.parametrize("max_weight", [10**6, 10**9, 10**25])
+def test_a_capacity_too_fine_for_a_row_is_still_exact(max_weight):
+    for instance in tiny_instances(25, max_value=10**20, max_weight=max_weight):
         assert value(instance) == best_by_enumeration(instance), instance
 
 
 def test_what_cannot_fit_is_refused_with_another_method(monkeypatch):
     monkeypatch.setattr(memory, "installed_bytes", lambda: 2**20)
-    monkeypatch.setattr(solvers, "_MOST_PARTIAL_SOLUTIONS", 100)
+    monkeypatch.setattr(solvers, "_MAX_STATES", 100)
     with pytest.raises(WorkloadError, match=r"full table needs.*--method hirschberg"):
         value(generate(200, 2000, 0), "table")
     sizes = [10**9 + 3**item for item in range(12)]
@@ -170,7 +170,7 @@ def test_a_large_budget_with_all_its_digits_is_proved_or_says_that_it_is_not(mon
     draw = random.Random(0).random
     budget = Budget([draw() / 500 for _ in range(1000)], [draw() for _ in range(1000)], 0.5)
     best = solve_budget(budget, None, {}, "hirschberg")
-    monkeypatch.setattr(undominated, "_MOST_IN_A_PROOF", 1)
+    monkeypatch.setattr(undominated, "_MAX_PROOF_STATES", 1)
     unproved = solve_budget(budget, None, {}, "hirschberg")
     assert (best.optimal, unproved.optimal) == (True, False)
     assert budget.value_of(best.items) > budget.value_of(unproved.items)

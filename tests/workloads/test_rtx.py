@@ -16,6 +16,8 @@ trt = pytest.importorskip("tensorrt_rtx")
 
 
 class Log(trt.ILogger):
+    """Keeps every message."""
+
     def __init__(self):
         super().__init__()
         self.lines = []

@@ -8,6 +8,7 @@ from workloads.protocol import Array, Tensors
 SLOPE = 0.2
 ATTENTION_LAYERS = ("gatv2", "dot")
 CONVOLUTION_LAYERS = ("sum", "mean")
+LAYERS = {"graph-attention": ATTENTION_LAYERS, "graph-conv": CONVOLUTION_LAYERS}
 INPUTS = {
     "gatv2": ("target", "source", "attention"),
     "dot": ("query", "key", "value"),

@@ -24,7 +24,7 @@ KNOBS = (LAYOUT, GROWTH, PIECE, CONTRACT)
 
 _HEAVY_QUANTILE = 0.99
 # Both ONNX's file format and many of the back ends' kernels count in 32 bits.
-_LARGEST_TENSOR = 2 * GIB
+_MAX_TENSOR = 2 * GIB
 _TENSORS_ALIVE = 3
 _TABLE_BYTES_A_SLOT = 8
 
@@ -90,6 +90,6 @@ def _require_fit(layout: str, gathered_bytes: int, slots: int) -> None:
     largest = max(gathered_bytes, table_bytes)
     what = f"{LAYOUT.name}={layout}"
     fix = "Use a smaller graph or narrower features." if layout == "online" else f"Use {LAYOUT.name}=online."
-    if largest >= _LARGEST_TENSOR:
+    if largest >= _MAX_TENSOR:
         raise WorkloadError(f"{what} does not fit: it needs {largest / GIB:,.1f} GiB in one piece, over 2 GiB. {fix}")
     require_memory(_TENSORS_ALIVE * (gathered_bytes + table_bytes), what, fix)

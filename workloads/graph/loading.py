@@ -14,8 +14,8 @@ from workloads.graph.structure import Structure
 from workloads.memory import require_memory
 from workloads.protocol import Array, Tensors
 
-_LARGEST_ID = 2**31 - 2
-_LARGEST_LABEL = 2**63 - 1
+_MAX_ID = 2**31 - 2
+_MAX_LABEL = 2**63 - 1
 # numpy.savetxt writes 7 as 7.000000000000000000e+00. In 7.000 the point may mark thousands, so that is refused.
 _LABEL = re.compile(r"(?!\d+\.\d{3}$)\d{1,19}(\.\d{0,30})?([eE]\+?\d{1,2})?")
 _EDGE = "an edge is two node ids, whole numbers from 0 up."
@@ -23,12 +23,12 @@ _BYTES_A_NODE = 1024
 
 
 class GraphFile(NamedTuple):
+    """`inputs` is empty, or whole for one or more layers. `unread` names other arrays, such as edges' weights."""
+
     structure: Structure
     labels: Array
     inputs: Tensors
-    """Empty, or all the inputs of at least one of the layers that were asked for."""
     unread: tuple[str, ...] = ()
-    """Other arrays, such as weights of edges or misnamed features."""
 
 
 def read(path: Path, layers: tuple[str, ...]) -> GraphFile:
@@ -52,7 +52,7 @@ def _read_text(path: Path) -> GraphFile:
 def _label(line: Line, field: str) -> int:
     if _LABEL.fullmatch(field):
         number = Decimal(field)
-        if number <= _LARGEST_LABEL and number == int(number):
+        if number <= _MAX_LABEL and number == int(number):
             return int(number)
     raise line.error(_EDGE)
 
@@ -81,8 +81,8 @@ def _read_archive(archive: Archive, layers: tuple[str, ...]) -> GraphFile:
 def _whole_numbers(archive: Archive, name: str, *axes: str) -> Array:
     array = archive.numbers(name, *axes)
     exact = array.astype(np.float64)
-    wrong = (exact < 0) | (exact > _LARGEST_ID) | (exact % 1 != 0)
-    archive.refuse_where(name, array, wrong, f"It must be a whole number from 0 to {_LARGEST_ID}.")
+    wrong = (exact < 0) | (exact > _MAX_ID) | (exact % 1 != 0)
+    archive.refuse_where(name, array, wrong, f"It must be a whole number from 0 to {_MAX_ID}.")
     return array.astype(np.int64)
 
 

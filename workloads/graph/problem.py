@@ -11,14 +11,7 @@ from workloads.builder import Builder, Typed
 from workloads.errors import WorkloadError
 from workloads.graph.attention import Attention
 from workloads.graph.convolution import neighbour_sum
-from workloads.graph.layers import (
-    ATTENTION_LAYERS,
-    CONVOLUTION_LAYERS,
-    INPUTS,
-    generate_inputs,
-    input_names,
-    reference,
-)
+from workloads.graph.layers import ATTENTION_LAYERS, INPUTS, LAYERS, generate_inputs, input_names, reference
 from workloads.graph.layout import KNOBS, plan
 from workloads.graph.loading import GraphFile, read
 from workloads.graph.structure import Structure, generate
@@ -26,7 +19,6 @@ from workloads.protocol import Tensors, Workload
 
 # Nodes and undirected edges.
 SIZES = {"small": (200, 600), "medium": (5_000, 40_000), "large": (12_000, 500_000)}
-LAYERS = {"graph-attention": ATTENTION_LAYERS, "graph-conv": CONVOLUTION_LAYERS}
 
 
 @dataclass(frozen=True)

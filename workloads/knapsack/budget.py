@@ -14,9 +14,9 @@ from workloads.knapsack.instance import Instance
 SUFFIX = ".json"
 _KEYS = ("memory", "runtime", "max_memory")
 _QUANTUM = Fraction(1, 10_000)  # PyTorch's, for memory given as a share of the total.
-_FEWEST_QUANTA, _MOST_QUANTA = 1_000, 1_000_000
+_MIN_QUANTA, _MAX_QUANTA = 1_000, 1_000_000
 _VALUE_RANGE = 2**48  # Runtimes are scaled to integers that float64, and so the ILP solver, still adds exactly.
-_LARGEST = 1e300
+_MAX_AMOUNT = 1e300
 
 
 class Budget:
@@ -37,9 +37,9 @@ class Budget:
     def instance(self) -> Instance:
         """In steps that are few enough for a row. Sizes are rounded up, so whatever fits here fits the budget."""
         quantum = _QUANTUM
-        while self.max_memory > _MOST_QUANTA * quantum:
+        while self.max_memory > _MAX_QUANTA * quantum:
             quantum *= 10
-        while 0 < self.max_memory < _FEWEST_QUANTA * quantum:
+        while 0 < self.max_memory < _MIN_QUANTA * quantum:
             quantum /= 10
         return self._in_steps_of(quantum)
 
@@ -78,6 +78,6 @@ def _amounts(name: str, numbers: Sequence[float]) -> list[Fraction]:
 
 
 def _amount(name: str, number: object) -> Fraction:
-    if isinstance(number, bool) or not isinstance(number, Real) or number < 0 or not number < _LARGEST:
+    if isinstance(number, bool) or not isinstance(number, Real) or number < 0 or not number < _MAX_AMOUNT:
         raise WorkloadError(f"{name} is {number!r:.60}. It must be a finite number, 0 or more.")
     return Fraction(str(number))

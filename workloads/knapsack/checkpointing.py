@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from workloads.knapsack.budget import Budget
 from workloads.knapsack.solvers import solve
 from workloads.knapsack.undominated import Choice, perfected
-from workloads.protocol import EngineFactory
+from workloads.protocol import RunnerFactory
 
 
 def choose_saved(
@@ -13,7 +13,7 @@ def choose_saved(
     runtime: Sequence[float],
     max_memory: float,
     method: str = "hirschberg",
-    factory: EngineFactory | None = None,
+    factory: RunnerFactory | None = None,
     route: Mapping[str, str] | None = None,
 ) -> tuple[float, list[int], list[int]]:
     """`(runtime saved, saved indices ascending, recomputed indices descending)`, as PyTorch's solvers return."""
@@ -22,7 +22,7 @@ def choose_saved(
     return float(budget.value_of(saved)), saved, sorted(set(range(len(memory))).difference(saved), reverse=True)
 
 
-def solve_budget(budget: Budget, factory: EngineFactory | None, route: Mapping[str, str], method: str) -> Choice:
+def solve_budget(budget: Budget, factory: RunnerFactory | None, route: Mapping[str, str], method: str) -> Choice:
     rounded, exact = budget.instance(), budget.unrounded()
     greedy = solve(exact, None, route, "greedy")
     if method == "greedy" or greedy.optimal:

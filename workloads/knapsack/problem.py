@@ -15,18 +15,20 @@ from workloads.protocol import Tensors, Workload
 
 # Items and capacity.
 SIZES = {"small": (200, 2_000), "medium": (2_000, 20_000), "large": (10_000, 50_000)}
-WIDEST_ROW = 2**24
+MAX_WIDTH = 2**24
 _SAMPLES = 3
 
 
 class KnapsackProblem:
+    """The first batches of an instance."""
+
     def __init__(self, instance: Instance) -> None:
         _, self.instance = instance.reduced()
         if self.instance.capacity == 0:
             raise WorkloadError("No item with a weight and a value fits this knapsack, so there is no row to tune.")
-        if self.instance.capacity >= WIDEST_ROW or self.instance.value_type().hasobject:
+        if self.instance.capacity >= MAX_WIDTH or self.instance.value_type().hasobject:
             raise WorkloadError(
-                f"An engine holds a capacity below {WIDEST_ROW:,} units of weight and values that sum below 2^63, so "
+                f"An engine holds a capacity below {MAX_WIDTH:,} units of weight and values that sum below 2^63, so "
                 "this knapsack has nothing to tune. Round its numbers; `tuner workload solve` takes it as it is."
             )
 
@@ -49,14 +51,12 @@ class KnapsackProblem:
         return {"next_row": row}
 
 
-def _load(path: Path) -> KnapsackProblem:
+def _generate(size: str, seed: int) -> KnapsackProblem:
+    return KnapsackProblem(generate(*SIZES[size], seed))
+
+
+def _load(path: Path, seed: int) -> KnapsackProblem:
     return KnapsackProblem(read_budget(path).instance() if path.suffix.lower() == SUFFIX else read(path))
 
 
-KNAPSACK = Workload(
-    name="knapsack",
-    summary="0/1 knapsack by dynamic programming: a sequential loop",
-    formulations=KNOBS,
-    generate=lambda size, seed: KnapsackProblem(generate(*SIZES[size], seed)),
-    load=lambda path, seed: _load(path),
-)
+KNAPSACK = Workload("knapsack", "0/1 knapsack by dynamic programming: a sequential loop", KNOBS, _generate, _load)

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from workloads.knapsack.formulations import BATCH, step_graph
-from workloads.protocol import Array, Engine, EngineFactory, Tensors
+from workloads.protocol import Array, Runner, RunnerFactory, Tensors
 
 # An engine has one width, so narrower rows share a few engines. Halves of a capacity fall either side of 0.5.
 _NARROWING = 0.6
-_NARROWEST = 1024
+_MIN_WIDTH = 1024
 # An engine always takes a whole batch. On a very wide row, filling one up costs far more than the few real items.
-_MOST_FILLER_CELLS = 2**22
+_MAX_FILLER_CELLS = 2**22
 
 
 def advance(row: Array, weight: int, value: int) -> None:
@@ -47,15 +47,17 @@ class HostRows:
 
 
 class EngineRows:
-    def __init__(self, factory: EngineFactory, route: Mapping[str, str], capacity: int) -> None:
+    """Rows from engines, which are built as their widths are met."""
+
+    def __init__(self, factory: RunnerFactory, route: Mapping[str, str], capacity: int) -> None:
         self._factory, self._route, self._widest = factory, route, capacity + 1
-        self._engines: dict[int, Engine] = {}
+        self._engines: dict[int, Runner] = {}
 
     def last(self, weights: Array, values: Array, capacity: int) -> Array:
         if _is_mostly_filler(len(weights), capacity):
             return HostRows().last(weights, values, capacity)
         width = self._widest
-        while (narrower := math.ceil(width * _NARROWING)) > max(capacity, _NARROWEST):
+        while (narrower := math.ceil(width * _NARROWING)) > max(capacity, _MIN_WIDTH):
             width = narrower
         if width not in self._engines:
             self._engines[width] = self._factory(step_graph(width, values.dtype, self._route))
@@ -76,7 +78,7 @@ class EngineRows:
 
 
 def _is_mostly_filler(items: int, capacity: int) -> bool:
-    return (BATCH - items) * capacity > _MOST_FILLER_CELLS
+    return (BATCH - items) * capacity > _MAX_FILLER_CELLS
 
 
 def _batches(count: int) -> Iterator[slice]:

@@ -6,23 +6,23 @@ import numpy as np
 
 from workloads.errors import WorkloadError
 from workloads.knapsack.instance import Instance
-from workloads.knapsack.problem import WIDEST_ROW
+from workloads.knapsack.problem import MAX_WIDTH
 from workloads.knapsack.rows import EngineRows, HostRows
-from workloads.knapsack.undominated import Choice, by_worth, perfected, undominated
+from workloads.knapsack.undominated import Choice, by_efficiency, perfected, undominated
 from workloads.memory import require_memory
-from workloads.protocol import Array, EngineFactory
+from workloads.protocol import Array, RunnerFactory
 
 METHODS = ("hirschberg", "table", "greedy", "ilp")
 
 # A segment with a table this small is finished on the host, which saves many short engine calls.
 _SMALL_TABLE_CELLS = 2**20
-_MOST_PARTIAL_SOLUTIONS = 20_000_000
+_MAX_STATES = 20_000_000
 _EXACT_IN_FLOAT64 = 2**53
 # SciPy's solver takes 1e-6 of an item for none, which from about 1e6 is a whole unit of value or weight.
 _TRUSTED_IN_ILP = 10**5
 
 
-def solve(instance: Instance, factory: EngineFactory | None, route: Mapping[str, str], method: str) -> Choice:
+def solve(instance: Instance, factory: RunnerFactory | None, route: Mapping[str, str], method: str) -> Choice:
     """The items to take, ascending. Without a factory, NumPy computes the rows."""
     if method not in METHODS:
         raise WorkloadError(f"There is no knapsack method {method!r}. Choose one of: {', '.join(METHODS)}.")
@@ -33,7 +33,7 @@ def solve(instance: Instance, factory: EngineFactory | None, route: Mapping[str,
         taken = _greedy(small)
     elif method == "ilp":
         taken = _integer_programme(small)
-    elif small.capacity >= min(WIDEST_ROW, max(2 ** len(useful), _SMALL_TABLE_CELLS)):
+    elif small.capacity >= min(MAX_WIDTH, max(2 ** len(useful), _SMALL_TABLE_CELLS)):
         # A row would be too wide, or far longer than the list of all choices.
         taken = _undominated(small)
     else:
@@ -83,7 +83,7 @@ def _hirschberg(rows: HostRows | EngineRows, weights: Array, values: Array, capa
 
 
 def _undominated(instance: Instance) -> list[int]:
-    taken = undominated(instance, _MOST_PARTIAL_SOLUTIONS)
+    taken = undominated(instance, _MAX_STATES)
     if taken is None:
         raise WorkloadError(
             f"A capacity of {instance.capacity:,} units of weight is too fine for this many items. "
@@ -94,7 +94,7 @@ def _undominated(instance: Instance) -> list[int]:
 
 def _greedy(instance: Instance) -> list[int]:
     taken, room = [], instance.capacity
-    for item in by_worth(instance):
+    for item in by_efficiency(instance):
         if instance.weights[item] <= room:
             taken.append(item)
             room -= instance.weights[item]

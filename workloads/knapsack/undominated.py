@@ -7,21 +7,22 @@ import numpy as np
 
 from workloads.knapsack.instance import Instance, exact_type
 
-_MOST_IN_A_PROOF = 2_000_000
+_MAX_PROOF_STATES = 2_000_000
 
 
 class Choice(NamedTuple):
+    """The items taken, and whether it is proved that no choice is better."""
+
     items: list[int]
     optimal: bool
-    """Whether it is proved that no choice is better."""
 
 
-def by_worth(instance: Instance) -> list[int]:
+def by_efficiency(instance: Instance) -> list[int]:
     """The items of a reduced instance, from the most value for weight to the least."""
     return sorted(range(len(instance.values)), key=lambda item: Fraction(instance.weights[item], instance.values[item]))
 
 
-def undominated(instance: Instance, most_stored: int) -> list[int] | None:
+def undominated(instance: Instance, max_states: int) -> list[int] | None:
     """Nemhauser and Ullmann's programme, which keeps only the steps of each row. None if those are too many."""
     weights, values = np.zeros(1, exact_type(2 * instance.capacity)), np.zeros(1, instance.value_type())
     history, stored = [], 0
@@ -36,7 +37,7 @@ def undominated(instance: Instance, most_stored: int) -> list[int] | None:
         weights, values = weights[origins], values[origins]
         history.append((origins.astype(np.int32), without))
         stored += len(origins)
-        if stored > most_stored:
+        if stored > max_states:
             return None
     taken, place = [], len(weights) - 1
     for item, (origins, without) in reversed(list(enumerate(history))):
@@ -56,7 +57,7 @@ def perfected(instance: Instance, known: list[int]) -> Choice:
     room = small.capacity - sum(small.weights[item] for item in fixed)
     values, weights = ([side[item] for item in undecided] for side in (small.values, small.weights))
     places, core = Instance(values, weights, room).reduced()
-    taken = undominated(core, _MOST_IN_A_PROOF)
+    taken = undominated(core, _MAX_PROOF_STATES)
     if taken is None:
         return Choice(known, False)
     found = sorted(useful[item] for item in fixed + [undecided[places[item]] for item in taken])
@@ -66,11 +67,11 @@ def perfected(instance: Instance, known: list[int]) -> Choice:
 def _core(instance: Instance, to_beat: int) -> tuple[list[int], list[int]]:
     """The items that every better choice takes, and those that it may: Dembo and Hammer's reduction.
 
-    Weight is priced at the first item that no longer fits in order of worth. To leave out an item that gains at that
-    price, or take one that loses, lowers the fractional optimum by as much.
+    Weight is priced at the first item that no longer fits in order of efficiency. To leave out an item that gains at
+    that price, or take one that loses, lowers the fractional optimum by as much.
     """
     room = instance.capacity
-    for marginal in by_worth(instance):
+    for marginal in by_efficiency(instance):
         room -= instance.weights[marginal]
         if room < 0:
             break

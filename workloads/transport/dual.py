@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from workloads.protocol import Array, Engine, Tensors
+from workloads.protocol import Array, Runner, Tensors
 from workloads.transport.instance import Instance
 
 # Below this, a float32 sum has lost digits to underflow.
-_SMALLEST_SUM = 1e-30
+_MIN_SUM = 1e-30
 # NumPy's exp is many times slower where it underflows, and nothing so small can change a sum.
-_LEAST_EXPONENT = -600.0
-_FARTHEST_STEP = 20.0
+_MIN_EXPONENT = -600.0
+_MAX_STEP = 20.0
 _NEAR_OPTIMUM = 1e-5  # The gradient's norm, as a share of the marginals'.
 # Short enough for the sums to change linearly, and long enough for float32 to resolve the change.
 _MAGNIFIED_STEP = 1e-3
@@ -31,6 +31,8 @@ _USEFUL_GAIN = 10
 
 
 class Point(NamedTuple):
+    """Dual variables, with their plan's row and column sums."""
+
     x: Array
     sums: Array
     gradient: Array
@@ -49,17 +51,19 @@ def exact_sums(inputs: Tensors) -> Tensors:
 def floored_exp(exponents: Array) -> Array:
     """In place."""
     with np.errstate(over="ignore"):
-        np.exp(np.maximum(exponents, _LEAST_EXPONENT, out=exponents), out=exponents)
+        np.exp(np.maximum(exponents, _MIN_EXPONENT, out=exponents), out=exponents)
     return exponents
 
 
 class Dual:
-    def __init__(self, instance: Instance, engine: Engine) -> None:
+    """The function to minimise, for one instance."""
+
+    def __init__(self, instance: Instance, engine: Runner) -> None:
         self.cost = instance.cost / instance.eta
         self.rows, self.columns = self.cost.shape
         self.marginals = np.concatenate([instance.a, instance.b])
         self._scale = float(np.linalg.norm(self.marginals))
-        self._least_norm, self._stalls = np.inf, 0
+        self._min_norm, self._stalls = np.inf, 0
         self._anchor_sums: tuple[Array, Array] | None = None
         self._engine = engine
         self._sides = (slice(0, self.rows), slice(self.rows, None))
@@ -80,13 +84,13 @@ class Dual:
             return rounded
         exact = self.exactly_at(x)
         self._anchor_sums = (exact.sums, rounded.sums)
-        if self._least_norm <= exact.norm < _ROUNDING_FLOOR * self._scale:
+        if self._min_norm <= exact.norm < _ROUNDING_FLOOR * self._scale:
             self._stalls += 1
-        self._least_norm = min(self._least_norm, exact.norm)
+        self._min_norm = min(self._min_norm, exact.norm)
         return exact
 
     def has_drifted(self, x: Array) -> bool:
-        return bool(np.abs(x - self._anchor).max() > _FARTHEST_STEP)
+        return bool(np.abs(x - self._anchor).max() > _MAX_STEP)
 
     def at(self, x: Array) -> Point:
         step = x - self._anchor
@@ -117,7 +121,7 @@ class Dual:
         """Match the rows' marginals (side 0) or the columns' (side 1)."""
         part = self._sides[side]
         sums, x = point.sums[part], point.x.copy()
-        if not (np.isfinite(sums).all() and sums.min() > _SMALLEST_SUM):
+        if not (np.isfinite(sums).all() and sums.min() > _MIN_SUM):
             return self.at(self._exact_step(x, side))
         x[part] += np.log(self.marginals[part] / sums)
         return self.at(x)
@@ -129,7 +133,7 @@ class Dual:
         x[self._sides[side]] = np.log(self.marginals[self._sides[side]]) - peaks - np.log(floored_exp(exponents).sum(1))
         return x
 
-    def _sums(self, engine: Engine, cost: Array, x: Array) -> Array:
+    def _sums(self, engine: Runner, cost: Array, x: Array) -> Array:
         outputs = engine({"cost": cost, "alpha": x[: self.rows], "beta": x[self.rows :]})
         return np.concatenate([outputs["row_sums"], outputs["column_sums"]], dtype=np.float64)
 

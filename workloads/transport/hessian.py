@@ -7,7 +7,7 @@ from scipy import sparse
 from workloads.protocol import Array
 from workloads.transport.dual import Dual, Point, floored_exp
 
-_LARGEST_SHIFT = 1e-3
+_MAX_SHIFT = 1e-3
 # Raising alpha and lowering beta alike changes nothing, so the whole Hessian is singular without a margin.
 _DIAGONAL_MARGIN = 1 + 1e-6
 
@@ -32,7 +32,7 @@ class SparseHessian:
     def factorise(self, point: Point) -> None:
         plan = floored_exp(point.x[self._rows] + point.x[self._columns] - self._costs)
         kept = sum(np.bincount(ends, plan, len(point.sums)) for ends in (self._rows, self._columns))
-        diagonal = np.maximum(point.sums, kept) * _DIAGONAL_MARGIN + min(point.norm, _LARGEST_SHIFT) * self._shift_scale
+        diagonal = np.maximum(point.sums, kept) * _DIAGONAL_MARGIN + min(point.norm, _MAX_SHIFT) * self._shift_scale
         self._matrix.data = np.concatenate([diagonal, plan])[self._order]
         if self._factors is None:
             self._factors = qdldl.Solver(self._matrix, upper=True)

@@ -12,8 +12,8 @@ from workloads.protocol import Array
 
 DEFAULT_ETA = 0.001
 _SAME_TOTAL = 1e-5  # Loose enough for marginals that were normalised in float32.
-_MOST_COST_OVER_ETA = 1e12
-_MOST_MASS = 1e150  # Their total, and the cost of moving it, must stay finite.
+_MAX_COST_OVER_ETA = 1e12
+_MAX_MASS = 1e150  # Their total, and the cost of moving it, must stay finite.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Instance:
     def __post_init__(self) -> None:
         if not 0 < self.eta < math.inf:
             raise WorkloadError(f"eta is {self.eta}. It must be a finite number above 0.")
-        if float(np.abs(self.cost).max()) / _MOST_COST_OVER_ETA > self.eta:
+        if float(np.abs(self.cost).max()) / _MAX_COST_OVER_ETA > self.eta:
             raise WorkloadError(f"eta is {self.eta}, too small beside the largest cost for float64. Raise it.")
 
 
@@ -87,7 +87,7 @@ def _marginal(archive: Archive, name: str, axis: str, length: int) -> Array:
     if len(masses) != length:
         raise archive.error(name, f"it has {len(masses)} entries, but 'M' has {length} {axis}.")
     archive.refuse_where(name, masses, masses < 0, "No mass may be negative.")
-    archive.refuse_where(name, masses, masses > _MOST_MASS, "Scale the masses down.")
+    archive.refuse_where(name, masses, masses > _MAX_MASS, "Scale the masses down.")
     if not masses.any():
         raise archive.error(name, "it holds no mass. At least one entry must be above 0.")
     return masses

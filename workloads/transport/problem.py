@@ -15,6 +15,8 @@ _SAMPLE_STEPS = (0.01, 1.0)
 
 
 class TransportProblem:
+    """The sums of one instance."""
+
     def __init__(self, instance: Instance, seed: int) -> None:
         self.instance, self._seed = instance, seed
 
@@ -27,14 +29,8 @@ class TransportProblem:
         dual = Dual(self.instance, exact_sums)
         dual.fold(dual.sinkhorn_step(dual.start(), 1).x)
         random = np.random.default_rng(self._seed)
-        return [
-            {
-                "cost": dual.folded,
-                "alpha": step * random.standard_normal([dual.rows], np.float32),
-                "beta": step * random.standard_normal([dual.columns], np.float32),
-            }
-            for step in _SAMPLE_STEPS
-        ]
+        steps = (step * random.standard_normal([dual.rows + dual.columns], np.float32) for step in _SAMPLE_STEPS)
+        return [{"cost": dual.folded, "alpha": x[: dual.rows], "beta": x[dual.rows :]} for x in steps]
 
     def reference(self, inputs: Tensors) -> Tensors:
         return exact_sums(inputs)

@@ -9,7 +9,7 @@ from itertools import count, islice
 import numpy as np
 
 from workloads.errors import WorkloadError
-from workloads.protocol import Array, EngineFactory
+from workloads.protocol import Array, RunnerFactory
 from workloads.transport.dual import Dual, Point
 from workloads.transport.formulations import sums_graph
 from workloads.transport.hessian import SparseHessian
@@ -24,11 +24,12 @@ _SINKHORN_FOLD_EVERY = 50
 
 @dataclass(frozen=True)
 class Options:
+    """How to solve. `reuse` iterations share one symbolic analysis."""
+
     method: str = "splr"
     tolerance: float = 1e-8
     max_iterations: int = 10_000
     reuse: int = 10
-    """Iterations that share one symbolic analysis; 1 turns the reuse off."""
     candidates: bool = True
 
     def __post_init__(self) -> None:
@@ -47,7 +48,7 @@ class Solution:
     converged: bool
 
 
-def solve(instance: Instance, factory: EngineFactory, route: Mapping[str, str], options: Options) -> Solution:
+def solve(instance: Instance, factory: RunnerFactory, route: Mapping[str, str], options: Options) -> Solution:
     rows, columns = instance.cost.shape
     dual = Dual(instance, factory(sums_graph(rows, columns, route)))
     points = _sinkhorn(dual, options) if options.method == "sinkhorn" else _splr(dual, options)
@@ -76,7 +77,7 @@ def _sinkhorn(dual: Dual, options: Options) -> Iterator[Point]:
 
 def _splr(dual: Dual, options: Options) -> Iterator[Point]:
     point, previous = dual.start(), None
-    most_entries = _ENTRIES_A_LINE * max(dual.rows, dual.columns)
+    max_entries = _ENTRIES_A_LINE * max(dual.rows, dual.columns)
     shift_scale = 1 / max(float(np.ptp(dual.cost)), 1.0)
     share, first_norm, last_norm, length = _FIRST_SHARE, point.norm, point.norm, 1.0
     yield point
@@ -85,7 +86,7 @@ def _splr(dual: Dual, options: Options) -> Iterator[Point]:
             point = dual.fold(point.x)
             share = min(max(share * (1.1 if last_norm < min(point.norm, first_norm) else 0.99), 0.01), 1.0)
             last_norm = point.norm
-            hessian = SparseHessian(dual, max(1, int(share * most_entries)), shift_scale)
+            hessian = SparseHessian(dual, max(1, int(share * max_entries)), shift_scale)
             analysis = analyst.submit(hessian.factorise, point)
             candidate = _candidate(dual, point) if options.candidates else None
             analysis.result()

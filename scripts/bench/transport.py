@@ -1,6 +1,6 @@
 """Time to a gradient norm of 1e-8 on both test problems: our solver, its two ablations, POT and regot.
 
-python scripts/bench_transport.py        (needs the `bench` extra)
+python scripts/bench/transport.py        (needs the `bench` extra)
 
 Each solver runs in a new process, which is ended at the time cap. Every plan is judged here, in float64.
 """

@@ -1,6 +1,6 @@
 """Time and peak memory of a whole `tuner workload solve knapsack` process, by method and route.
 
-python scripts/bench_knapsack.py [--route ROUTE]
+python scripts/bench/knapsack.py [--route ROUTE]
 """
 
 import argparse

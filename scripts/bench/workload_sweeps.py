@@ -1,6 +1,6 @@
 """Tuned over default for each workload: the engine, as `tuner run` confirms it, and the whole solve.
 
-python scripts/bench_workloads.py [NAME...]
+python scripts/bench/workload_sweeps.py [NAME...]
 
 A whole solve is `tuner workload solve` less Python's start: it reads the file, builds its engines and solves.
 """
@@ -19,7 +19,7 @@ from scipy import stats
 from tuner.cli.main import execute
 from workloads import catalog
 
-CONFIGS = Path(__file__).resolve().parent.parent / "configs"
+CONFIGS = Path(__file__).resolve().parents[2] / "configs"
 
 
 def write_instance(name, size, folder):
@@ -88,7 +88,7 @@ def main():
     parser.add_argument("--duration", default="0.5", help="seconds for which a contender is timed")
     parser.add_argument("--pairs", type=int, default=6, help="pairs of whole solves")
     arguments = parser.parse_args()
-    print("| Workload | Winner | Engine | Speed-up | Whole solve | Speed-up |\n|---|---|---|---|---|---|")
+    print("| Workload | Winner | Runner | Speed-up | Whole solve | Speed-up |\n|---|---|---|---|---|---|")
     for name in arguments.names:
         with tempfile.TemporaryDirectory() as folder:
             print(f"| {' | '.join(row(name, Path(folder), arguments))} |", flush=True)

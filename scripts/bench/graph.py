@@ -1,6 +1,6 @@
 """Time, memory and error of each graph layout, on ONNX Runtime. Needs Linux, for its count of resident memory.
 
-python scripts/bench_graph.py cora.cites tolokers_edges.npz
+python scripts/bench/graph.py cora.cites tolokers_edges.npz
 """
 
 import argparse
@@ -19,7 +19,7 @@ from workloads.graph.layout import LAYOUT
 from workloads.graph.loading import read
 from workloads.graph.problem import LAYERS, one_layer
 
-MOST_RUNS, ENOUGH_SECONDS = 15, 1.0
+MAX_RUNS, ENOUGH_SECONDS = 15, 1.0
 
 
 def status_mb(field):
@@ -35,7 +35,7 @@ def measure(workload, problem, layout):
         before, seconds = status_mb("VmRSS"), []
         outputs = engine(problem.inputs)
         growth = status_mb("VmHWM") - before
-        while len(seconds) < MOST_RUNS and sum(seconds) < ENOUGH_SECONDS:
+        while len(seconds) < MAX_RUNS and sum(seconds) < ENOUGH_SECONDS:
             start = time.perf_counter()
             engine(problem.inputs)
             seconds.append(time.perf_counter() - start)
