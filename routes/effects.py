@@ -9,9 +9,9 @@ from typing import NamedTuple
 from routes.route import Route
 
 Results = Iterable[tuple[Route, float | None, float]]
-_MOST_VARIANCE = 2.5  # Of a least-squares effect, in measurements. A value tried once alone has 2.
-_MOST_ERROR = 0.03
-_MOST_FITTED = 400
+_MAX_VARIANCE = 2.5  # Of a least-squares effect, in measurements. A value tried once alone has 2.
+_MAX_ERROR = 0.03
+_MAX_FITTED = 400
 _BEYOND_NOISE = 0.08
 
 
@@ -49,11 +49,11 @@ def knob_effects(results: Results) -> list[Effect]:
     slopes = dict(zip(columns, fitted[1:].tolist(), strict=True))
     # Where knobs interact, a few very slow routes would otherwise decide every effect.
     misfit = np.sum((log_times - design @ fitted) ** 2) / max(1, len(times) - len(fitted))
-    is_vague = misfit * np.diag(inverse) > _MOST_ERROR**2
-    if is_vague.any() or np.diag(inverse).max() > _MOST_VARIANCE:
-        sparse = _sparse_slopes(dict(list(times.items())[-_MOST_FITTED:]))
+    is_vague = misfit * np.diag(inverse) > _MAX_ERROR**2
+    if is_vague.any() or np.diag(inverse).max() > _MAX_VARIANCE:
+        sparse = _sparse_slopes(dict(list(times.items())[-_MAX_FITTED:]))
         slopes |= {one: slope for one, slope in (sparse | _slopes_alone(times)).items() if is_vague[columns[one]]}
-        slopes |= {one: sparse.get(one, 0.0) for one, at in columns.items() if inverse[at, at] > _MOST_VARIANCE}
+        slopes |= {one: sparse.get(one, 0.0) for one, at in columns.items() if inverse[at, at] > _MAX_VARIANCE}
     trials = design.sum(axis=0)
     effects = [Effect(*setting, math.exp(-slopes[setting]), int(trials[at])) for setting, at in columns.items()]
     return sorted(effects, key=lambda effect: -effect.speedup)

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-_LONGEST_QUOTE = 80
+_MAX_QUOTE_LENGTH = 80
 
 
 class RouteError(ValueError):
@@ -13,13 +13,13 @@ class RouteError(ValueError):
 def quoted(text: object) -> str:
     """The user's text, cut short and with control characters made visible."""
     shown = str(text)
-    return repr(shown if len(shown) <= _LONGEST_QUOTE else shown[:_LONGEST_QUOTE] + "...")
+    return repr(shown if len(shown) <= _MAX_QUOTE_LENGTH else shown[:_MAX_QUOTE_LENGTH] + "...")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """' Did you mean ...?' with the names nearest to `word`, or nothing."""
     by_lower = {name.lower(): name for name in known}
-    wanted = word[:_LONGEST_QUOTE].lower()
+    wanted = word[:_MAX_QUOTE_LENGTH].lower()
     near = difflib.get_close_matches(wanted, by_lower, n=3, cutoff=0.7)
     stem = wanted.strip("-.*")
     if len(stem) > 2:

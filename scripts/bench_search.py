@@ -33,6 +33,8 @@ VARIANTS = {
 
 
 class RandomSearch:
+    """Each knob takes a value drawn uniformly."""
+
     def __init__(self, space, seed):
         self.space, self.random = space, random.Random(seed)
 

@@ -27,10 +27,12 @@ _MILD_INTERACTION = 0.02
 _SLACK_EVERY = 3
 _FEW_KNOBS = 32
 _ADDITIVE_EVERY = 4  # Where few knobs interact, the model of single effects still chooses one build in this many.
-_MOST_PENDING = 64
+_MAX_PENDING = 64
 
 
 class Adaptive(Search):
+    """Bayesian optimisation of time, constrained by loss and failure."""
+
     def __init__(self, space: Space, budget: int | None, seed: int, prior: Iterable[Outcome]) -> None:
         self._encoding = Encoding(space.baseline, space.choices)
         usual = min(space.reachable, 32 + round(0.45 * len(self._encoding.features)), 400)
@@ -53,7 +55,7 @@ class Adaptive(Search):
         told = list(self._results.items())
         kept = [told[place] for place in most_telling(list(self._results.values()))]
         seen = [(route.changes, result) for route, result in kept if encoding.covers(route.changes)]
-        pending = encoding.rows(route.changes for route in list(self._out)[-_MOST_PENDING:])
+        pending = encoding.rows(route.changes for route in list(self._out)[-_MAX_PENDING:])
         beliefs = Beliefs(encoding, seen, self._hints, pending)
         spent = len(told) + len(self._out)
         proposals = Proposals(beliefs, np.vstack([beliefs.rows, pending]), np.random.default_rng([self._seed, spent]))

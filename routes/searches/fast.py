@@ -7,6 +7,8 @@ from routes.searches.base import PlannedSearch
 
 
 class Fast(PlannedSearch):
+    """One factor at a time, as in trtexec."""
+
     @property
     def most_builds(self) -> int:
         return 1 + len(self._space.flips(self._space.baseline))

@@ -7,6 +7,8 @@ from routes.searches.base import PlannedSearch
 
 
 class Full(PlannedSearch):
+    """Exhaustive grid search."""
+
     @property
     def most_builds(self) -> int:
         return self._space.size

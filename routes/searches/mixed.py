@@ -10,8 +10,10 @@ _KNOBS = 10
 
 
 class Mixed(TwoPhaseSearch):
+    """A grid over the knobs that improved most, as in trtexec."""
+
     def _combine(self, anchor: Route, improving: list[tuple[str, str]]) -> Iterator[Route]:
         return self._space.product((name for name, _ in improving[:_KNOBS]), anchor)
 
-    def _most_combinations(self) -> int:
+    def _max_combinations(self) -> int:
         return math.prod(sorted(map(len, self._space.choices.values()))[-_KNOBS:])

@@ -10,6 +10,8 @@ _KNOBS = 7
 
 
 class MixedFast(TwoPhaseSearch):
+    """Subsets of the values that improved most."""
+
     def _combine(self, anchor: Route, improving: list[tuple[str, str]]) -> Iterator[Route]:
         best = improving[:_KNOBS]
         usual = self._results[anchor].loss
@@ -19,6 +21,6 @@ class MixedFast(TwoPhaseSearch):
         for mask in sorted(masks, key=lambda mask: usual + sum(compress(costs, mask)) > 1):
             yield anchor.with_changes(dict(compress(best, mask)))
 
-    def _most_combinations(self) -> int:
+    def _max_combinations(self) -> int:
         knobs = min(_KNOBS, len(self._space.choices))
         return (1 << knobs) - 1 - knobs

@@ -10,22 +10,24 @@ from routes.searches.base import PlannedSearch
 
 _Scan = dict[tuple[str, str], Route]
 _STRAY_KNOB_RATE = 0.1  # The share of scans in which noise alone may make some knob seem to improve.
-_LEAST_STANDARD_ERRORS = 2.0
+_MIN_STANDARD_ERRORS = 2.0
 
 
 class TwoPhaseSearch(PlannedSearch):
+    """A one-at-a-time scan, then combinations that a subclass chooses."""
+
     @abstractmethod
     def _combine(self, anchor: Route, improving: list[tuple[str, str]]) -> Iterator[Route]:
         """Phase two, given each improving knob with its best value, fastest first."""
 
     @abstractmethod
-    def _most_combinations(self) -> int:
+    def _max_combinations(self) -> int:
         """The longest that phase two can be."""
 
     @property
     def most_builds(self) -> int:
         scans = 1 + 2 * len(self._space.flips(self._space.baseline))
-        return min(scans + self._most_combinations(), self._space.reachable)
+        return min(scans + self._max_combinations(), self._space.reachable)
 
     def _plan(self) -> Iterator[Route | None]:
         anchor = self._space.baseline
@@ -49,7 +51,7 @@ class TwoPhaseSearch(PlannedSearch):
 
     def _improving(self, anchor: Route, scan: _Scan) -> list[tuple[str, str]]:
         usual = self._results[anchor]
-        errors = max(_LEAST_STANDARD_ERRORS, NormalDist().inv_cdf(1 - _STRAY_KNOB_RATE / max(len(scan), 1)))
+        errors = max(_MIN_STANDARD_ERRORS, NormalDist().inv_cdf(1 - _STRAY_KNOB_RATE / max(len(scan), 1)))
         best: dict[str, str] = {}
         for (name, value), route in sorted(scan.items(), key=lambda item: self._results[item[1]].time):
             result = self._results[route]

@@ -14,7 +14,7 @@ from routes.surrogate.sparse import Hint
 from routes.surrogate.speeds import SpeedModel
 
 Observation = tuple[Mapping[str, str], Result]  # A route's changes, and what came of them.
-_MOST_RESULTS = 240
+_MAX_RESULTS = 240
 _HARMLESS_LOSS = 0.1
 _PRECISION = "-precision:"
 _PRECISION_TRUST = 0.7
@@ -97,9 +97,9 @@ class Beliefs:
 
 def most_telling(results: Sequence[Result]) -> list[int]:
     """The places of the results worth a fit's time, which grows with their cube: the fastest and the latest."""
-    if len(results) <= _MOST_RESULTS:
+    if len(results) <= _MAX_RESULTS:
         return list(range(len(results)))
     ranked = sorted(range(len(results)), key=lambda place: (not results[place].passed, results[place].time))
-    kept = {0, *ranked[: _MOST_RESULTS // 4]}
-    latest = [place for place in range(len(results)) if place not in kept][len(kept) - _MOST_RESULTS :]
+    kept = {0, *ranked[: _MAX_RESULTS // 4]}
+    latest = [place for place in range(len(results)) if place not in kept][len(kept) - _MAX_RESULTS :]
     return sorted([*kept, *latest])

@@ -7,7 +7,7 @@ import numpy as np
 from routes.surrogate.encoding import Encoding, Flags, Floats, Levels
 
 Score = Callable[[Levels], Floats]
-_MOST_MOVES = 400
+_MAX_MOVES = 400
 _SWAPS = 60
 
 
@@ -22,7 +22,7 @@ def climb(
             moves = moves[allowed | (row[encoding.knob] == encoding.level)]
         if not len(moves):
             break
-        moves = rng.permutation(moves)[:_MOST_MOVES]
+        moves = rng.permutation(moves)[:_MAX_MOVES]
         knobs = encoding.knob[moves]
         levels = np.where(row[knobs] == encoding.level[moves], 0, encoding.level[moves])
         singles = np.tile(row, (len(moves), 1))

@@ -9,11 +9,13 @@ import numpy as np
 from routes.surrogate.encoding import Encoding, Flags, Floats, Levels
 
 _ROUNDS = 12
-_MOST_PAIRS = 400
+_MAX_PAIRS = 400
 _RATE_PRIOR_VALUES = 30.0
 
 
 class FailureModel:
+    """A noisy-OR model of failure. `blame` is the chance that each feature makes a route fail."""
+
     def __init__(self, encoding: Encoding, rows: Levels, failed: Flags, hints: Floats) -> None:
         self._offsets = np.cumsum(encoding.sizes) - encoding.sizes
         features = self._offsets[encoding.knob] + encoding.level
@@ -68,7 +70,7 @@ def _suspect_pairs(good: Flags, bad: Flags, unexplained: int) -> tuple[Levels, f
     worked, broke = good[:, values].astype(np.float32), bad[:, values].astype(np.float32)
     counts = np.triu(broke.T @ broke * (worked.T @ worked == 0), 1)
     pairs = np.array(np.nonzero(counts))
-    likeliest = np.argsort(-counts[pairs[0], pairs[1]], kind="stable")[:_MOST_PAIRS]
+    likeliest = np.argsort(-counts[pairs[0], pairs[1]], kind="stable")[:_MAX_PAIRS]
     return values[pairs[:, likeliest]], min(0.1, unexplained / max(len(likeliest), 1))
 
 

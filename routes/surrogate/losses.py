@@ -21,7 +21,7 @@ _SHARED_SPREAD = 1.2  # Lossy values are large or small together, as epsilon is 
 _ERRORS = np.geomspace(0.6, 0.04, 6)  # What the norm may miss. Fitting loosely at first avoids poor local optima.
 _FAR_ERROR = 0.04  # The further from epsilon, the less a loss has to fit.
 _STEPS = 4
-_LONGEST_STEP = 1.5
+_MAX_STEP = 1.5
 _DECAY = 20.0  # What the norm misses is nearly a new draw for each set of lossy values, but the same for the same set.
 
 
@@ -39,6 +39,8 @@ class Costs(NamedTuple):
 
 
 class LossModel:
+    """Predicts whether a route stays within epsilon, by the Laplace approximation."""
+
     def __init__(self, encoding: Encoding, rows: Levels, losses: Floats, prior: Costs) -> None:
         self._first, self._features = encoding.first, len(encoding.features)
         self._held = self._with_defaults(encoding.design(rows))
@@ -58,7 +60,7 @@ class LossModel:
         """By how many standard deviations each route is expected to stay within epsilon."""
         held = self._with_defaults(design)
         mean, slopes = self._norm(held, self._logs)
-        shared = slopes @ self._loadings + self._error**2 * self._likeness(held)
+        shared = slopes @ self._loadings + self._error**2 * self._kernel(held)
         own = slopes**2 @ self._variance + (slopes @ self._shared) ** 2 + 1.01 * self._error**2
         variance = np.maximum(own - ((shared @ self._white.T) ** 2).sum(axis=1), 1e-8)
         mean += slopes @ (self._prior_mean - self._logs) + shared @ self._weights
@@ -75,26 +77,26 @@ class LossModel:
         for _ in range(_STEPS):
             evidence = self._linearise(error)
             step = self._prior_mean + self._loadings @ self._weights - self._logs
-            self._logs = self._logs + step * min(0.8, _LONGEST_STEP / (np.abs(step).max() + 1e-9))
+            self._logs = self._logs + step * min(0.8, _MAX_STEP / (np.abs(step).max() + 1e-9))
         return evidence
 
     def _linearise(self, error: float) -> float:
         mean, slopes = self._norm(self._held, self._logs)
         self._loadings = (slopes * self._variance).T + np.outer(self._shared, slopes @ self._shared)
-        missed = error**2 * (self._likeness(self._held) + 0.01 * np.eye(len(mean)))
+        missed = error**2 * (self._kernel(self._held) + 0.01 * np.eye(len(mean)))
         far = np.diag((_FAR_ERROR * (self._target - np.log(1 + _FLOOR))) ** 2)
         self._white = whitener(slopes @ self._loadings + missed + far)
         surprise = self._white @ (self._target - mean - slopes @ (self._prior_mean - self._logs))
         self._weights = self._white.T @ surprise
         return float(np.log(np.diag(self._white)).sum() - surprise @ surprise / 2)
 
-    def _likeness(self, held: Floats) -> Floats:
+    def _kernel(self, held: Floats) -> Floats:
         """To each route fitted. Routes are apart by the costs of the values that only one of them has."""
         costs = np.exp(self._logs[:-1])
         costs /= 1 + costs
         apart = (held @ costs)[:, None] + self._held @ costs - 2 * (held * costs) @ self._held.T
-        likeness: Floats = np.exp(-_DECAY * np.maximum(apart, 0))
-        return likeness
+        similarity: Floats = np.exp(-_DECAY * np.maximum(apart, 0))
+        return similarity
 
     def _with_defaults(self, design: Floats) -> Floats:
         return np.hstack([design, 1 - np.add.reduceat(design, self._first, axis=1), np.ones((len(design), 1))])

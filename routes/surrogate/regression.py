@@ -11,7 +11,7 @@ _INTERACTING_KNOBS = 24
 _ANY_CHANGE = 0.25  # Between numbered values, the distance that does not depend on how far apart they are.
 
 
-class Likeness:
+class DistanceKernel:
     """How alike routes are to some known ones. A knob counts by its `relevance`; only the most relevant count."""
 
     def __init__(self, encoding: Encoding, relevance: Floats, rows: Levels) -> None:
@@ -49,8 +49,8 @@ class Regression:
         for count in rounds:
             size = np.sqrt(fit.mean**2 + fit.variance * (1 - fit.membership[:, 0]))
             self._relevance = np.maximum.reduceat(size / (size + large), encoding.first)
-            self._likeness = Likeness(encoding, self._relevance, rows)
-            distance = self._likeness.distance(fit.design)
+            self._kernel = DistanceKernel(encoding, self._relevance, rows)
+            distance = self._kernel.distance(fit.design)
             for decay, part in interactions.items():
                 part.shape = np.exp(-decay * distance)
             fit.refine([*noises, *interactions.values()], count)
@@ -64,7 +64,7 @@ class Regression:
         fit, count = self.fit, len(self._rows)
         rows = np.vstack([self._rows, pending])
         design = self._encoding.design(rows)
-        self._likeness = Likeness(self._encoding, self._relevance, rows)
+        self._kernel = DistanceKernel(self._encoding, self._relevance, rows)
         self._loadings = (design * fit.site_variance).T
         covariance = self._shared(design) + noise**2 * np.eye(len(rows))
         covariance[:count, :count] = self._covariance
@@ -88,7 +88,7 @@ class Regression:
 
     def _shared(self, design: Floats) -> Floats:
         total: Floats = self.fit.level_variance + design @ self._loadings
-        distance = self._likeness.distance(design)
+        distance = self._kernel.distance(design)
         for decay, part in self._interactions.items():
             total += part.variance * np.exp(-decay * distance)
         return total

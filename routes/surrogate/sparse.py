@@ -15,7 +15,7 @@ from routes.surrogate.encoding import Floats, Levels
 
 _SETTLING_ROUNDS = 6  # Until the effects are roughly right, what they miss is not noise.
 _STEP = 0.3
-_MOST_KEPT = 0.6
+_MAX_KEPT = 0.6
 _GLOBAL_PRIOR_FEATURES = 40.0  # The prior shares count as this many features when the true shares are learnt,
 _FAMILY_PRIOR_FEATURES = 8.0  # and the learnt shares as this many within one family of knobs.
 _NOISE_PRIOR_RESULTS = 2.0
@@ -84,10 +84,10 @@ class SparseFit:
             seen = white @ self.design
             evidence = np.einsum("ij,ij->j", seen, seen) + 1e-6 / self._prior.spreads.max() ** 2
             # What the results alone say of each effect, given the others' priors.
-            said_mean = self.site_mean + weights @ self.design / evidence
-            said_variance = np.maximum(1 / evidence - self.site_variance, 1e-6 * self.site_variance)
-            self._update_posterior(said_mean, said_variance)
-            self._update_sites(said_mean, said_variance)
+            cavity_mean = self.site_mean + weights @ self.design / evidence
+            cavity_variance = np.maximum(1 / evidence - self.site_variance, 1e-6 * self.site_variance)
+            self._update_posterior(cavity_mean, cavity_variance)
+            self._update_sites(cavity_mean, cavity_variance)
             self._update_shares()
             self._rounds += 1
             for noise in noises if self._rounds > _SETTLING_ROUNDS else ():
@@ -96,26 +96,26 @@ class SparseFit:
                 learnt = (explained + _NOISE_PRIOR_RESULTS * noise.usual**2) / (freedom + _NOISE_PRIOR_RESULTS)
                 noise.variance = float(np.sqrt(noise.variance * learnt))
 
-    def _update_posterior(self, said_mean: Floats, said_variance: Floats) -> None:
+    def _update_posterior(self, cavity_mean: Floats, cavity_variance: Floats) -> None:
         prior = self._prior
         shares = self._shares + prior.hint.trust[:, None] * (prior.hint.membership - self._shares)
-        total = said_variance[:, None] + prior.spreads**2
-        gap = said_mean[:, None] - prior.means
+        total = cavity_variance[:, None] + prior.spreads**2
+        gap = cavity_mean[:, None] - prior.means
         fit = gap * gap / total
         odds = shares * np.exp(-0.5 * (fit - fit.min(axis=1, keepdims=True))) / np.sqrt(total)
         pull = prior.spreads**2 / total
         self.membership: Floats = odds / odds.sum(axis=1, keepdims=True)
         self.means: Floats = prior.means + pull * gap
-        self.variances: Floats = pull * said_variance[:, None]
+        self.variances: Floats = pull * cavity_variance[:, None]
         self.mean: Floats = np.einsum("ij,ij->i", self.membership, self.means)
         scatter = self.variances + (self.means - self.mean[:, None]) ** 2
         self.variance: Floats = np.einsum("ij,ij->i", self.membership, scatter)
 
-    def _update_sites(self, said_mean: Floats, said_variance: Floats) -> None:
+    def _update_sites(self, cavity_mean: Floats, cavity_variance: Floats) -> None:
         # A two-humped posterior can be wider than any site could make it; its mean is still matched.
-        kept = np.minimum(self.variance / said_variance, _MOST_KEPT)
-        variance = self.site_variance ** (1 - _STEP) * (said_variance * kept / (1 - kept)) ** _STEP
-        mean = self.mean + (self.mean - said_mean) * variance / said_variance
+        kept = np.minimum(self.variance / cavity_variance, _MAX_KEPT)
+        variance = self.site_variance ** (1 - _STEP) * (cavity_variance * kept / (1 - kept)) ** _STEP
+        mean = self.mean + (self.mean - cavity_mean) * variance / cavity_variance
         # All sites move at once, and each would explain a surprising result alone. Long steps make the fit diverge.
         reach = np.sqrt(self.site_variance)
         self.site_mean = self.site_mean + np.clip(_STEP * (mean - self.site_mean), -reach, reach)

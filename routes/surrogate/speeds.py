@@ -9,14 +9,14 @@ from routes.surrogate.encoding import Encoding, Floats, Levels
 from routes.surrogate.sparse import whitener
 
 _ANY_CHANGE = 0.4  # Between numbered values, the distance that does not depend on how far apart they are.
-_USUAL_DECAY = 2.0  # Of the likeness of two routes that differ in every knob.
+_USUAL_DECAY = 2.0  # Of the similarity of two routes that differ in every knob.
 _USUAL_JITTER = 0.02
-_LEAST_JITTER = 1e-4
+_MIN_JITTER = 1e-4
 _ROUNDS = 12
 
 
 class SpeedModel:
-    """Likeness fades at a learnt rate for each knob. `pending` routes narrow the predictions as if measured."""
+    """Similarity fades at a learnt rate for each knob. `pending` routes narrow the predictions as if measured."""
 
     def __init__(self, encoding: Encoding, rows: Levels, speeds: Floats, pending: Levels) -> None:
         self._level, self._scale = speeds.mean(), speeds.std() + 1e-9
@@ -55,7 +55,7 @@ def _likeliest(apart: Floats, target: Floats) -> tuple[Floats, float, float]:
     for _ in range(_ROUNDS):
         rates, (size, jitter) = np.exp(logs[:-2]), np.exp(logs[-2:])
         shared = size * np.exp(-(rates @ flat)).reshape(eye.shape)
-        white = whitener(1 + shared + (jitter + _LEAST_JITTER) * eye)
+        white = whitener(1 + shared + (jitter + _MIN_JITTER) * eye)
         inverse = white.T @ white
         weights = inverse @ target
         pull = (np.outer(weights, weights) - inverse) / 2
@@ -63,4 +63,4 @@ def _likeliest(apart: Floats, target: Floats) -> tuple[Floats, float, float]:
         direction = np.sign(slope - (logs - usual))
         steps = np.where(direction * last < 0, steps / 2, steps)
         logs, last = logs + steps * direction, direction
-    return np.exp(logs[:-2]), float(np.exp(logs[-2])), float(np.exp(logs[-1])) + _LEAST_JITTER
+    return np.exp(logs[:-2]), float(np.exp(logs[-2])), float(np.exp(logs[-1])) + _MIN_JITTER

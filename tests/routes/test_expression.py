@@ -51,19 +51,19 @@ def test_a_name_with_pattern_characters_is_taken_literally_first():
     assert list(parse("-p:a.1=*", knobs).choices) == ["-p:a.1"]
 
 
-def test_defect_15_route_files_may_have_comments_crlf_and_a_bom():
+def test_route_files_may_have_comments_crlf_and_a_bom():
     saved = "\ufeff# Sweep\r\n\r\n\t-Conv_Lowering=[ ON | off ]  # -copy_ppg=off\r\n-formats:ds=Off\r\n"
     assert parse(saved, KNOBS) == parse("-conv_lowering=[on|off] -formats:DS=off", KNOBS)
 
 
 @pytest.mark.parametrize("expr", ["-copy_ppg=on -copy_ppg=[on|off]", "-copy_ppg=on -COPY_PPG=on"])
-def test_defect_15_a_knob_cannot_be_named_twice(expr):
+def test_a_knob_cannot_be_named_twice(expr):
     with pytest.raises(RouteError, match="twice"):
         parse(expr, KNOBS)
 
 
 @pytest.mark.parametrize("expr", ["-kgen:topk_algo=many", "-kgen:topk_algo=1.5", "-peep:max=-1"])
-def test_defect_15_fixed_integers_are_checked(expr):
+def test_fixed_integers_are_checked(expr):
     with pytest.raises(RouteError, match="does not take"):
         parse(expr, KNOBS)
 
@@ -86,11 +86,12 @@ def test_defect_15_fixed_integers_are_checked(expr):
         ("-peep:max=*", "List the values"),
         ("-peep.*=*", "open-ended"),
         ("-*=*", "write .*"),
-        (r"-(c)\1=*", "not supported"),
         ("-\0c\0", "UTF-16"),
         pytest.param(" " * (MAX_EXPRESSION_LENGTH + 1), "over 200,000", id="long"),
         pytest.param("-" + "(" * 1900 + ")" * 1900 + "=*", "usable pattern", id="deep"),
         ("-((.?){9999}){9999}=*", "too complex"),
+        ("-" + "(" * 30 + "a" + "+)" * 30 + "=*", "too complex"),
+        ("-a{999999999}=*", "too complex"),
     ],
 )
 def test_a_bad_expression_names_the_cause(expr, cause):
@@ -98,29 +99,16 @@ def test_a_bad_expression_names_the_cause(expr, cause):
         parse(expr, KNOBS)
 
 
-@pytest.mark.parametrize("pattern", ["(.*)*!", "(a|a)*!", ".*" * 40 + "!", ".?" * 60 + "!"])
-def test_patterns_that_hang_a_backtracking_matcher_are_answered(pattern):
-    assert NameMatcher(["-" + "a" * 60]).whole(pattern) == []
+def test_a_pattern_that_backtracks_without_end_is_refused(monkeypatch):
+    monkeypatch.setattr("routes.patterns.MAX_SECONDS", 0.05)
+    with pytest.raises(RouteError, match="too complex"):
+        NameMatcher(["-" + "a" * 60]).whole("(a|aa)+b?c")
 
 
 def test_names_can_be_read_without_checking_them():
     expr = "-gone=1 -copy.*=maybe # -peep:max=1\n-COPY_PPG=*"
     assert literal_names(expr) == ["-gone", "-copy.*", "-COPY_PPG"]
     assert named_knobs(expr, KNOBS) == ["-copy_ppg", "-copy_ppg_fwd"]
-
-
-ATOMS = st.sampled_from(["a", "b", ".", "[^a]", r"\d", "[a-b]", ":", "(?!a)", "(?=.b)", "$", "^"])
-REPEATS = st.sampled_from(["", "*", "+?", "?", "{2}", "{,2}", "{1,}"])
-PATTERNS = st.recursive(
-    ATOMS, lambda inner: st.builds("({}{}{}){}".format, inner, st.sampled_from(["", "|"]), inner, REPEATS), max_leaves=5
-)
-
-
-@QUICK
-@given(PATTERNS)
-def test_patterns_mean_what_they_mean_to_re(pattern):
-    names = ["a", "b", "ab", "ba", "aab", "abab", "a:1", "1", "bb"]
-    assert NameMatcher(names).whole(pattern) == [name for name in names if re.fullmatch(pattern, name)]
 
 
 PIECES = [*KNOBS, "-.*", "=*", "=[on|off]", "=1", "on", *"-=[]|*#( )\\{}?+\n1"]

@@ -68,7 +68,7 @@ def test_a_result_told_again_changes_the_plan(name):
 
 
 @MIXED
-def test_defect_07_noise_is_not_an_improvement(name):
+def test_noise_is_not_an_improvement(name):
     noise = random.Random(0)
 
     def measure(route):
@@ -88,13 +88,13 @@ def test_a_copy_of_the_default_engine_is_not_an_improvement(name):
 
 
 @MIXED
-def test_defect_14_no_route_is_rebuilt(name):
+def test_no_route_is_rebuilt(name):
     results = sweep(make_search(name, switches(4)), later_knobs_help_more)
     assert len(results) == len({route for route, _, _ in results}) == 16
 
 
 @MIXED
-def test_defect_14_knobs_are_combined_when_the_baseline_fails(name):
+def test_knobs_are_combined_when_the_baseline_fails(name):
     def measure(route):
         return 0.9 ** len(switched(route) & {1, 2}) if 0 in switched(route) else None
 
@@ -103,7 +103,7 @@ def test_defect_14_knobs_are_combined_when_the_baseline_fails(name):
 
 @MIXED
 @pytest.mark.parametrize("loss", [1.01, math.inf, math.nan])
-def test_defect_19_an_inaccurate_route_is_not_an_improvement(name, loss):
+def test_an_inaccurate_route_is_not_an_improvement(name, loss):
     def measure(route):
         return later_knobs_help_more(route), loss if 2 in switched(route) else 1.0
 
