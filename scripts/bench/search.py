@@ -1,9 +1,9 @@
 """Compare the searches by the gain that they find in a number of builds. No engine is built.
 
-python scripts/bench_search.py simulated [--plot docs/benchmarks/search.svg]
-python scripts/bench_search.py variants
-python scripts/bench_search.py landscapes --data FOLDER
-python scripts/bench_search.py speed
+python scripts/bench/search.py simulated [--plot docs/benchmarks/search.svg]
+python scripts/bench/search.py variants
+python scripts/bench/search.py landscapes --data FOLDER
+python scripts/bench/search.py speed
 """
 
 import argparse
