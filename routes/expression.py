@@ -11,7 +11,6 @@ from routes.space import Space
 
 MAX_EXPRESSION_LENGTH = 200_000
 MAX_LIST_LENGTH = 1000
-_MAX_PATTERN_VALUES = 500_000
 _COMMENT = re.compile(r"(?<!\S)#[^\r\n]*")
 _TERM = re.compile(r"(?:=\[[^\[\]=]*\]|\S)+")  # Only a list may hold spaces.
 
@@ -109,8 +108,7 @@ def _pattern_values(term: _Term, knobs: Knobs, matcher: NameMatcher) -> dict[str
     if not names:
         hint = suggestion(term.name, knobs) or " `tuner knobs` lists the names, some only with --model."
         raise RouteError(f"Unknown knob {quoted(term.name)}: no name equals or matches it.{hint}")
-    if len(names) * len(term.values or ()) > _MAX_PATTERN_VALUES:
-        raise RouteError(f"{quoted(term.name)} gives too many values to too many knobs. List fewer.")
+    matcher.spend(len(names) * len(term.values or ()))
     example = f"{names[0]}, for one, takes {knobs[names[0]].allowed}."
     for value in term.values or ():
         if all(knobs[name].spelling(value) is None for name in names):

@@ -2,33 +2,31 @@
 
 import math
 import re
-import time
 from collections.abc import Iterable
 
 from routes.errors import RouteError, quoted
 
 MAX_PATTERN_LENGTH = 4000
-MAX_SECONDS = 1.0
-_MAX_UNROLLED_LENGTH = 500_000
+MAX_SECONDS = 0.1  # For one pattern on one name.
+_MAX_STEPS = 500_000
 _REPEAT = re.compile(r"(\)\s*)?(?:\{(\d+)|\+)")
 _TOO_COMPLEX = "The knob patterns are too many or too complex. Use fewer, and no repeats within repeats."
 
 
 class NameMatcher:
-    """Matches patterns against a list of names. All patterns share one limit on CPU time."""
+    """Matches patterns against a list of names. All patterns share one limit on the work."""
 
     def __init__(self, names: Iterable[str]) -> None:
         import regex
 
         self._compile, self._errors = regex.compile, (regex.error, ValueError, RecursionError, MemoryError)
-        self._names, self._deadline = list(names), time.process_time() + MAX_SECONDS
+        self._names, self._steps = list(names), 0
 
     def whole(self, pattern: str) -> list[str]:
         """The names that the pattern matches from end to end, less their dash. Case counts unless none does."""
         if len(pattern) > MAX_PATTERN_LENGTH:
             raise RouteError(f"The pattern {quoted(pattern)} is over {MAX_PATTERN_LENGTH} characters. Split it up.")
-        if _unrolled_length(pattern) > _MAX_UNROLLED_LENGTH:
-            raise RouteError(_TOO_COMPLEX)
+        self.spend(len(self._names) + 10 * _unrolled_length(pattern))
         try:
             return self._matching(pattern, 0) or self._matching(pattern, re.IGNORECASE)
         except TimeoutError:
@@ -39,12 +37,13 @@ class NameMatcher:
 
     def _matching(self, pattern: str, flags: int) -> list[str]:
         matches = self._compile(pattern, flags).fullmatch
-        return [name for name in self._names if matches(name.removeprefix("-"), timeout=self._seconds_left())]
+        return [name for name in self._names if matches(name.removeprefix("-"), concurrent=False, timeout=MAX_SECONDS)]
 
-    def _seconds_left(self) -> float:
-        if (left := self._deadline - time.process_time()) <= 0:
-            raise TimeoutError
-        return left
+    def spend(self, steps: int) -> None:
+        """Count work against the limit."""
+        self._steps += steps
+        if self._steps > _MAX_STEPS:
+            raise RouteError(_TOO_COMPLEX)
 
 
 def _unrolled_length(pattern: str) -> int:
