@@ -9,9 +9,10 @@ from tuner.backends import BACKENDS
 from tuner.measure.options import MeasureOptions
 from tuner.settings.data import DataSettings
 from tuner.settings.flag import Flag, Role, flag
-from tuner.settings.kinds import Choice, Devices, File, Joined, Number, Switch
+from tuner.settings.kinds import Choice, File, Joined, Number, Switch
 from tuner.settings.precision import PrecisionSettings
 from tuner.settings.tensorrt import TensorRtSettings
+from tuner.settings.timing import TimingSettings
 
 _ADJUST, _ONCE = Role.ADJUSTABLE, Role.ONCE
 _ON, _FILE, _INDEX = Switch(), File(), Number(whole=True)
@@ -23,7 +24,7 @@ BACKEND_NAMES = ChainMap[str, object](BACKENDS, {"auto": None}).keys()  # type: 
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
-class Settings(DataSettings, PrecisionSettings, TensorRtSettings, MeasureOptions):
+class Settings(DataSettings, PrecisionSettings, TimingSettings, TensorRtSettings, MeasureOptions):
     """Paths are absolute. The layers above see only the parts that they declare."""
 
     model: Path | None = flag("model", _FILE, "The ONNX model to tune.")
@@ -61,20 +62,12 @@ class Settings(DataSettings, PrecisionSettings, TensorRtSettings, MeasureOptions
     json: bool = flag("json", _ON, "Print one JSON document in place of the summary.", role=_ONCE)
     verbose: bool = flag("verbose", _ON, "Show what the back end prints.", role=_ONCE)
 
-    warm_up: float = flag("warmUp", Number("MS"), "Run each engine this long before timing. Default: 200.", 200.0)
-    duration: float = flag("duration", Number("SECONDS"), "Time a contender for at least this long. Default: 1.", 1.0)
-    iterations: int = flag("iterations", Number(whole=True, least=1, most=1e6),
-                           "Time a contender in at least this many pairs. Default: 20.", 20)
-
-    devices: tuple[int, ...] = flag("devices", Devices(), "Start one local worker on each of these GPUs.", (), _ONCE)
-    scheduler: str | None = flag("scheduler", Joined("ADDRESS"), "Use this Dask scheduler's workers.", role=_ONCE)
-
 # fmt: on
 
 
 FLAGS: dict[str, Flag] = {
     name: Settings.__dataclass_fields__[name].metadata["flag"]
-    for part in (Settings, DataSettings, PrecisionSettings, TensorRtSettings)
+    for part in (Settings, DataSettings, PrecisionSettings, TimingSettings, TensorRtSettings)
     for name in part.__annotations__
 }
 """By the name of the field."""

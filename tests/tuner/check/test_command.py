@@ -49,7 +49,7 @@ def test_each_kind_of_regression_exits_with_1_and_spares_the_file(rig, cli, rout
 
 def test_a_hanging_build_is_ended(rig, cli, route, monkeypatch):
     monkeypatch.setattr("tuner.measure.service.MIN_TIME_LIMIT", 1)
-    monkeypatch.setattr("tuner.check.builds.TIME_LIMIT_FACTOR", 3)
+    monkeypatch.setattr("tuner.measure.service.TIME_LIMIT_FACTOR", 3)
     rig.script(on("-a", build="hang"))
     assert found(cli("check", route, "--json")) == (1, "regression", ["timed-out"])
 
@@ -181,11 +181,11 @@ def test_where_the_default_won_only_it_is_built(rig, cli):
         (["--tolerance=-1"], "such as 5%"),
         (["--against=best.onnx", "--against=best.onnx"], "once for each route file"),
         (["--against=absent.onnx"], "is not a file"),
-        (["--junit=route.yaml"], "would replace an input"),
-        (["--markdown=model.onnx"], "would replace an input"),
-        (["--against=best.onnx", "--junit=best.onnx"], "would replace an input"),
+        (["--junit=route.yaml"], "is also an input"),
+        (["--markdown=model.onnx"], "is also an input"),
+        (["--against=best.onnx", "--junit=best.onnx"], "is also an input"),
         (["--markdown=best.onnx"], "is not a report"),
-        (["--junit=same", "--markdown=same"], "the file of --junit"),
+        (["--junit=same", "--markdown=same"], "is also --junit"),
         (["--junit=."], "not a regular file"),
     ],
 )

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from msgspec import structs
 
-from routes.route import Route
 from tests.tuner.check.simulated import DEFAULT, Machine
+from tuner.backends import BACKENDS
 from tuner.check.findings import Reason
 from tuner.check.route_check import Failure
 from tuner.check.timing_reasons import allow_for_load
@@ -152,5 +152,5 @@ def test_a_crash_while_timing_is_the_routes_only_if_the_default_still_runs(machi
     ],
 )
 def test_load_excuses_a_fall_only_where_the_route_changes_the_threads(changes, busy, code):
-    reasons = allow_for_load([Reason("speedup-fell", "")], Route().with_changes(changes), busy)
+    reasons = allow_for_load([Reason("speedup-fell", "")], BACKENDS["onnxruntime"].load_knob(changes), busy)
     assert [reason.code for reason in reasons] == [code]

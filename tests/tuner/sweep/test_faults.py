@@ -58,7 +58,7 @@ def test_a_fatal_route_is_recorded_with_its_reason_and_the_sweep_goes_on(rig, cl
 @pytest.mark.parametrize("mishap", ["hang", "flood"])
 def test_an_endless_build_is_stopped_with_all_it_started(rig, cli, monkeypatch, mishap):
     monkeypatch.setattr("tuner.measure.service.MIN_TIME_LIMIT", 1.0)
-    monkeypatch.setattr(trials, "TIME_LIMIT_FACTOR", 3)
+    monkeypatch.setattr("tuner.measure.service.TIME_LIMIT_FACTOR", 3)
     rig.script(on("-a", build=mishap))
     assert cli(*rig.sweep(ALL, "--json")).json["trials"]["timed-out"] == 1
     assert rig.cache.stat().st_size < 20_000
