@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from tuner.backends.precision import PrecisionStyle
+from tuner.backends.precision import PrecisionTraits
 from tuner.core.tensors import Interface, Profile, Tensors
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class Engine(Protocol):
 class Backend(Protocol):
     """A compiler and its runtime."""
 
-    precision: PrecisionStyle
+    precision: PrecisionTraits
     engine_suffix: str
 
     def __init__(self, settings: BackendOptions) -> None: ...

@@ -1,118 +1,88 @@
 """Measuring tensors on the samples."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
-from onnx import ModelProto, NodeProto, TensorProto, helper
+import onnx_ir as ir
 
 from tuner.backends.reference import reference_runner
 from tuner.core.tensors import Tensors
-from tuner.precision.graphs import opset, prune
+from tuner.graph.constants import Array
+from tuner.graph.opening import opset, save_graph
+from tuner.precision.network import Network
+from tuner.precision.plan import Measured
 
 _AXES_AS_INPUT = 18
 _EXAMPLE_ROWS, _EXAMPLE_SAMPLES = 16, 8
 
 
 @dataclass(frozen=True)
-class Measured:
-    low: float = -1.0
-    high: float = 1.0
-    means: NDArray[Any] | None = None
-    """For each channel."""
-
-
-@dataclass(frozen=True)
 class Channels:
     """Along a tensor's last axis. Each range takes in zero."""
 
-    lows: NDArray[Any]
-    highs: NDArray[Any]
-    examples: NDArray[Any]
+    lows: Array
+    highs: Array
+    examples: Array
     """A few rows of the first samples."""
 
 
 class Calibration:
-    """Runs a copy of the model whose outputs are a few numbers about each tensor, so that no large one leaves it."""
+    """Turns a network into one whose outputs are a few numbers about each tensor, so that no large one leaves it."""
 
-    def __init__(self, model: ModelProto, prefix: str) -> None:
-        self._model, self._prefix = ModelProto(), prefix
-        self._model.CopyFrom(model)
-        self._model.graph.ClearField("output")
-        self._results: list[Tensors] = []
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self._probes: dict[ir.Value, dict[str, ir.Value]] = defaultdict(dict)
+        self._smoothers: dict[ir.Value, Callable[[Channels], Array | None]] = {}
 
-    def watch_ranges(self, tensors: Collection[str], ranks: Mapping[str, int]) -> None:
-        """Also the means along axis 1, of those in `ranks`."""
-        for name in tensors:
-            self._reduce("ReduceMin", name, self._probe(name, "low"))
-            self._reduce("ReduceMax", name, self._probe(name, "high"))
-            if name in ranks:
-                self._reduce("ReduceMean", name, self._probe(name, "means"), [0, *range(2, ranks[name])])
+    def watch_range(self, value: ir.Value) -> None:
+        self._probes[value].update(low=self._reduce("ReduceMin", value), high=self._reduce("ReduceMax", value))
 
-    def watch_channels(self, tensors: Collection[str]) -> None:
-        for name in tensors:
-            rows, examples = self._probe(name, "rows"), self._probe(name, "examples")
-            self._model.graph.node.append(helper.make_node("Flatten", [name], [rows], axis=-1))
-            self._reduce("ReduceMin", rows, self._probe(name, "lows"), [0])
-            self._reduce("ReduceMax", rows, self._probe(name, "highs"), [0])
-            bounds = self._integers(f"{examples}/start", [0]), self._integers(f"{examples}/end", [_EXAMPLE_ROWS])
-            self._watch(helper.make_node("Slice", [rows, *bounds], [examples]))
+    def watch_means(self, value: ir.Value, rank: int) -> None:
+        """Along axis 1."""
+        self._probes[value]["means"] = self._reduce("ReduceMean", value, [0, *range(2, rank)])
 
-    def run(self, samples: Iterable[Tensors], folder: Path) -> None:
-        """`folder` holds the model's weights. Raises EngineError."""
-        if not self._model.graph.output:
-            return
-        prune(self._model.graph)
-        probe = folder / "probe.onnx"
+    def watch_channels(self, value: ir.Value, divisors: Callable[[Channels], Array | None]) -> None:
+        network, place = self._network, self._network.model.graph[-1]
+        rows, self._smoothers[value] = network.add(place, "Flatten", value, axis=-1), divisors
+        examples = network.add(place, "Slice", rows, network.constant([0]), network.constant([_EXAMPLE_ROWS]))
+        lows, highs = self._reduce("ReduceMin", rows, [0]), self._reduce("ReduceMax", rows, [0])
+        self._probes[value].update(lows=lows, highs=highs, examples=examples)
+
+    def run(self, samples: Iterable[Tensors]) -> dict[str, Measured]:
+        """By the tensor's name. Raises EngineError."""
+        graph, path = self._network.model.graph, self._network.folder / "probe.onnx"
+        graph.outputs.clear()
+        graph.outputs.extend(probe for probes in self._probes.values() for probe in probes.values())
+        self._network.finish()
+        run, results = None, list[Tensors]()
         try:
-            probe.write_bytes(self._model.SerializeToString())
-            run = None
-            for sample in samples:
-                run = run or reference_runner(probe)
-                found = run(sample)
-                if len(self._results) >= _EXAMPLE_SAMPLES:
-                    found = {name: value for name, value in found.items() if value.ndim < 2}
-                self._results.append(found)
+            save_graph(self._network.model, path)
+            for sample in samples if self._probes else ():
+                run = run or reference_runner(path)
+                is_example = len(results) < _EXAMPLE_SAMPLES
+                # An empty tensor gives infinities, and so may a mask.
+                found = {name: array for name, array in run(sample).items() if np.isfinite(array).all()}
+                results.append({name: array for name, array in found.items() if is_example or array.ndim < 2})
         finally:
-            probe.unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
+        return {str(value.name): self._measured(value, results) for value in self._probes if results}
 
-    def measured(self, tensor: str) -> Measured:
-        """With no samples, a placeholder."""
-        if not self._results:
-            return Measured()
-        extremes = [0.0, *map(float, self._finite(tensor, "low") + self._finite(tensor, "high"))]
-        means = self._finite(tensor, "means")
-        return Measured(min(extremes), max(extremes), np.mean(means, 0) if means else None)
+    def _measured(self, value: ir.Value, results: Sequence[Tensors]) -> Measured:
+        seen: dict[str, list[Array]] = defaultdict(list)
+        for figure, probe in self._probes[value].items():
+            seen[figure] = [found[str(probe.name)] for found in results if probe.name in found]
+        extremes = [0.0, *map(float, seen["low"] + seen["high"])]
+        measured = Measured(min(extremes), max(extremes), np.mean(seen["means"], 0).tolist() if seen["means"] else None)
+        if seen["lows"] and seen["highs"] and seen["examples"]:
+            lows, highs = np.min(seen["lows"], 0, initial=0), np.max(seen["highs"], 0, initial=0)
+            divisors = self._smoothers[value](Channels(lows, highs, np.concatenate(seen["examples"])))
+            measured.divisors = None if divisors is None else divisors.tolist()
+        return measured
 
-    def channels(self, tensor: str) -> Channels | None:
-        lows, highs, examples = (self._finite(tensor, figure) for figure in ("lows", "highs", "examples"))
-        if not (lows and highs and examples):
-            return None
-        return Channels(np.min(lows, 0, initial=0), np.max(highs, 0, initial=0), np.concatenate(examples))
-
-    def _finite(self, tensor: str, figure: str) -> list[NDArray[Any]]:
-        # An empty tensor gives infinities, and so may a mask.
-        probe = self._probe(tensor, figure)
-        return [found[probe] for found in self._results if probe in found and np.isfinite(found[probe]).all()]
-
-    def _probe(self, tensor: str, figure: str) -> str:
-        return f"{self._prefix}{figure}/{tensor}"
-
-    def _reduce(self, kind: str, source: str, result: str, axes: Sequence[int] = ()) -> None:
-        node = helper.make_node(kind, [source], [result], keepdims=0)
-        if axes and opset(self._model) < _AXES_AS_INPUT:
-            node.attribute.append(helper.make_attribute("axes", axes))
-        elif axes:
-            node.input.append(self._integers(f"{result}/axes", axes))
-        self._watch(node)
-
-    def _integers(self, name: str, values: Sequence[int]) -> str:
-        self._model.graph.initializer.append(helper.make_tensor(name, TensorProto.INT64, [len(values)], values))
-        return name
-
-    def _watch(self, node: NodeProto) -> None:
-        self._model.graph.node.append(node)
-        self._model.graph.output.append(helper.make_tensor_value_info(node.output[0], TensorProto.FLOAT, None))
+    def _reduce(self, kind: str, value: ir.Value, axes: Sequence[int] = ()) -> ir.Value:
+        network, place = self._network, self._network.model.graph[-1]
+        if axes and opset(network.model) < _AXES_AS_INPUT:
+            return network.add(place, kind, value, axes=axes, keepdims=0)
+        return network.add(place, kind, value, *([network.constant(axes)] if axes else []), keepdims=0)

@@ -35,7 +35,7 @@ def matrix_shape(product: Operator) -> tuple[int, int]:
 
 def summary(operators: Sequence[Operator]) -> str:
     kinds = Counter(operator.node.op_type for operator in operators)
-    first, last = (shorten(printable(operator.node.name), 90) for operator in (operators[0], operators[-1]))
+    first, last = (shorten(printable(str(operator.node.name)), 90) for operator in (operators[0], operators[-1]))
     counts = " and ".join(f"{number} {kind}" for kind, number in kinds.items())
     weights = sum(operator.size for operator in operators)
     return f"{counts}, {weights:,} weights: {first}{f' to {last}' if len(operators) > 1 else ''}"
@@ -44,7 +44,7 @@ def summary(operators: Sequence[Operator]) -> str:
 def _shared_path(units: Units) -> list[str]:
     if units[0][0].is_convolution:
         return []
-    paths = [operator.node.name.split("/")[:-1] for unit in units for operator in unit]
+    paths = [str(operator.node.name).split("/")[:-1] for unit in units for operator in unit]
     shared = [part for part in paths[0] if all(part in path for path in paths)]
     # PyTorch writes the first of a sequence as /head/head.0/.
     shared = [part for part, following in pairwise([*shared, ""]) if not following.startswith(f"{part}.")]

@@ -4,18 +4,26 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnx import ModelProto, NodeProto, TensorProto
+import numpy as np
+import onnx_ir as ir
 
-from tuner.backends.precision import PrecisionStyle
-from tuner.precision.constants import Constant, Constants, scopes
-from tuner.precision.graphs import attribute, standard_type
+from tuner.graph.constants import Array, Constant, constant
+from tuner.graph.editing import attribute, operand, standard_type
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operator:
-    node: NodeProto
+    """A node whose second input is its weight."""
+
+    node: ir.Node
     weight: Constant
     bias: Constant | None
+    is_nested: bool
+    """Whether it lies in a branch or a loop."""
+
+    @property
+    def data(self) -> ir.Value:
+        return operand(self.node, 0)
 
     @property
     def is_convolution(self) -> bool:
@@ -30,32 +38,28 @@ class Operator:
         """The weight's axis of output channels."""
         return 0 if self.node.op_type == "Conv" or attribute(self.node, "transB") else 1
 
-
-def heavy_operators(model: ModelProto, folder: Path, style: PrecisionStyle) -> list[Operator]:
-    """In the order in which they run. Those that are already quantised are left out."""
-    found: list[Operator] = []
-    for depth, (graph, constants) in enumerate(scopes(model.graph, folder)):
-        kinds = _convertible(style, in_subgraph=depth > 0)
-        dequantised = {name for node in graph.node if node.op_type == "DequantizeLinear" for name in node.output}
-        for node in graph.node:
-            if standard_type(node) in kinds and dequantised.isdisjoint(node.input[:2]):
-                found += filter(None, [_operator(node, constants)])
-    return found
+    def matrix(self) -> Array:
+        """A product's weight as inputs by outputs, with a Gemm's transpose and factor folded in."""
+        weight = self.weight.read() if self.output_axis == 1 else self.weight.read().T
+        return np.asarray(weight * np.float32(attribute(self.node, "alpha", 1)))
 
 
-def _convertible(style: PrecisionStyle, in_subgraph: bool) -> tuple[str, ...]:
-    # Tensors inside a loop or branch cannot be calibrated, and only dynamic quantisation does without that.
-    if style == "onnxruntime":
-        return ("MatMul", "Gemm") if in_subgraph else ("MatMul", "Gemm", "Conv")
-    return () if in_subgraph else ("MatMul", "Gemm", "Conv", "ConvTranspose")
+def heavy_operators(model: ir.Model, folder: Path) -> list[Operator]:
+    """In the order in which they run, the main graph's first. Those that are already quantised are left out."""
+    nodes = [node for graph in model.graphs() for node in graph]
+    kinds = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+    found = (_operator(node, folder, node.graph is not model.graph) for node in nodes if standard_type(node) in kinds)
+    return list(filter(None, found))
 
 
-def _operator(node: NodeProto, constants: Constants) -> Operator | None:
-    data, weight_name, bias_name = (*node.input, "", "", "")[:3]
-    weight, bias = constants.get(weight_name), constants.get(bias_name)
-    if data in constants or weight is None or weight.data_type != TensorProto.FLOAT or 0 in weight.shape:
+def _operator(node: ir.Node, folder: Path, is_nested: bool) -> Operator | None:
+    data, weight_value, bias_value = (*node.inputs, None, None, None)[:3]
+    weight, bias = constant(weight_value, folder), constant(bias_value, folder)
+    if not data or constant(data, folder) or not weight or weight.dtype != ir.DataType.FLOAT or 0 in weight.shape:
         return None
-    operator = Operator(node, weight, bias)
+    if (source := data.producer()) and source.op_type == "DequantizeLinear":
+        return None
+    operator = Operator(node, weight, bias, is_nested)
     if operator.is_convolution:
-        return operator if len(weight.shape) > 2 and (bias or not bias_name) else None
+        return operator if len(weight.shape) > 2 and (bias or not bias_value) else None
     return operator if len(weight.shape) == 2 and not attribute(node, "transA") else None

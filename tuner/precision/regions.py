@@ -11,21 +11,21 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from pathlib import Path
 
-from onnx import GraphProto, ModelProto
+import onnx_ir as ir
 
 from routes.knobs import Knob, Knobs
 from tuner.backends.families import PRECISION
-from tuner.backends.precision import PrecisionStyle
+from tuner.backends.precision import PrecisionTraits
+from tuner.graph.editing import reads
+from tuner.graph.opening import open_graph
 from tuner.precision import naming
-from tuner.precision.graphs import open_model, reads
+from tuner.precision.formats import KEEP, offered
 from tuner.precision.operators import Operator, heavy_operators
 
-FEWEST, MOST = 4, 16
+MIN_REGIONS, MAX_REGIONS = 4, 16
 _MAX_OF_A_KIND = 12
 # A smaller share of a model gains less than timing can tell, and each region costs builds.
 _UNITS_PER_REGION, _ENOUGH_PRODUCT_REGIONS = 4, 7
-KEEP, FP16, INT8 = "keep", "fp16", "int8"
-VALUES: dict[PrecisionStyle, tuple[str, ...]] = {"onnxruntime": (KEEP, INT8), "tensorrt": (KEEP, FP16, INT8)}
 
 Unit = list[Operator]
 """Operators that are always converted together."""
@@ -33,6 +33,8 @@ Unit = list[Operator]
 
 @dataclass(eq=False)
 class _Role:
+    """Units that are alike, and the number of regions to cut them into."""
+
     units: list[Unit]
     shares: int = 1
 
@@ -45,14 +47,16 @@ class _Role:
         return sum(operator.size for operator in self.operators)
 
 
-def knobs(model: Path, style: PrecisionStyle) -> Knobs:
-    regions = split(open_model(model), model.parent, style)
-    return Knobs(Knob(name, VALUES[style], KEEP, naming.summary(operators)) for name, operators in regions.items())
+def knobs(model: Path, traits: PrecisionTraits) -> Knobs:
+    regions = split(open_graph(model), model.parent, traits)
+    values = (KEEP, *offered(traits))
+    return Knobs(Knob(name, values, KEEP, naming.summary(operators)) for name, operators in regions.items())
 
 
-def split(model: ModelProto, folder: Path, style: PrecisionStyle) -> dict[str, list[Operator]]:
+def split(model: ir.Model, folder: Path, traits: PrecisionTraits) -> dict[str, list[Operator]]:
     """The operators of each region, by the name of its knob."""
-    operators = heavy_operators(model, folder, style)
+    rewrites = [rewrite for row in offered(traits).values() for rewrite in row]
+    operators = [found for found in heavy_operators(model, folder) if any(way.takes(found) for way in rewrites)]
     roles = _roles(model.graph, operators)
     regions = {}
     for role, label in zip(roles, naming.labels([role.units for role in roles]), strict=True):
@@ -63,16 +67,16 @@ def split(model: ModelProto, folder: Path, style: PrecisionStyle) -> dict[str, l
     return regions
 
 
-def _roles(graph: GraphProto, operators: Sequence[Operator]) -> list[_Role]:
+def _roles(graph: ir.Graph, operators: Sequence[Operator]) -> list[_Role]:
     convolutions = [operator for operator in operators if operator.is_convolution]
     blocks = [_Role(_blocks(graph, convolutions))] if convolutions else []
     products = _product_roles([operator for operator in operators if not operator.is_convolution])
-    if sum(len(role.units) for role in blocks + products) < FEWEST:
+    if sum(len(role.units) for role in blocks + products) < MIN_REGIONS:
         for role in blocks + products:
             role.units = [[operator] for operator in role.operators]
     wanted = sum(len(role.units) for role in products) // _UNITS_PER_REGION
     _share_out(products, min(max(wanted, _ENOUGH_PRODUCT_REGIONS), _MAX_OF_A_KIND))
-    _share_out(blocks, min(MOST - sum(role.shares for role in products), _MAX_OF_A_KIND))
+    _share_out(blocks, min(MAX_REGIONS - sum(role.shares for role in products), _MAX_OF_A_KIND))
     return blocks + products
 
 
@@ -87,7 +91,7 @@ def _product_roles(products: Sequence[Operator]) -> list[_Role]:
     # Products of one input, such as query, key and value, share the cost and the loss of converting it.
     by_input = defaultdict(list)
     for operator in products:
-        by_input[operator.node.input[0]].append(operator)
+        by_input[operator.data].append(operator)
     by_shape = defaultdict(list)
     for unit in by_input.values():
         by_shape[tuple(sorted(map(naming.matrix_shape, unit)))].append(unit)
@@ -99,11 +103,11 @@ def _product_roles(products: Sequence[Operator]) -> list[_Role]:
     return [*(role for role in roles if role not in small), rest]
 
 
-def _blocks(graph: GraphProto, convolutions: Sequence[Operator]) -> list[Unit]:
+def _blocks(graph: ir.Graph, convolutions: Sequence[Operator]) -> list[Unit]:
     """Cut where the fewest tensors cross, which is between a network's blocks."""
-    places = {node.name: place for place, node in enumerate(graph.node)}
-    crossing = _crossing(graph, {operator.node.name for operator in convolutions})
-    gaps = [min(crossing[places[a.node.name] : places[b.node.name]]) for a, b in pairwise(convolutions)]
+    places = {node: place for place, node in enumerate(graph)}
+    crossing = _crossing(graph, {operator.node for operator in convolutions})
+    gaps = [min(crossing[places[a.node] : places[b.node]]) for a, b in pairwise(convolutions)]
     widest = sorted(gaps)[min(len(gaps), _MAX_OF_A_KIND // 2) - 1] if gaps else 0
     units = [[convolutions[0]]]
     for gap, operator in zip(gaps, convolutions[1:], strict=True):
@@ -113,17 +117,17 @@ def _blocks(graph: GraphProto, convolutions: Sequence[Operator]) -> list[Unit]:
     return units
 
 
-def _crossing(graph: GraphProto, sources: set[str]) -> list[int]:
+def _crossing(graph: ir.Graph, sources: set[ir.Node]) -> list[int]:
     """How many tensors that stem from the `sources` nodes are still needed after each node."""
-    made: dict[str, int] = {}
-    last_read: dict[str, int] = {}
-    for place, node in enumerate(graph.node):
-        used = [name for name in reads(node) if name in made]
+    made: dict[ir.Value, int] = {}
+    last_read: dict[ir.Value, int] = {}
+    for place, node in enumerate(graph):
+        used = [value for value in reads(node) if value in made]
         last_read.update(dict.fromkeys(used, place))
-        if node.name in sources or (used and node.op_type != "Shape"):
-            made.update(dict.fromkeys(node.output, place))
-    changes = [0] * len(graph.node)
-    for name, place in last_read.items():
-        changes[made[name]] += 1
+        if node in sources or (used and node.op_type != "Shape"):
+            made.update(dict.fromkeys(node.outputs, place))
+    changes = [0] * len(graph)
+    for value, place in last_read.items():
+        changes[made[value]] += 1
         changes[place] -= 1
     return list(accumulate(changes))

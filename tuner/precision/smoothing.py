@@ -9,9 +9,9 @@ from itertools import product
 
 import numpy as np
 
+from tuner.graph.constants import Array
 from tuner.precision.calibration import Channels
 from tuner.precision.operators import Operator
-from tuner.precision.quantising import Array, matrix
 
 _QUANTILES, _STRENGTHS = (0.5, 0.9, 0.98), (0.6, 1.0)
 _DATA_STEPS, _WEIGHT_STEPS = 255, 64
@@ -25,7 +25,7 @@ def divisors(products: Sequence[Operator], channels: Channels) -> Array | None:
     usual = [level for level in np.quantile(peaks, _QUANTILES) if level > 0]
     options = [np.maximum(peaks / level, 1) ** strength for level, strength in product(usual, _STRENGTHS)]
     options = [option.astype(np.float32) for option in (np.ones_like(peaks), *options)]
-    weights = np.concatenate([matrix(operator) for operator in products], axis=1)
+    weights = np.concatenate([operator.matrix() for operator in products], axis=1)
     with np.errstate(all="ignore"):
         exact = channels.examples @ weights
         errors = [np.square(_rounded_product(weights, channels, option) - exact).sum() for option in options]

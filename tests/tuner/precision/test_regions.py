@@ -5,12 +5,13 @@ import pytest
 
 import routes
 from tests.tuner.backends.ort import models
+from tests.tuner.precision.traits import ORT, TRT
 from tuner import precision
 from tuner.core.errors import TunerError
 
 
-def names(model, style="onnxruntime"):
-    return [name.removeprefix("-precision:") for name in precision.knobs(model, style)]
+def names(model, traits=ORT):
+    return [name.removeprefix("-precision:") for name in precision.knobs(model, traits)]
 
 
 def test_a_transformer_is_split_by_role_and_depth(tmp_path):
@@ -31,7 +32,7 @@ def test_without_node_names_a_role_is_called_by_its_shape(tmp_path):
 
 
 def test_convolutions_are_split_between_blocks(tmp_path):
-    knobs = precision.knobs(models.residual(tmp_path / "m.onnx"), "onnxruntime")
+    knobs = precision.knobs(models.residual(tmp_path / "m.onnx"), ORT)
     assert [name.removeprefix("-precision:") for name in knobs] == [*(f"conv:{n}" for n in range(7)), "matmul_16x10"]
     assert [knob.help.split(",")[0] for knob in knobs.values()] == ["1 Conv", *["2 Conv"] * 6, "1 Gemm"]
 
@@ -48,7 +49,7 @@ def test_products_of_one_input_are_parted_where_regions_would_be_too_few(tmp_pat
 
 
 def check_split(model):
-    knobs = precision.knobs(model, "onnxruntime")
+    knobs = precision.knobs(model, ORT)
     assert 4 <= len(knobs) <= 16
     assert all(re.fullmatch(r"-precision:[A-Za-z0-9_.:]+", name) for name in knobs)
     routes.parse(" ".join(f"{name}=[keep|int8]" for name in knobs), knobs)
@@ -76,18 +77,18 @@ def test_awkward_node_names(name, tmp_path):
     assert check_split(tmp_path / "m.onnx") == 4
 
 
-def test_values_depend_on_the_style(tmp_path):
+def test_values_depend_on_the_back_end(tmp_path):
     model = models.chain(tmp_path / "m.onnx")
-    for style, values in {"onnxruntime": ("keep", "int8"), "tensorrt": ("keep", "fp16", "int8")}.items():
-        assert {(knob.values, knob.default) for knob in precision.knobs(model, style).values()} == {(values, "keep")}
+    for traits, values in [(ORT, ("keep", "int8")), (TRT, ("keep", "fp16", "int8"))]:
+        assert {(knob.values, knob.default) for knob in precision.knobs(model, traits).values()} == {(values, "keep")}
 
 
-@pytest.mark.parametrize("style", ["onnxruntime", "tensorrt"])
-def test_what_is_already_quantised_is_left_out(style, convert, tmp_path):
+@pytest.mark.parametrize("traits", [ORT, TRT], ids=["onnxruntime", "tensorrt"])
+def test_what_is_already_quantised_is_left_out(traits, convert, tmp_path):
     model = models.residual(tmp_path / "m.onnx")
-    assert not names(convert(model, style), style)
-    half_done = convert(model, style, ("int8", "keep"))
-    assert not names(convert(half_done, style), style)
+    assert not names(convert(model, traits), traits)
+    half_done = convert(model, traits, ("int8", "keep"))
+    assert not names(convert(half_done, traits), traits)
 
 
 def test_a_product_of_two_inputs_has_nothing_to_convert(tmp_path):

@@ -8,12 +8,13 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 
 from tests.tuner.backends.ort import models
+from tests.tuner.precision.traits import ORT, TRT
 from tuner import precision
 from tuner.backends.reference import reference_runner
 from tuner.core.errors import BuildError, TunerError
 from tuner.graph import onnx_files
 
-BOTH_STYLES = pytest.mark.parametrize("style", ["onnxruntime", "tensorrt"])
+BOTH_BACK_ENDS = pytest.mark.parametrize("traits", [ORT, TRT], ids=["onnxruntime", "tensorrt"])
 
 
 def error(model, converted, run=None):
@@ -76,32 +77,32 @@ def test_dead_channels_keep_their_bias(convert, tmp_path):
     assert error(model, convert(model)) < 0.02
 
 
-@BOTH_STYLES
+@BOTH_BACK_ENDS
 @pytest.mark.parametrize("attributes", [{}, {"transB": 1}, {"alpha": 0.5, "beta": 3.0}, {"beta": 0.0}])
-def test_gemm(style, attributes, convert, tmp_path):
+def test_gemm(traits, attributes, convert, tmp_path):
     net = models.Net()
     weight = net.weight(6, 40) if attributes.get("transB") else net.weight(40, 6)
     net.node("Gemm", "x", weight, net.weight(1, 6), output="y", **attributes)
     model = net.save(tmp_path / "m.onnx", {"x": [3, 40]}, {"y": [3, 6]})
-    assert 0 < error(model, convert(model, style)) < 0.03
+    assert 0 < error(model, convert(model, traits)) < 0.03
 
 
-@BOTH_STYLES
-def test_shared_weights_from_constant_nodes(style, convert, tmp_path):
+@BOTH_BACK_ENDS
+def test_shared_weights_from_constant_nodes(traits, convert, tmp_path):
     net = models.Net()
     shared = net.node("Constant", value=numpy_helper.from_array(net.random.normal(size=(40, 40)).astype(np.float32)))
     x = net.node("MatMul", net.node("MatMul", "x", shared), net.node("Identity", shared))
     net.node("MatMul", net.node("Gemm", x, shared, transB=1), net.node("Transpose", shared), output="y")
     model = net.save(tmp_path / "m.onnx", {"x": [3, 40]}, {"y": [3, 40]})
-    assert len(precision.knobs(model, style)) == 4
-    assert 0 < error(model, convert(model, style, ("int8", "keep"))) < 0.05
-    everything = convert(model, style)
+    assert len(precision.knobs(model, traits)) == 4
+    assert 0 < error(model, convert(model, traits, ("int8", "keep"))) < 0.05
+    everything = convert(model, traits)
     assert 0 < error(model, everything) < 0.05
     assert "Constant" not in models.operators(everything)
 
 
-@BOTH_STYLES
-def test_branches_that_read_outer_weights_and_results(style, convert, tmp_path):
+@BOTH_BACK_ENDS
+def test_branches_that_read_outer_weights_and_results(traits, convert, tmp_path):
     net = models.Net()
     outer, features = net.weight(8, 8), net.conv("x", 2, 2)
     branches = {}
@@ -112,10 +113,10 @@ def test_branches_that_read_outer_weights_and_results(style, convert, tmp_path):
     net.node("If", net.constant(False, bool), output="y", **branches)
     shape = [1, 2, 8, 8]
     model = net.save(tmp_path / "m.onnx", {"x": shape}, {"y": shape, features: shape})
-    converted = convert(model, style)
+    converted = convert(model, traits)
     assert 0 < error(model, converted) < 0.05
     inside = [node.op_type for graph in onnx_files.all_graphs(onnx.load(converted).graph) for node in graph.node]
-    assert inside.count("MatMulInteger") == (4 if style == "onnxruntime" else 0)
+    assert inside.count("MatMulInteger") == (4 if traits == ORT else 0)
 
 
 def test_functions_and_nodes_out_of_order(convert, tmp_path):
@@ -132,11 +133,11 @@ def test_functions_and_nodes_out_of_order(convert, tmp_path):
     assert error(tmp_path / "m.onnx", converted) < 0.05
 
 
-@BOTH_STYLES
+@BOTH_BACK_ENDS
 @pytest.mark.parametrize(("opset", "ir_version"), [(7, 3), (9, 3), (11, 6), (21, 10)])
-def test_old_and_new_opsets(style, opset, ir_version, convert, tmp_path):
+def test_old_and_new_opsets(traits, opset, ir_version, convert, tmp_path):
     model = models.residual(tmp_path / "m.onnx", blocks=1, opset=opset, ir_version=ir_version)
-    converted = convert(model, style)
+    converted = convert(model, traits)
     assert 0 < error(model, converted) < 0.05
     assert onnx.load(converted).opset_import[0].version == max(opset, 13)
 
@@ -146,21 +147,21 @@ def test_an_opset_that_cannot_be_upgraded(new_folder, tmp_path):
     net.node("ImageScaler", net.conv("x", 2, 2), output="y")
     model = net.save(tmp_path / "m.onnx", {"x": [1, 2, 4, 4]}, {"y": [1, 2, 4, 4]}, opset=8)
     with pytest.raises(TunerError, match="Export it with opset 13"):
-        precision.prepare(model, "onnxruntime", [], new_folder())
+        precision.prepare(model, ORT, [], new_folder())
 
 
-@BOTH_STYLES
+@BOTH_BACK_ENDS
 @pytest.mark.parametrize("limit", [onnx_files.ONE_FILE_LIMIT, 1000])
-def test_external_weights_and_a_prepared_folder_that_travels(style, limit, new_folder, tmp_path, monkeypatch):
+def test_external_weights_and_a_prepared_folder_that_travels(traits, limit, new_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_files, "ONE_FILE_LIMIT", limit)
     model = models.residual(new_folder() / "m.onnx", opset=11, **models.EXTERNAL)
-    route = dict.fromkeys(list(precision.knobs(model, style))[::2], "int8")
+    route = dict.fromkeys(list(precision.knobs(model, traits))[::2], "int8")
     prepared, results = [new_folder(), new_folder()], [new_folder(), new_folder()]
     for folder, result in zip(prepared, results, strict=True):
-        precision.prepare(model, style, models.samples(model), folder)
+        precision.prepare(model, traits, models.samples(model), folder)
         assert not any(str(tmp_path).encode() in data for data in contents(folder).values())
         moved = folder.rename(tmp_path / "moved")
-        converted = precision.rewrite(model, moved, style, route, result)
+        converted = precision.rewrite(model, moved, traits, route, result)
         shutil.rmtree(moved)
     assert contents(results[0]) == contents(results[1])
     assert len(contents(results[0])) == (2 if limit == 1000 else 1)
@@ -169,12 +170,12 @@ def test_external_weights_and_a_prepared_folder_that_travels(style, limit, new_f
 
 def test_keep_gives_the_model_itself_and_an_unknown_region_does_not_build(new_folder, tmp_path):
     model, prepared = models.chain(tmp_path / "m.onnx"), new_folder()
-    precision.prepare(model, "onnxruntime", [], prepared)
-    route = dict.fromkeys(precision.knobs(model, "onnxruntime"), "keep") | {"-ort:threads": "1"}
-    assert precision.rewrite(model, prepared, "onnxruntime", route, new_folder()) == model
+    precision.prepare(model, ORT, [], prepared)
+    route = dict.fromkeys(precision.knobs(model, ORT), "keep") | {"-ort:threads": "1"}
+    assert precision.rewrite(model, prepared, ORT, route, new_folder()) == model
     for wrong in ({"-precision:other": "int8"}, {next(iter(route)): "fp16"}):
         with pytest.raises(BuildError, match="tuner knobs"):
-            precision.rewrite(model, prepared, "onnxruntime", wrong, new_folder())
+            precision.rewrite(model, prepared, ORT, wrong, new_folder())
 
 
 @pytest.mark.parametrize("value", [None, 0.0, np.inf, np.nan])
@@ -187,12 +188,12 @@ def test_no_samples_or_degenerate_ones_still_give_a_model_that_runs(value, conve
 def test_a_sample_that_does_not_run(new_folder, tmp_path):
     model = models.residual(tmp_path / "m.onnx", blocks=1)
     with pytest.raises(TunerError, match="Cannot calibrate"):
-        precision.prepare(model, "onnxruntime", [{"x": np.ones(3, np.float32)}], new_folder())
+        precision.prepare(model, ORT, [{"x": np.ones(3, np.float32)}], new_folder())
 
 
 def test_fp16_covers_attention_and_activations_but_not_a_spelled_out_normalisation(convert, tmp_path):
     model = models.transformer(tmp_path / "m.onnx")
-    converted = onnx.shape_inference.infer_shapes(onnx.load(convert(model, "tensorrt", ("fp16",))))
+    converted = onnx.shape_inference.infer_shapes(onnx.load(convert(model, TRT, ("fp16",))))
     halves = {v.name for v in converted.graph.value_info if v.type.tensor_type.elem_type == TensorProto.FLOAT16}
     in_fp32 = {node.op_type for node in converted.graph.node if node.output[0] not in halves}
     assert in_fp32.isdisjoint({"MatMul", "Softmax", "Erf"}) and in_fp32 >= {"ReduceMean", "Pow", "Sqrt"}
@@ -205,12 +206,12 @@ def test_a_model_with_plugins_can_use_fp16_but_not_int8(new_folder, tmp_path):
     net = models.Net()
     net.node("MatMul", net.node("MyPlugin", "x"), net.weight(8, 8), output="y")
     model, prepared = net.save(tmp_path / "m.onnx", {"x": [2, 8]}, {"y": [2, 8]}), new_folder()
-    precision.prepare(model, "tensorrt", models.samples(model), prepared)
-    (name,) = precision.knobs(model, "tensorrt")
-    half = precision.rewrite(model, prepared, "tensorrt", {name: "fp16"}, new_folder())
+    precision.prepare(model, TRT, models.samples(model), prepared)
+    (name,) = precision.knobs(model, TRT)
+    half = precision.rewrite(model, prepared, TRT, {name: "fp16"}, new_folder())
     assert models.operators(half) == ["MyPlugin", "Cast", "MatMul", "Cast"]
     with pytest.raises(BuildError, match="MyPlugin"):
-        precision.rewrite(model, prepared, "tensorrt", {name: "int8"}, new_folder())
+        precision.rewrite(model, prepared, TRT, {name: "int8"}, new_folder())
 
 
 @pytest.mark.parametrize("make", [models.transformer, models.residual])
@@ -218,7 +219,7 @@ def test_a_model_with_plugins_can_use_fp16_but_not_int8(new_folder, tmp_path):
 def test_tensorrt_rtx_builds_the_converted_model(make, values, convert, tmp_path):
     trt = pytest.importorskip("tensorrt_rtx")
     model = make(tmp_path / "m.onnx")
-    converted = convert(model, "tensorrt", values)
+    converted = convert(model, TRT, values)
     assert error(model, converted) < 0.05
     logger = trt.Logger(trt.Logger.ERROR)
     builder = trt.Builder(logger)

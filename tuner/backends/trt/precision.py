@@ -1,8 +1,8 @@
 """What this back end can compute in."""
 
 from tuner.backends.options import BackendOptions
-from tuner.backends.precision import PrecisionStyle
+from tuner.backends.precision import PrecisionTraits, Scheme
 
 
-def precision_traits(settings: BackendOptions) -> PrecisionStyle:
-    return "tensorrt"
+def precision_traits(settings: BackendOptions) -> PrecisionTraits:
+    return PrecisionTraits({Scheme.CAST: ["FLOAT16", "BFLOAT16"], Scheme.EXPLICIT: ["INT8"]})

@@ -9,7 +9,7 @@ import onnx
 from routes import Knobs
 from tuner import precision
 from tuner.backends.families import PRECISION
-from tuner.backends.precision import PrecisionStyle
+from tuner.backends.precision import PrecisionTraits
 from tuner.core.errors import BuildError
 from tuner.core.tensors import Tensors
 from tuner.measure.options import MeasureOptions
@@ -32,11 +32,11 @@ class Source(Protocol):
 class _UserModel:
     """An ONNX file, whose knobs are its precision regions."""
 
-    def __init__(self, model: Path, style: PrecisionStyle, prepared: Path) -> None:
-        self._model, self._style, self._prepared = model, style, prepared
+    def __init__(self, model: Path, traits: PrecisionTraits, prepared: Path) -> None:
+        self._model, self._traits, self._prepared = model, traits, prepared
 
     def knobs(self) -> Knobs:
-        return precision.knobs(self._model, self._style)
+        return precision.knobs(self._model, self._traits)
 
     def samples(self) -> None:
         return None
@@ -44,7 +44,7 @@ class _UserModel:
     def graph(self, route: Mapping[str, str], folder: Path) -> Path:
         if all(value == "keep" for name, value in route.items() if name.startswith(PRECISION)):
             return self._model
-        return precision.rewrite(self._model, self._prepared, self._style, route, folder)
+        return precision.rewrite(self._model, self._prepared, self._traits, route, folder)
 
 
 class _Workload:
@@ -69,8 +69,8 @@ class _Workload:
         return folder / "model.onnx"
 
 
-def open_source(settings: MeasureOptions, style: PrecisionStyle, prepared_precision: Path) -> Source:
+def open_source(settings: MeasureOptions, traits: PrecisionTraits, prepared_precision: Path) -> Source:
     if settings.workload:
         return _Workload(settings.workload, settings)
     assert settings.model
-    return _UserModel(settings.model, style, prepared_precision)
+    return _UserModel(settings.model, traits, prepared_precision)
