@@ -10,6 +10,14 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 ROOT = Path(__file__).resolve().parent.parent
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_device_locks(tmp_path_factory):
+    """Or parallel test processes would take turns with each other, and with real sweeps."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TUNER_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = ROOT.parent / "shared" / "data"
@@ -30,7 +38,7 @@ class Ran:
 
 
 @pytest.fixture(scope="session")
-def _warm_host():
+def _warm_host(_own_device_locks):
     from tests.standins.warm_host import Launcher, WarmLauncher
 
     host = WarmLauncher({"PYTHONPATH": str(ROOT)})

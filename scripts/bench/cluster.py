@@ -20,7 +20,8 @@ from contextlib import closing
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-sys.path.append(str(HERE.parent))
+ROOT = HERE.parents[1]
+sys.path.append(str(ROOT))
 
 import psutil  # noqa: E402
 import search_spaces  # noqa: E402
@@ -28,6 +29,7 @@ import search_spaces  # noqa: E402
 from routes.route import Route  # noqa: E402
 from tests.standins.rig import Rig, wait_until  # noqa: E402
 from tests.standins.scripted import ScriptedBackend, ScriptedEngine  # noqa: E402
+from tests.tuner.execution.cluster.nodes import listening, runs  # noqa: E402
 from tuner.backends import BACKENDS, Registration  # noqa: E402
 from tuner.backends.protocol import Built  # noqa: E402
 from tuner.core.errors import BuildError  # noqa: E402
@@ -55,6 +57,8 @@ class SleepingBackend(ScriptedBackend):
 
 
 class Stopwatch(Progress):
+    """Notes when each trial ends, and at the last one where the processes listen."""
+
     def __init__(self):
         super().__init__()
         self.ends = []
@@ -64,8 +68,8 @@ class Stopwatch(Progress):
     def finished(self, line, standing):
         self.ends.append((time.monotonic(), time.process_time()))
         if standing.done == standing.total:
-            family = [psutil.Process(), *psutil.Process().children()]
-            self.listening = {link.laddr.ip for each in family for link in each.net_connections() if not link.raddr}
+            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            self.listening = set(listening(family))
 
     def _write(self, line):
         if "Worker" in line:
@@ -73,9 +77,9 @@ class Stopwatch(Progress):
 
 
 def prepare_environment(folder, workers):
-    os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE), str(HERE.parent)])
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE), str(ROOT)])
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(f"simulated{number}" for number in range(workers))
-    os.environ["TMPDIR"] = str(folder)
+    os.environ["TMPDIR"] = os.environ["TUNER_LOCK_DIR"] = str(folder)
 
 
 def sweep(folder, workers, seed, build_seconds, spread, **settings):
@@ -86,7 +90,7 @@ def sweep(folder, workers, seed, build_seconds, spread, **settings):
     rig.script(knobs=dict(problem.space.choices), seed=seed, build_seconds=build_seconds, spread=spread, noise=0.01)
     os.environ.update(rig.environment)
     prepare_environment(folder, workers)
-    BACKENDS["tensorrt"] = Registration("bench_cluster:SleepingBackend", ("bench_cluster",))
+    BACKENDS["tensorrt"] = Registration("cluster:SleepingBackend", ("cluster",))
     settings |= {"model": rig.model, "tuningCacheFile": rig.cache, "backend": "tensorrt", "seed": seed}
     settings |= {"devices": list(range(workers)), "warmUp": 0, "duration": 0, "tuneBuildRoutes": "-.*=*"}
     watch = Stopwatch()
@@ -136,7 +140,7 @@ def files(folder, options):
     prepare_environment(folder, 1)
     model = jobs.file_set(folder / "in", {"model.onnx": os.urandom(options.megabytes * 10**6)})
     copying = jobs.job(jobs.copy, {model.folder: model}, paths=[model.folder])
-    with closing(open_cluster(ClusterRequest((0,), None, 0, set(), False), folder, Progress())) as executor:
+    with closing(open_cluster(ClusterRequest((0,), None, set(), False), folder, Progress())) as executor:
         jobs.run(executor, jobs.job(jobs.echo))
         started = time.monotonic()
         outcome = jobs.run(executor, copying)
@@ -158,15 +162,8 @@ def interrupt(folder, options):
             started = time.monotonic()
             process.send_signal(stop)
             process.wait()
-            wait_until(lambda family=family: not any(map(_runs, family)))
+            wait_until(lambda family=family: not any(map(runs, family)))
         print(f"{stop.name}: the tuner and all {len(family)} processes gone in {time.monotonic() - started:.2f} s")
-
-
-def _runs(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def main():

@@ -1,7 +1,8 @@
 """The preloaded process that forks a worker for each job, watches it, and dies with whoever started it.
 
-It reads orders from a socket, a line each, and answers with a line each. When the socket closes it ends the job and
-itself. It has no threads, so forking is safe.
+It reads orders from a socket, a line each, and answers with a line each, after any notes. When the socket closes it
+ends the job and itself. It has no threads, so forking is safe. It is also what holds the device's lock, so that the
+lock lasts exactly as long as the job, even where the owner is suspended or killed.
 """
 
 import contextlib
@@ -17,15 +18,21 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
 from tuner.core.plain import Plain, from_plain, to_json
+from tuner.core.progress import clock
+from tuner.execution.device import LOCK_DIR, identify_cores, identify_gpu, lock_folder, locked
 from tuner.execution.waiting import readable
 from tuner.execution.worker import Launch, perform
 
 _TAIL_BYTES = 4096
-_LONGEST_TICK = 0.5
+_MAX_IDENTIFY_SECONDS = 300
+_MAX_TICK_SECONDS = 0.5
+_LOCK_POLL_SECONDS = 0.02
 _PR_SET_PDEATHSIG = 1
 _LIBC = ctypes.CDLL(None)
 
@@ -40,22 +47,68 @@ def main() -> None:
             importlib.import_module(module)
     gc.freeze()
     link = socket.socket(fileno=int(descriptor))
-    with contextlib.suppress(ConnectionError), link.makefile("rb") as orders:
+    gpus: dict[str, str] = {}
+    with contextlib.suppress(ConnectionError, _OwnerGone), link.makefile("rb") as orders:
         for line in orders:
-            answer = _supervise(from_plain(json.loads(line), Launch), link, int(owner))
-            if answer is None:
-                return
-            link.sendall(to_json(answer).encode() + b"\n")
+            order = from_plain(json.loads(line), Launch)
+            _send(link, _run_in_turn(order, _devices(order, gpus, link, int(owner)), link, int(owner)))
 
 
-def _supervise(order: Launch, link: socket.socket, owner: int) -> Plain | None:
-    """The job's outcome, or None if the owner has gone."""
+class _OwnerGone(Exception):
+    """Nobody waits for the job any more."""
+
+
+def _send(link: socket.socket, message: Plain) -> None:
+    link.sendall(to_json(message).encode() + b"\n")
+
+
+def _devices(order: Launch, gpus: dict[str, str], link: socket.socket, owner: int) -> list[str]:
+    """The names of what the job must lock. `gpus` remembers those that have been identified."""
+    if order.device is None:
+        return []
+    if order.device == "cpu":
+        return identify_cores()
+    if order.device not in gpus:
+        function, index = f"{identify_gpu.__module__}:{identify_gpu.__name__}", int(order.device.removeprefix("gpu:"))
+        query = replace(order, function=function, request={"index": index}, time_limit=_MAX_IDENTIFY_SECONDS)
+        answer = _supervise(query, link, owner)
+        shutil.rmtree(order.folder, ignore_errors=True)
+        if answer["state"] != "done":  # the job itself will say what is wrong with the GPU
+            return [f"GPU {index}"]
+        gpus[order.device] = answer["result"]
+    return [gpus[order.device]]
+
+
+def _run_in_turn(order: Launch, devices: list[str], link: socket.socket, owner: int) -> Plain:
+    """The job's clock starts only once it has its devices."""
+    started, minutes = time.monotonic(), 0
+
+    def pause(device: str) -> None:
+        nonlocal minutes
+        if time.monotonic() - started >= 60 * minutes:
+            so_far = f" ({clock(60 * minutes)} so far)" if minutes else ""
+            _send(link, {"note": f"Waiting for {device}, which another job is using{so_far}."})
+            minutes += 1
+        if readable([link.fileno()], _LOCK_POLL_SECONDS) or os.getppid() != owner:
+            raise _OwnerGone
+
+    with contextlib.ExitStack() as stack:
+        try:
+            locks = stack.enter_context(locked(devices, pause)) if devices else []
+        except OSError as error:
+            locks, problem = [], f"Cannot lock the device in {lock_folder()} ({error.strerror})"
+            _send(link, {"note": f"{problem}, so other sweeps may disturb timings. Set {LOCK_DIR} to another folder."})
+        return _supervise(order, link, owner, locks)
+
+
+def _supervise(order: Launch, link: socket.socket, owner: int, locks: Sequence[int] = ()) -> Plain:
+    """The job's outcome. `locks` are closed in its process, or something that it leaves running would keep them."""
     messages_in, messages_out = os.pipe()
     output_in, output_out = os.pipe()
     started, helper = time.monotonic(), os.getpid()
     worker = os.fork()
     if worker == 0:
-        for descriptor in (link.fileno(), messages_in, output_in):
+        for descriptor in (link.fileno(), messages_in, output_in, *locks):
             os.close(descriptor)
         _become_worker(order, helper, messages_out, output_out)
     os.close(messages_out)
@@ -66,7 +119,7 @@ def _supervise(order: Launch, link: socket.socket, owner: int) -> Plain | None:
         is_closed = link.fileno() in watch.read(0.05, link.fileno())
         # A long gap means that the whole job was suspended, which is not the route's doing.
         now = time.monotonic()
-        seconds, last = seconds + min(now - last, _LONGEST_TICK), now
+        seconds, last = seconds + min(now - last, _MAX_TICK_SECONDS), now
         if is_closed or os.getppid() != owner:
             ending = "abandoned"
         elif messages_in not in watch.open or os.waitid(os.P_PID, worker, os.WEXITED | os.WNOHANG | os.WNOWAIT):
@@ -77,7 +130,7 @@ def _supervise(order: Launch, link: socket.socket, owner: int) -> Plain | None:
     watch.finish()
     if ending == "abandoned":
         shutil.rmtree(order.folder, ignore_errors=True)
-        return None
+        raise _OwnerGone
     shutil.rmtree(Path(order.folder, "scratch"), ignore_errors=True)
     return _outcome(watch, ending, status, order) | {
         "seconds": seconds + time.monotonic() - last,

@@ -7,19 +7,19 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from tuner.core.own_packages import HOME
-from tuner.core.plain import from_plain, to_json
+from tuner.core.plain import Plain, from_plain, to_json
 from tuner.execution.protocol import Job, Outcome
 from tuner.execution.waiting import readable
 from tuner.execution.worker import Launch
 
 # Our own packages are imported before anything on the user's path can take their names.
 _START = (
-    "import sys; sys.path.insert(0, sys.argv.pop(1)); import routes, workloads, tuner; del sys.path[0];"
-    "from tuner.execution.fork_server import main; main()"
+    "import sys; sys.path[:] = sys.argv.pop(1), *filter(None, sys.path); import routes, workloads, tuner;"
+    "del sys.path[0]; from tuner.execution.fork_server import main; main()"
 )
 
 
@@ -35,11 +35,13 @@ class Launcher:
 
     def start(self, job: Job, folder: Path, moved: Mapping[str, str] | None = None) -> None:
         """The job's files will be in `folder`/out."""
-        order = Launch(job.function, job.request, str(folder), dict(moved or {}), job.time_limit, job.verbose)
+        copies = dict(moved or {})
+        order = Launch(job.function, job.request, str(folder), copies, job.time_limit, job.verbose, job.device)
         self._restarted = False
         self._send(order, job.preload)
 
-    def poll(self, timeout: float) -> Outcome | None:
+    def poll(self, timeout: float, note: Callable[[str], None]) -> Outcome | None:
+        """`note` is told, for the user, when the job has to wait for its device."""
         assert self._helper and self._running
         link = self._helper[1]
         while readable([link.fileno()], timeout):
@@ -50,9 +52,14 @@ class Launcher:
             if not chunk:
                 return self._recover(*self._running)
             self._answer += chunk
-            if chunk.endswith(b"\n"):
-                self._running = None
-                return from_plain(json.loads(self._answer), Outcome)
+            if b"\n" not in chunk:
+                continue
+            *lines, self._answer = self._answer.split(b"\n")
+            for message in map(json.loads, lines):
+                if "note" not in message:
+                    moved, self._running = self._running[0].moved, None
+                    return _with_original_paths(message, moved)
+                note(message["note"])
         return None
 
     def close(self) -> None:
@@ -73,7 +80,7 @@ class Launcher:
             arguments = [str(HOME), str(os.getpid()), str(theirs.fileno()), *preload]
             with theirs:
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _START, *arguments],
+                    [sys.executable, "-c", _START, *arguments],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
@@ -95,3 +102,11 @@ class Launcher:
         self._restarted = True
         self._send(order, preload)
         return None
+
+
+def _with_original_paths(outcome: Plain, moved: Mapping[str, str]) -> Outcome:
+    """Errors and notes must name the user's files, not this machine's copies of them."""
+    text = to_json(outcome)
+    for path in sorted(moved, key=lambda path: -len(moved[path])):
+        text = text.replace(to_json(moved[path])[1:-1], to_json(path)[1:-1])
+    return from_plain(json.loads(text), Outcome)

@@ -3,6 +3,7 @@
 import itertools
 import shutil
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 
 from tuner.core.files import sync
@@ -14,8 +15,8 @@ from tuner.execution.protocol import Job, Outcome
 class LocalExecutor:
     """A queue in front of one launcher."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, note: Callable[[str], None]) -> None:
+        self._folder, self._note = folder, note
         self._host = Launcher()
         self._tickets = itertools.count()
         self._queue: deque[tuple[int, Job]] = deque()
@@ -38,7 +39,7 @@ class LocalExecutor:
                 return None
             self._running, job = self._queue.popleft()
             self._host.start(job, self._folder / f"job{self._running}")
-        outcome = self._host.poll(timeout)
+        outcome = self._host.poll(timeout, self._note)
         if outcome is None:
             return None
         ticket, self._running = self._running, None

@@ -30,6 +30,8 @@ class Job:
     verbose: bool = False
     control: "Job | None" = None
     """A job that is known to work, and reads only this one's inputs. A cluster drops a worker on which both fail."""
+    device: str | None = None
+    """What it must have to itself: `cpu` for the cores that it may use, or `gpu:N`. None where it needs no device."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,11 @@ class Outcome:
     seconds: float = 0.0
     place: str = ""
     """Where those files lie, in a form that only the executor reads."""
+
+    @property
+    def failure(self) -> str | None:
+        """Why it failed, be it in its process or by its own account."""
+        return self.error or (self.result.get("error") if isinstance(self.result, dict) else None)
 
 
 class FilesLost(Exception):

@@ -30,6 +30,7 @@ class Launch:
     """The local copy of each input that came from another machine."""
     time_limit: float | None
     verbose: bool
+    device: str | None
 
 
 @dataclass(frozen=True)

@@ -48,15 +48,14 @@ FIRST_TIME_LIMIT = 6 * 3600.0
 def open_measurer(settings: S, work: Path, progress: Progress) -> Iterator["Measurer[S]"]:
     """`settings.backend` is no longer auto, and `work` is an empty folder that the service may fill."""
     with ExitStack() as stack:
-        gpu = None if settings.traits.on_cpu else settings.device or 0
-        measurer = Measurer(settings, stack.enter_context(closing(LocalExecutor(work))), work, progress)
+        measurer = Measurer(settings, stack.enter_context(closing(LocalExecutor(work, progress.note))), work, progress)
         measurer.survey()
         if (settings.devices or settings.scheduler) and not settings.dry_run:
             from tuner.execution.cluster.opening import ClusterRequest, open_cluster
 
             measurer.executor.close()
             inputs = {str(path) for paths in input_paths(settings).values() for path in paths}
-            request = ClusterRequest(settings.devices, settings.scheduler, gpu, inputs, settings.verbose)
+            request = ClusterRequest(settings.devices, settings.scheduler, inputs, settings.verbose)
             measurer.executor = stack.enter_context(closing(open_cluster(request, work, progress)))
         yield measurer
 
@@ -245,9 +244,11 @@ class Measurer(Generic[S]):
 
     def _job(self, name: str, request: object, inputs: dict[str, FileSet], time_limit: float | None = None) -> Job:
         preload = () if self.settings.dry_run else (*_PRELOAD, *self.settings.traits.preload)
-        return Job(
-            f"tuner.measure.jobs.{name}", to_plain(request), dict(inputs), time_limit, preload, self.settings.verbose
-        )
+        function, verbose = f"tuner.measure.jobs.{name}", self.settings.verbose
+        job = Job(function, to_plain(request), dict(inputs), time_limit, preload, verbose)
+        if self.settings.dry_run or name in ("survey:run", "prepare:list_knobs"):
+            return job
+        return replace(job, device="cpu" if self.settings.traits.on_cpu else f"gpu:{self.settings.device or 0}")
 
     @staticmethod
     def _answer(outcome: Outcome, kind: type[T]) -> T:

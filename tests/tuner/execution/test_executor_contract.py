@@ -19,14 +19,14 @@ def make_executor(request, tmp_path_factory):
     if request.param == "local":
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", str(ROOT))
-            yield lambda: LocalExecutor(tmp_path_factory.mktemp("work"))
+            yield lambda: LocalExecutor(tmp_path_factory.mktemp("work"), Notes().note)
         return
     pytest.importorskip("distributed", reason="the `cluster` extra is not installed")
     from tests.tuner.execution.cluster.nodes import Cluster
 
     with closing(Cluster(tmp_path_factory.mktemp("nodes"))) as cluster:
         cluster.add("a")
-        settings = ClusterRequest((), cluster.address, None, set(), False)
+        settings = ClusterRequest((), cluster.address, set(), False)
         yield lambda: open_cluster(settings, tmp_path_factory.mktemp("work"), Notes())
 
 

@@ -28,12 +28,8 @@ def notes():
 
 @pytest.fixture
 def connect(make_cluster, tmp_path, notes):
-    """On the TensorRT back end each worker has a device of its own. On ONNX Runtime they share the CPU."""
-
-    def connect(address, backend="tensorrt"):
-        executor = open_cluster(
-            ClusterRequest((), address, None if backend == "onnxruntime" else 0, set(), False), tmp_path, notes
-        )
+    def connect(address):
+        executor = open_cluster(ClusterRequest((), address, set(), False), tmp_path, notes)
         return stack.enter_context(closing(executor))
 
     with ExitStack() as stack:

@@ -20,8 +20,8 @@ class Notes(Progress):
         self.text += line + "\n"
 
 
-def job(function, inputs=None, time_limit=None, control=None, **request):
-    return Job(f"{__name__}:{function.__name__}", request, inputs or {}, time_limit, control=control)
+def job(function, inputs=None, time_limit=None, control=None, device=None, **request):
+    return Job(f"{__name__}:{function.__name__}", request, inputs or {}, time_limit, control=control, device=device)
 
 
 def file_set(folder, contents):
@@ -40,7 +40,9 @@ def drive(executor, until):
 
 
 def next_ended(executor):
-    ended = executor.wait(60)
+    deadline = time.monotonic() + 60
+    while not (ended := executor.wait(1)) and time.monotonic() < deadline:
+        pass
     assert ended, "no job ended"
     return ended
 
@@ -125,5 +127,6 @@ def fill_disk(request, place):
 def kill_worker(request, place):
     import psutil
 
+    hold(request, place)
     psutil.Process().parent().parent().kill()
     time.sleep(60)

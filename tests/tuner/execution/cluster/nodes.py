@@ -22,7 +22,7 @@ _FORKS.set_forkserver_preload(
         "pytest",
         "distributed.cli.dask_scheduler",
         "distributed.cli.dask_worker",
-        "tuner.execution.cluster.station",
+        "tuner.execution.cluster.plugin",
     ]
 )
 

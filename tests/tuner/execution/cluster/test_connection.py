@@ -32,10 +32,10 @@ def test_with_neither_flag_a_sweep_never_imports_dask(cli, rig, monkeypatch):
 @pytest.mark.parametrize("address", ["127.0.0.1", "tcp://127.0.0.1:x", "127.0.0.1:70000", "http://127.0.0.1:0", "://"])
 def test_a_malformed_address_is_refused(address):
     pytest.importorskip("distributed", reason="the `cluster` extra is not installed")
-    from tuner.execution.cluster.connection import check_address
+    from tuner.execution.cluster.opening import connect
 
     with pytest.raises(TunerError, match="takes an address such as tcp://host:8786"):
-        check_address(address)
+        connect(address)
 
 
 def test_an_unreachable_scheduler_is_an_error_that_leaves_the_cache_alone(cli, rig):
@@ -74,7 +74,7 @@ def test_tls_follows_dasks_settings(make_cluster, connect, tmp_path):
     assert cluster.address.startswith("tls://127.0.0.1:")
     with settings(key, cert):
         files = file_set(tmp_path / "in", {"a.bin": b"weights"})
-        executor = connect(cluster.address, "onnxruntime")
+        executor = connect(cluster.address)
         executor.fetch(run(executor, job(jobs.copy, {files.folder: files}, paths=[files.folder])), tmp_path / "out")
     assert (tmp_path / "out" / "0" / "a.bin").read_bytes() == b"weights"
 

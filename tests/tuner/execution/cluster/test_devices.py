@@ -1,7 +1,9 @@
 """The workers that --devices starts."""
 
+import asyncio
 import os
 import signal
+import ssl
 from contextlib import closing
 
 import psutil
@@ -33,18 +35,20 @@ def guarded(tmp_path, monkeypatch):
 
 def test_each_device_gets_a_worker_and_a_dead_one_is_replaced(guarded, tmp_path, notes, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "x,y,z")
-    with closing(open_cluster(ClusterRequest((0, 2), None, 0, set(), False), tmp_path, notes)) as executor:
+    with closing(open_cluster(ClusterRequest((0, 2), None, set(), False), tmp_path, notes)) as executor:
         for _ in range(2):
             executor.submit(job(jobs.hold, folder=str(tmp_path)))
         drive(executor, lambda: len(held(tmp_path)) == 2)
         workers = [psutil.Process(pid).parent().parent() for _, pid in held(tmp_path)]
-        assert {worker.environ()["CUDA_VISIBLE_DEVICES"] for worker in workers} == {"x", "z"}
+        environments = [psutil.Process(pid).environ() for _, pid in held(tmp_path)]
+        assert {seen["CUDA_VISIBLE_DEVICES"] for seen in environments} == {"x", "z"}
+        assert environments[0].get("OMP_NUM_THREADS") == os.environ.get("OMP_NUM_THREADS")
         workers[0].kill()
         drive(executor, lambda: len(held(tmp_path)) == 3)
         workers += [psutil.Process(pid).parent().parent() for _, pid in held(tmp_path) if psutil.pid_exists(pid)]
         (tmp_path / "go").touch()
         assert [next_ended(executor)[1].state for _ in range(2)] == ["done", "done"]
-    assert not any(map(runs, workers))
+    wait_until(lambda: not any(map(runs, workers)))
 
 
 def test_an_accuracy_function_finds_its_neighbours_as_it_does_without_devices(cli, rig, guarded):
@@ -60,17 +64,39 @@ def test_an_accuracy_function_finds_its_neighbours_as_it_does_without_devices(cl
 def test_a_device_that_is_not_visible_is_refused(tmp_path, notes, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
     with pytest.raises(TunerError, match="There is no device 2: CUDA_VISIBLE_DEVICES=4,5 lists 2"):
-        open_cluster(ClusterRequest((0, 2), None, 0, set(), False), tmp_path, notes)
+        open_cluster(ClusterRequest((0, 2), None, set(), False), tmp_path, notes)
 
 
 def test_a_worker_that_cannot_start_is_reported(tmp_path, notes, monkeypatch):
     (tmp_path / "dask.py").write_text("raise ImportError('half installed')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    with (
-        closing(open_cluster(ClusterRequest((0,), None, 0, set(), False), tmp_path, notes)) as executor,
-        pytest.raises(TunerError, match="The worker for device 0 does not start: ImportError: half installed"),
-    ):
-        run(executor, job(jobs.echo))
+    with pytest.raises(TunerError, match="The workers do not start: ImportError: half installed"):
+        open_cluster(ClusterRequest((0,), None, set(), False), tmp_path, notes)
+
+
+def test_the_ports_refuse_a_client_without_the_credentials(guarded, tmp_path, notes):
+    """Each listens for TLS alone, and drops a peer that cannot show the cluster's certificate."""
+    from distributed import Security
+    from distributed.core import rpc
+
+    async def ask(address, security):
+        anyone = security.get_connection_args("client")
+        if anyone["ssl_context"]:  # so that it is the server that refuses
+            anyone["ssl_context"].verify_mode = ssl.CERT_NONE
+        async with rpc(address, connection_args=anyone, timeout=0.3) as server:
+            return await server.identity()
+
+    earlier = set(psutil.Process().children(recursive=True))
+    with closing(open_cluster(ClusterRequest((0,), None, set(), False), tmp_path, notes)) as executor:
+        family = set(psutil.Process().children(recursive=True)) - earlier
+        ports = [link.laddr.port for each in family for link in each.net_connections() if not link.raddr]
+        assert len(ports) == 3  # the scheduler, the nanny and the worker
+        for port in ports:
+            assert asyncio.run(ask(f"tls://127.0.0.1:{port}", executor._client.security))["type"]
+            for scheme, security in ("tcp", Security()), ("tls", Security.temporary()):
+                with pytest.raises(OSError):
+                    asyncio.run(ask(f"{scheme}://127.0.0.1:{port}", security))
+        assert run(executor, job(jobs.echo)).state == "done"
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda stop: stop.name)
@@ -81,7 +107,7 @@ def test_all_is_on_loopback_and_nothing_outlives_the_tuner(rig, guarded, stop):
         try:
             wait_until(lambda: rig.log("hanging"))
             family = psutil.Process(process.pid).children(recursive=True)
-            assert listening([psutil.Process(process.pid), *family]) == ["127.0.0.1"] * 2
+            assert listening([psutil.Process(process.pid), *family]) == ["127.0.0.1"] * 3
         finally:
             process.send_signal(stop)
         said = process.communicate()[1]

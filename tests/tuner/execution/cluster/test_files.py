@@ -8,15 +8,14 @@ from tests.standins.rig import wait_until
 from tests.tuner.execution.cluster import jobs
 from tests.tuner.execution.cluster.jobs import file_set, job, run
 from tuner.core.errors import TunerError
-from tuner.execution.cluster.messages import inside
-from tuner.execution.cluster.store import SPARE_SETS, Store
+from tuner.execution.cluster.files import accept, chunks, copy_of, missing, write
 from tuner.execution.protocol import FilesLost
 
 
 @pytest.fixture
 def executor(cluster, connect):
     cluster.add("a")
-    return connect(cluster.address, "onnxruntime")
+    return connect(cluster.address)
 
 
 @pytest.fixture
@@ -80,24 +79,20 @@ def test_a_file_that_has_changed_since_it_was_hashed_stops_the_sweep(executor, m
         run(executor, copying(model))
 
 
-def test_a_store_takes_only_what_matches_its_hash(model, tmp_path):
-    store = Store(tmp_path / "store")
-    store.write("set", "model.onnx", 0, b"grapH")
-    assert store.accept("set", model.hashes) == "model.onnx"
-    assert store.make_room(["set"]) == ["set"]
+def test_a_worker_takes_only_what_matches_its_hash(model, tmp_path):
+    [[(path, offset, _)]] = chunks([model], tmp_path / "worker")
+    write([(path, offset, b"grapH")])
+    with pytest.raises(OSError, match=r"model\.onnx reached it damaged"):
+        accept([model], tmp_path / "worker")
+    assert missing([model], tmp_path / "worker") == [model]
 
 
-def test_a_store_drops_the_sets_that_have_gone_longest_unused(model, tmp_path):
-    store = Store(tmp_path / "store")
-    engines = [f"engine{number}" for number in range(SPARE_SETS + 3)]
-    for engine in engines:
-        for name in store.make_room(["model", engine]):
-            store.write(name, "model.onnx", 0, b"graph")
-            assert store.accept(name, model.hashes) is None
-    assert {path.name for path in (tmp_path / "store").iterdir()} == {"arriving", "model", *engines[2:]}
-
-
-@pytest.mark.parametrize("name", ["/a", "../a", "a/../../b"])
-def test_a_name_cannot_lead_out_of_its_folder(tmp_path, name):
-    with pytest.raises(ValueError, match="leads out"):
-        inside(tmp_path, name)
+def test_files_of_any_size_arrive_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("tuner.execution.cluster.files.CHUNK_BYTES", 4)
+    sets = [file_set(tmp_path / str(size), {"a/b": bytes(range(size)), "c": b""}) for size in (0, 3, 4, 8, 9)]
+    for chunk in chunks(sets, tmp_path / "worker"):
+        assert sum(len(piece) for _, _, piece in chunk) < 8
+        write(chunk)
+    accept(sets, tmp_path / "worker")
+    assert copy_of(sets[-1], tmp_path / "worker", f"{tmp_path}/9/a/b").read_bytes() == bytes(range(9))
+    assert not missing(sets, tmp_path / "worker")

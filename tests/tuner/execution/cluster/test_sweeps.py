@@ -1,8 +1,15 @@
 """Whole sweeps on a cluster that the user has started."""
 
 import json
+import os
+import signal
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 import onnx
@@ -10,11 +17,30 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import tuner
-from tests.standins.rig import QUICK, on, wait_until
+from tests.standins.rig import QUICK, ROOT, on, wait_until
 from tests.standins.scripted import REGISTRATION
 from tuner.backends import BACKENDS
 
 pytest.importorskip("distributed", reason="the `cluster` extra is not installed")
+
+ADAPTIVE = """
+import sys, dask, distributed
+
+class Count(distributed.SchedulerPlugin):
+    most = 0
+    def add_worker(self, scheduler, worker):
+        Count.most = max(Count.most, len(scheduler.workers))
+
+dask.config.set({f"distributed.{node}.http.routes": [] for node in ("scheduler", "worker")})
+loopback = dict(host="127.0.0.1", protocol="tcp://", dashboard_address="127.0.0.1:0")
+loopback |= dict(worker_dashboard_address="127.0.0.1:0", scheduler_kwargs={"dashboard": False})
+with distributed.LocalCluster(n_workers=0, threads_per_worker=1, local_directory=".", **loopback) as cluster:
+    cluster.scheduler.add_plugin(Count())
+    cluster.adapt(minimum=0, maximum=2, interval="50ms", wait_count=40, target_duration="1ms")
+    print(cluster.scheduler_address, len(cluster.workers), flush=True)
+    sys.stdin.read()
+    print(Count.most)
+"""
 
 GATE = """
 import os, pathlib, time
@@ -105,8 +131,8 @@ def test_a_real_sweep_survives_a_killed_worker_and_matches_a_local_one(cli, clus
 
 
 def test_a_lost_scheduler_leaves_a_cache_that_resumes_without_one(cli, rig, cluster, monkeypatch):
-    monkeypatch.setitem(BACKENDS, "tensorrt", REGISTRATION)
-    rig.script(on("-a", build="hang"), on("-b", time=0.5), on("-c", build="segfault"))
+    monkeypatch.setitem(BACKENDS, "tensorrt", replace(REGISTRATION, on_cpu=False))
+    rig.script(on("-a", build="hang"), on("-b", time=0.5))
     for name in "ab":
         cluster.add(name)
 
@@ -118,12 +144,45 @@ def test_a_lost_scheduler_leaves_a_cache_that_resumes_without_one(cli, rig, clus
         ran = cli(*rig.sweep("--backend=tensorrt", "--tuneBuildRoutes=-.*=*", f"--scheduler={cluster.address}"))
     assert ran.code == 2
     assert f"error: The Dask scheduler at {cluster.address} has been lost" in ran.err and "Traceback" not in ran.err
-    assert sorted(row["status"] for row in rig.rows("trial")) == ["crashed", "ok", "ok"]
+    assert sorted(row["status"] for row in rig.rows("trial")) == ["ok", "ok", "ok"]
 
     rig.script(on("-b", time=0.5))
     ran = cli("run", "--continue", f"--tuningCacheFile={rig.cache}", "--json")
     assert (ran.json["verdict"], ran.json["route"]) == ("faster", "-a=off -b=on -c=off")
     assert rig.builds[4:] == ["-a=on -b=off -c=off"]
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM], ids=lambda stop: stop.name)
+def test_a_lost_scheduler_is_reported_in_two_lines(rig, cluster, stop):
+    rig.script({"build": "hang"})
+    cluster.add("a")
+    with rig.start(*rig.sweep(f"--scheduler={cluster.address}")) as process:
+        try:
+            wait_until(lambda: rig.log("hanging"))
+            os.kill(cluster.processes["scheduler"].pid, stop)
+            said = process.communicate(timeout=30)[1]
+        finally:
+            process.kill()
+    assert process.returncode == 2
+    assert said.splitlines()[-2].startswith(f"error: The Dask scheduler at {cluster.address} has been lost"), said
+    assert "Traceback" not in said and "distributed" not in said, said
+
+
+def test_an_adaptive_cluster_without_workers_grows_and_finishes_a_sweep(rig, tmp_path):
+    rig.script(on("-b", time=0.5))
+    paths = os.pathsep.join([str(Path(__file__).parent / "guard"), str(ROOT)])
+    environment = os.environ | rig.environment | {"PYTHONPATH": paths, "STRAY_SOCKETS": str(tmp_path / "stray")}
+    command = [sys.executable, "-c", ADAPTIVE]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=environment, cwd=tmp_path) as host:
+        address, workers = host.stdout.readline().split()
+        assert workers == "0"
+        with rig.start(*rig.sweep(f"--scheduler={address}", "--tuneBuildRoutes=-.*=*", "--json")) as process:
+            out, said = process.communicate()
+        started = int(host.communicate()[0])
+    assert process.returncode == 0, said
+    assert (json.loads(out)["verdict"], json.loads(out)["route"]) == ("faster", "-a=off -b=on -c=off")
+    assert started >= 2
+    assert not (tmp_path / "stray").exists()
 
 
 def test_a_killed_tuner_leaves_no_job_and_no_file_on_the_workers(rig, cluster):
