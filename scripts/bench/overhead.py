@@ -1,4 +1,4 @@
-"""The tuner's own costs, each beside the start of a bare Python: python -m scripts.bench_overhead"""
+"""The tuner's own costs, each beside the start of a bare Python: python -m scripts.bench.overhead"""
 
 import signal
 import statistics

@@ -1,6 +1,6 @@
 """How long `tuner report` takes on simulated sweeps, as a process from start to end.
 
-Run it from the repository's root: python -m scripts.bench_report
+Run it from the repository's root: python -m scripts.bench.report
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""What a long sweep and a large model cost in time, memory and disk: python -m scripts.bench_resume (Linux)"""
+"""What a long sweep and a large model cost in time, memory and disk: python -m scripts.bench.resume (Linux)"""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""How often simulated sweeps of 20 routes end in each verdict: python -m scripts.bench_verdicts"""
+"""How often simulated sweeps of 20 routes end in each verdict: python -m scripts.bench.verdicts"""
 
 from collections import Counter
 
