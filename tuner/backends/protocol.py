@@ -49,6 +49,8 @@ class KnobList:
     searched: tuple[str, ...]
     """The knobs to search where there is no expression: bounded, safe to flip, and able to matter."""
     notes: tuple[str, ...] = ()
+    build_costs: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By knob and value, how many times as long as the default a build is expected to take."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,28 @@ class Built:
     identity: str
     """Equal for two engines only if they run the same way, run-time options included."""
     notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One kernel of an engine, or one node of an optimised graph."""
+
+    nodes: tuple[str, ...]
+    """The names of the ONNX nodes whose work it does. Empty for one that the compiler added, such as a reformat."""
+    kind: str
+    tactic: str = ""
+    time_ms: float | None = None
+    """As the profiler saw it. Such times need not add up to the engine's."""
+
+
+@dataclass(frozen=True)
+class DeviceState:
+    """What a device's driver says of it at one moment."""
+
+    clock_mhz: float
+    throttled_by: tuple[str, ...] = ()
+    """Such as 'power cap'. Being idle is not among them."""
+    other_processes: int = 0
 
 
 class Engine(Protocol):
@@ -77,6 +101,9 @@ class Engine(Protocol):
 
         Two engines are called in turn many times with the same `inputs` object, which does not change.
         """
+
+    def time_streams(self, inputs: Tensors, runs: int, streams: int) -> float:
+        """Milliseconds for each request, with `streams` of them under way at once and `runs` on each stream."""
 
     def close(self) -> None: ...
 
@@ -109,3 +136,12 @@ class Backend(Protocol):
 
     def load(self, engine: Path) -> Engine:
         """Raises EngineError, or DeviceMemoryError where it might fit once other engines are closed."""
+
+    def profile(self, engine: Path, model: Path | None, inputs: Tensors, runs: int) -> list[Layer]:
+        """The engine's layers in order, with their median times over `runs` runs. `model` is what it was built from.
+
+        It loads the engine for itself, so that no profiler touches one that is being timed. Raises EngineError.
+        """
+
+    def device_state(self) -> DeviceState | None:
+        """Cheap enough to call between timings. None where the device does not say."""
