@@ -35,13 +35,14 @@ to be painted by hand, and there were no page numbers or title pages. Within fif
 two hundred cities, and the price of a book had fallen so far that a student could own several.
 
 Thank you for your message, and I am sorry that the parcel has not arrived. According to our records it left the
-warehouse on Monday and was scanned at the depot the next morning. I have asked the carrier to look for it. If it has not
-turned up by the end of the week, we will send you another one or give you your money back."""
+warehouse on Monday and was scanned at the depot the next morning. I have asked the carrier to look for it. If it has
+not turned up by the end of the week, we will send you another one or give you your money back."""
 
 # Each list alternates between the splits.
 _SUBJECTS = """the film|the story|the script|the acting|the ending|the first hour|the lead performance|the dialogue|the
-music|the camera work|this sequel|this remake|the director's approach|the supporting cast|the plot|the pacing|the central
-romance|the last act|the humour|the opening scene|the editing|the villain|this documentary|the whole production"""
+music|the camera work|this sequel|this remake|the director's approach|the supporting cast|the plot|the pacing|the
+central romance|the last act|the humour|the opening scene|the editing|the villain|this documentary|the whole
+production"""
 _PRAISE = """is a delight|is wonderful|works beautifully|is sharp and funny|has real warmth|is quietly moving|never lets
 go|is full of surprises|feels fresh|is better than it needs to be|has a rough charm|stays with you|is handsomely done|
 earns its tears|is good enough|holds the attention|has its moments|is not bad at all|grows on you|mostly succeeds"""
@@ -49,10 +50,11 @@ _BLAME = """is a mess|is dreadful|falls flat|is dull and obvious|has no life in 
 of holes|feels tired|is worse than it looks|tries too hard|is soon forgotten|is clumsily done|wears out its welcome|is a
 little thin|loses its way|could have been shorter|is not quite convincing|runs out of ideas|mostly misfires"""
 _NEITHER = """is what you would expect|follows the book|is set in a small town|takes its time|is very loud|is
-old-fashioned|is strange|is simple|is much like the last one|will divide people|is hard to describe|is aimed at children|
-keeps its distance|is relentlessly sad|is played straight|asks a lot of the viewer"""
-_ASIDES = """on a second viewing|for the most part|to be fair|in the end|if you ask me|by the standards of the genre|after
-a slow start|for better or worse|given the budget|as far as i could tell|from the first minute|despite the reviews"""
+old-fashioned|is strange|is simple|is much like the last one|will divide people|is hard to describe|is aimed at
+children| keeps its distance|is relentlessly sad|is played straight|asks a lot of the viewer"""
+_ASIDES = """on a second viewing|for the most part|to be fair|in the end|if you ask me|by the standards of the
+genre|after a slow start|for better or worse|given the budget|as far as i could tell|from the first minute|despite the
+reviews"""
 _JOINTS = (", but ", ", and ", ", although ", "; ", ", while ", ", yet ", ", even if ", ". still, ")
 _CLAUSES = {1: 25, 2: 35, 3: 18, 4: 10, 6: 7, 9: 5}
 """How often a review has each number of clauses: most are short, and a few are long."""

@@ -1,46 +1,58 @@
-"""Running an engine on every sample, and keeping the worst loss of every output."""
+"""Running an engine on every sample, and recording its losses."""
 
-import math
-from collections.abc import Sequence
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
 from tuner.core.errors import EngineError
-from tuner.core.shapes import format_shape
 from tuner.core.tensors import Runner, Tensors
-from tuner.data.accuracy.function import AccuracyFunction, load_function
-from tuner.data.accuracy.losses import DEFAULT_TOLERANCE, measure
-from tuner.data.accuracy.result import ALGORITHMS, Accuracy, Checked, Losses
-from tuner.data.accuracy.rules import ignored_outputs, is_compared_directly
+from tuner.data.accuracy.comparing import Comparer
+from tuner.data.accuracy.function import load_function
+from tuner.data.accuracy.kinds import OutputKinds, classify
+from tuner.data.accuracy.result import Checked
 from tuner.data.elements import Array, family
 from tuner.data.options import DataOptions
 from tuner.data.samples.findings import Findings
 from tuner.data.samples.plan import SamplePlan
-from tuner.data.samples.store import References, read_inputs, read_references
+from tuner.data.samples.store import References, read_inputs, read_labels, read_references
 
-_NOT_FINITE = "has a NaN or an infinity that the reference lacks"
+_MIN_OFFSET = 5
+"""In standard deviations. An offset of 5 makes the cos loss 26 times smaller."""
+_OFFSET_ROWS, _OFFSET_COLUMNS = 8, 4096
 
 
 def check(run: Runner, plan: SamplePlan, folder: Path, settings: DataOptions, default: "Runner | None") -> Checked:
-    """`default` supplies the references that come from the default route. None means that `run` is that route."""
+    """`default` supplies the references that come from the default route. None means that `run` is that route.
+
+    Where `plan.is_random`, both must run engines that were built from `fix_noise`'s models.
+    """
     function = load_function(settings.accuracy_function) if settings.accuracy_function else None
-    findings = Findings(ignored_outputs(settings))
-    every, searched = [], []
+    findings, offsets = Findings(settings), _Offsets()
+    comparer, every, searched = None, [], []
     for index, sample in enumerate(plan.samples):
-        if not sample.checked:
-            continue
         inputs, stored = read_inputs(folder, index), read_references(folder, index)
+        labels = read_labels(folder, index) if plan.labelled and not sample.generated else {}
         outputs = run(inputs)
         references = _completed(stored, inputs, outputs, default or run)
         if default is None and stored.from_default:
             own = {name: references[name] for name in stored.from_default}
             findings.add(inputs, own)
             findings.add_rerun(own, outputs)
-        every.append(_compare(outputs, references, settings, function, index))
+        if comparer is None:
+            kinds = classify(inputs, references, settings, plan.indices, plan.labelled)
+            comparer = Comparer(settings, kinds, function, plan.indices, plan.maskable)
+        offsets.add(references, comparer.kinds)
+        every.append(comparer.compare(index, inputs, outputs, references, labels))
         searched += [] if sample.held_out else every[-1:]
-    overall = _worst_of(every)
-    return Checked(overall, _worst_of(searched) if len(searched) < len(every) else None, tuple(findings.notes()))
+    assert comparer is not None
+    return Checked(
+        comparer.combine(every),
+        comparer.combine(searched, with_caches=False) if len(searched) < len(every) else None,
+        tuple(findings.notes()),
+        comparer.kinds.logits,
+        offsets.dominant(),
+    )
 
 
 def _completed(stored: References, inputs: Tensors, outputs: Tensors, default: Runner) -> Tensors:
@@ -57,51 +69,31 @@ def _completed(stored: References, inputs: Tensors, outputs: Tensors, default: R
     return references
 
 
-def _compare(
-    outputs: Tensors, references: Tensors, settings: DataOptions, function: AccuracyFunction | None, index: int
-) -> Accuracy:
-    atol, rtol = (DEFAULT_TOLERANCE if given is None else given for given in (settings.atol, settings.rtol))
-    losses: Losses = {}
-    fault = None
-    for name, reference in references.items():
-        actual = outputs.get(name)
-        measured = None
-        if actual is not None and actual.shape == reference.shape:
-            measured = measure(actual, reference, atol, rtol)
-        losses[name] = measured or dict.fromkeys(ALGORITHMS, math.nan)
-        if measured is None and fault is None and name not in ignored_outputs(settings):
-            problem = _problem(actual, reference, is_compared_directly(settings, name))
-            fault = problem and f"output {name!r} {problem} on sample {index}"
-    # The function runs last because it may change the arrays, and never on outputs that have already failed.
-    custom = None if function is None else math.nan if fault else function(outputs, references)
-    return Accuracy(losses, custom, fault)
+class _Offsets:
+    """Estimates, from part of each reference, how much of it is an offset that its values share."""
+
+    def __init__(self) -> None:
+        self._moments: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
+
+    def add(self, references: Tensors, kinds: OutputKinds) -> None:
+        for name, array in references.items():
+            if family(array.dtype) == "float" and array.size > 1 and name not in kinds.caches:
+                # Softmax ignores an offset of each row's own. In other outputs the rows' means are information.
+                rows = array.reshape(-1, array.shape[-1] if name in kinds.logits else array.size)
+                for row in _spaced(rows, _OFFSET_ROWS):
+                    values = _spaced(row, _OFFSET_COLUMNS).astype(np.float64)
+                    if (values := values[np.abs(values) < 1e30]).size:
+                        self._moments[name].append((values.mean(), values.mean() ** 2, values.var()))
+
+    def dominant(self) -> dict[str, float]:
+        means = {name: np.mean(moments, axis=0) for name, moments in self._moments.items()}
+        return {
+            name: float(f"{mean:.3g}")
+            for name, (mean, square, variance) in means.items()
+            if square > _MIN_OFFSET**2 * variance > 0
+        }
 
 
-def _problem(actual: Array | None, reference: Array, is_direct: bool) -> str | None:
-    """Why an output that could not be measured fails, if it does."""
-    if actual is None:
-        return "is missing"
-    if is_direct and actual.shape != reference.shape:
-        return f"is {format_shape(actual.shape)} where the reference is {format_shape(reference.shape)}"
-    # Under the user's function, elements need not line up, so the reference may have its own anywhere.
-    return _NOT_FINITE if is_direct or _special_values(actual) - _special_values(reference) else None
-
-
-def _special_values(array: Array) -> set[str]:
-    if family(array.dtype) not in ("float", "complex"):
-        return set()
-    return set(map(str, np.unique(array[~np.isfinite(array)].astype(np.complex128))))
-
-
-def _worst(values: Sequence[float]) -> float:
-    return math.nan if any(map(math.isnan, values)) else max(values)
-
-
-def _worst_of(samples: Sequence[Accuracy]) -> Accuracy:
-    losses = {
-        name: {algorithm: _worst([sample.losses[name][algorithm] for sample in samples]) for algorithm in ALGORITHMS}
-        for name in samples[0].losses
-    }
-    customs = [sample.custom for sample in samples if sample.custom is not None]
-    fault = next((sample.fault for sample in samples if sample.fault), None)
-    return Accuracy(losses, _worst(customs) if customs else None, fault)
+def _spaced(array: Array, count: int) -> Array:
+    # An odd step does not keep to one column of a table whose width is a power of two.
+    return array[:: len(array) // count | 1]

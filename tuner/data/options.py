@@ -15,7 +15,7 @@ class ProfileText:
 
 @dataclass(frozen=True)
 class TensorFile:
-    """A path in --loadInputs or --loadRefOutputs."""
+    """A path in --loadInputs, --loadRefOutputs or --loadLabels."""
 
     name: str | None
     """None where the path was given bare: a folder, a file of named tensors, or the model's only tensor."""
@@ -27,6 +27,7 @@ class OutputRule:
     """One output's own accuracy settings. None means the sweep's."""
 
     name: str
+    """It may hold `*`."""
     algorithm: str | None = None
     threshold: float | None = None
     ignore: bool = False
@@ -49,6 +50,7 @@ class DataOptions:
     backend: str
     seed: int
     skip_inference: bool
+    dry_run: bool
     tune_precision: bool
     shapes: str | None
     min_shapes: str | None
@@ -58,8 +60,11 @@ class DataOptions:
     use_profile: int
     load_inputs: tuple[tuple[TensorFile, ...], ...]
     load_ref_outputs: tuple[tuple[TensorFile, ...], ...]
+    load_labels: tuple[tuple[TensorFile, ...], ...]
     accuracy_algorithm: str | None
     accuracy_threshold: float | None
+    accuracy_over: str | None
+    accuracy_mask: str | None
     atol: float | None
     rtol: float | None
     accuracy_function: FunctionName | None

@@ -7,7 +7,7 @@ from typing import Any
 
 from tuner.core.errors import TunerError, suggestion
 from tuner.core.lists import split_pairs
-from tuner.data.accuracy.result import ALGORITHMS
+from tuner.data.accuracy.table import ALGORITHMS
 from tuner.data.options import FunctionName, OutputRule, ProfileText, TensorFile
 from tuner.settings.kinds import Choice, Kind, Locate, Number, Spell, Switch, as_list, as_path, as_text
 
@@ -46,6 +46,12 @@ class ShapeText(Kind):
         if isinstance(value, Mapping):
             value = [f"'{name}':{'x'.join(map(as_text, as_list(dims))) or 'scalar'}" for name, dims in value.items()]
         return ",".join(as_text(item) for item in as_list(value))
+
+
+class TensorName(Kind):
+    """The name of one of the model's inputs."""
+
+    metavar = "INPUT"
 
 
 class Profiles(Kind):

@@ -1,11 +1,11 @@
-"""The six losses between two tensors of one shape, in double precision and in little memory."""
+"""The elementwise losses between two tensors of one shape, in double precision and in little memory."""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from tuner.data.accuracy.result import ALGORITHMS
+from tuner.data.accuracy.table import ELEMENTWISE
 from tuner.data.elements import Array, family
 
 DEFAULT_TOLERANCE = 1e-5
@@ -19,7 +19,7 @@ def measure(
     """Every loss, or None where `actual` has a NaN or an infinity that the reference lacks at that place."""
     with np.errstate(all="ignore"):
         if actual.dtype == reference.dtype and np.array_equal(actual, reference):
-            return dict.fromkeys(ALGORITHMS, 0.0)
+            return dict.fromkeys(ELEMENTWISE, 0.0)
         actual, reference = _as_real(actual, reference)
         sums = _Sums(atol, rtol, _scale(reference))
         for start in range(0, actual.size, _CHUNK):
@@ -102,9 +102,9 @@ class _Sums:
 
     def losses(self, count: int) -> dict[str, float]:
         if self.unmatched:
-            return dict.fromkeys(ALGORITHMS, math.inf) | {"l0": (self.outside + self.unmatched) / count}
+            return dict.fromkeys(ELEMENTWISE, math.inf) | {"l0": (self.outside + self.unmatched) / count}
         if not self.largest:
-            return dict.fromkeys(ALGORITHMS, 0.0)
+            return dict.fromkeys(ELEMENTWISE, 0.0)
         return {
             "l0": self.outside / count,
             "l1": self.total / count,

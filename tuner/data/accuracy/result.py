@@ -1,10 +1,30 @@
-"""What is recorded of an engine's accuracy. It is enough to apply any ε and algorithm later."""
+"""What is recorded of an engine's accuracy. It is enough to apply any ε and algorithm later.
 
-from dataclasses import dataclass
+Caches store these, so a new field needs a default.
+"""
 
-ALGORITHMS = ("l0", "l1", "l2", "lInf", "cos", "relL2")
+from dataclasses import dataclass, field, replace
+
+from tuner.data.accuracy.table import MEAN, WORST
+
 Losses = dict[str, dict[str, float]]
 """Output, then algorithm, to the worst loss over the samples. NaN means that it fails under any ε."""
+Spread = tuple[float, float]
+"""The mean and the 95th percentile of a loss over the samples."""
+
+
+@dataclass(frozen=True)
+class Answers:
+    """How one output's answers compare with the reference's. An answer is a row's largest entry, or an integer."""
+
+    count: int
+    changed: int = 0
+    changed_samples: int = 0
+    first_samples: tuple[int, ...] = ()
+    """The first few of the samples in which an answer changed."""
+    labelled: int = 0
+    right: int = 0
+    right_in_reference: int = 0
 
 
 @dataclass(frozen=True)
@@ -12,10 +32,31 @@ class Accuracy:
     """An engine's losses over some samples."""
 
     losses: Losses
+    """Each output has the losses that apply to it."""
     custom: float | None = None
     """The worst value of the user's accuracy function."""
     fault: str | None = None
     """Why it fails under any ε: a wrong shape, or a NaN or infinity that the reference lacks."""
+    samples: int = 0
+    """0 in a cache that has only the worst of each elementwise loss."""
+    spreads: dict[str, dict[str, Spread]] = field(default_factory=dict)
+    """Left out where both figures equal the worst."""
+    custom_spread: Spread | None = None
+    answers: dict[str, Answers] = field(default_factory=dict)
+    indices: tuple[str, ...] = ()
+    """The outputs that come from ArgMax, TopK and the like."""
+
+    def loss(self, output: str, algorithm: str, over: str) -> float | None:
+        """None where it was not recorded."""
+        return self._pick(self.losses[output].get(algorithm), self.spreads.get(output, {}).get(algorithm), over)
+
+    def custom_loss(self, over: str) -> float | None:
+        return self._pick(self.custom, self.custom_spread, over)
+
+    def _pick(self, worst: float | None, spread: Spread | None, over: str) -> float | None:
+        if over != WORST and not self.samples:
+            return None
+        return worst if over == WORST or spread is None else spread[over != MEAN]
 
 
 @dataclass(frozen=True)
@@ -25,6 +66,19 @@ class Checked:
     overall: Accuracy
     """On every sample. This decides who may win."""
     searched: Accuracy | None = None
-    """On the samples that the search may learn from, where some are held out."""
+    """On the samples that the search may learn from, where some are held out. It omits a large model's caches."""
     notes: tuple[str, ...] = ()
     """From the default route alone, on the references that it supplies, which could not be examined before."""
+    logits: tuple[str, ...] = ()
+    """The outputs that look like a classifier's or a decoder's scores."""
+    offsets: dict[str, float] = field(default_factory=dict)
+    """The mean of each reference in which a shared offset outweighs the differences between values."""
+
+    @property
+    def for_search(self) -> Accuracy:
+        """What the search is told. Outputs that `searched` omits are taken from all the samples."""
+        if self.searched is None:
+            return self.overall
+        spreads = {name: own for name, own in self.overall.spreads.items() if name not in self.searched.losses}
+        losses = self.overall.losses | self.searched.losses
+        return replace(self.searched, losses=losses, spreads=spreads | self.searched.spreads)

@@ -2,13 +2,14 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection
 
 import numpy as np
 
-from tuner.core.shapes import list_names
 from tuner.core.tensors import Tensors
+from tuner.data.accuracy.rules import is_ignored
 from tuner.data.elements import Array, bytes_of, family
+from tuner.data.names import brief_names
+from tuner.data.options import DataOptions
 
 _ADVICE = {
     "holds NaN or infinity": "A route must give the same there. Check the inputs.",
@@ -27,8 +28,8 @@ def digest(array: Array) -> tuple[object, ...]:
 class Findings:
     """Watches the references go by for signs that they cannot judge a route."""
 
-    def __init__(self, ignored: Collection[str]) -> None:
-        self._ignored = ignored
+    def __init__(self, settings: DataOptions) -> None:
+        self._settings = settings
         self._samples = 0
         self._outputs: dict[str, dict[str, None]] = defaultdict(dict)
         self._counts: dict[str, int] = defaultdict(int)
@@ -41,7 +42,7 @@ class Findings:
         self._distinct_inputs.add(tuple(map(digest, inputs.values())))
         found = set()
         for name, array in references.items():
-            if name in self._ignored:
+            if is_ignored(self._settings, name):
                 continue
             if problem := _problem(array):
                 self._outputs[problem][name] = None
@@ -51,13 +52,16 @@ class Findings:
         for problem in found:
             self._counts[problem] += 1
 
-    def add_rerun(self, first: Tensors, second: Tensors) -> None:
-        names = (name for name in first if name in second and name not in self._ignored)
-        self._unsteady |= {name: None for name in names if digest(first[name]) != digest(second[name])}
+    def add_rerun(self, first: Tensors, second: Tensors) -> bool:
+        """Returns whether the two runs differ."""
+        names = (name for name in first if name in second and not is_ignored(self._settings, name))
+        differing = [name for name in names if digest(first[name]) != digest(second[name])]
+        self._unsteady |= dict.fromkeys(differing)
+        return bool(differing)
 
     def notes(self) -> list[str]:
         notes = [
-            f"The reference for {list_names(self._outputs[problem])} {problem} "
+            f"The reference for {brief_names(self._outputs[problem])} {problem} "
             f"on {self._counts[problem]} of {self._samples} samples. {advice}"
             for problem, advice in _ADVICE.items()
             if problem in self._counts
@@ -65,13 +69,13 @@ class Findings:
         fixed = [name for name, seen in self._digests.items() if len(seen) == self._samples and len(set(seen)) == 1]
         if fixed and len(self._distinct_inputs) > 1:
             notes.append(
-                f"The reference for {list_names(fixed)} is constant from sample to sample, "
+                f"The reference for {brief_names(fixed)} is constant from sample to sample, "
                 "so it says little of a route's accuracy."
             )
         if self._unsteady:
             notes.append(
-                f"The reference for {list_names(self._unsteady)} differs between two runs, so even the default route "
-                "may miss ε. Export the model without its random operators, or ignore that output."
+                f"The reference for {brief_names(self._unsteady)} differs between two runs, so even the default route "
+                "may miss ε. Export the model without what makes it vary, or ignore that output."
             )
         return notes
 

@@ -8,65 +8,75 @@ import numpy as np
 from tuner.core.errors import TunerError
 from tuner.core.shapes import allows, example_flag, format_dims, format_shape, is_dynamic
 from tuner.core.tensors import Shape, TensorSpec
-from tuner.data.elements import Array, bits, dtype_named, family, is_extension
+from tuner.data.elements import Array, DType, bits, dtype_named, family, is_extension
 from tuner.data.samples import formats
+from tuner.data.samples.formats import Stored
 
 _WIDER = {"float32": "float64", "int32": "int64", "float16": "float32", "bfloat16": "float32"}
 
 
-def fit_input(spec: TensorSpec, array: Array, path: Path, notes: list[str]) -> Array:
-    """The array in the input's own type. Only a conversion that cannot hide a mistake is made."""
-    array = _decode(spec, array, path)
-    if not allows(spec, array.shape):
+def check_input(spec: TensorSpec, tensor: Stored, path: Path) -> Shape:
+    """The shape that it will have. Only a conversion that cannot hide a mistake is allowed."""
+    shape, found, dtype = decoded_shape(spec, tensor), _decoded_type(spec, tensor.dtype), dtype_named(spec.dtype)
+    if not allows(spec, shape):
         raise TunerError(
-            f"{path} gives the input {spec.name!r} the shape {format_shape(array.shape)}, but the model takes "
+            f"{path} gives the input {spec.name!r} the shape {format_shape(shape)}, but the model takes "
             f"{format_dims(spec)}. Save it in that shape."
         )
-    dtype = dtype_named(spec.dtype)
+    families = {family(found), family(dtype)}
+    if found == dtype or families <= {"integer", "bool"} or (families == {"float"} and is_extension(dtype)):
+        return shape
+    raise _wrong_type(spec, found, path, "input")
+
+
+def fit_input(spec: TensorSpec, array: Array, path: Path) -> tuple[Array, str | None]:
+    """An array that has passed `check_input`, in the input's own type, and the conversion that this took."""
+    array, dtype = decode(spec, array, path), dtype_named(spec.dtype)
     if array.dtype == dtype:
-        return array
-    families = {family(array.dtype), family(dtype)}
-    if families <= {"integer", "bool"} or (families == {"float"} and is_extension(dtype)):
-        with np.errstate(all="ignore"):
-            converted = array.astype(dtype)
-        is_kept = np.isfinite(converted) == np.isfinite(array) if families == {"float"} else converted == array
-        if is_kept.all():
-            notes.append(f"The samples of {spec.name!r} are converted from {array.dtype.name} to {spec.dtype}.")
-            return converted
+        return array, None
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+    is_kept = np.isfinite(converted) == np.isfinite(array) if family(dtype) == "float" else converted == array
+    if not is_kept.all():
         raise TunerError(f"{path} holds values that the {spec.dtype} input {spec.name!r} cannot take. Check them.")
-    raise _wrong_type(spec, array, path, "input")
+    return converted, f"converted from {array.dtype.name} to {spec.dtype}"
 
 
-def fit_reference(spec: TensorSpec, array: Array, path: Path) -> Array:
+def check_reference_type(spec: TensorSpec, tensor: Stored, path: Path) -> None:
     """A reference keeps its own type, which may be more precise than the output's."""
-    array = _decode(spec, array, path)
-    wanted, found = family(dtype_named(spec.dtype)), family(array.dtype)
+    dtype = _decoded_type(spec, tensor.dtype)
+    wanted, found = family(dtype_named(spec.dtype)), family(dtype)
     is_bit_pattern = (wanted, found) == ("float", "integer") and is_extension(dtype_named(spec.dtype))
     if is_bit_pattern or (wanted != found and not {wanted, found} <= {"bool", "integer", "float"}):
-        raise _wrong_type(spec, array, path, "output")
-    return array
+        raise _wrong_type(spec, dtype, path, "output")
 
 
-def _decode(spec: TensorSpec, array: Array, path: Path) -> Array:
+def decoded_shape(spec: TensorSpec, tensor: Stored) -> Shape:
+    # numpy.ascontiguousarray, which many tools call, gives a scalar one axis.
+    return () if spec.dims == () and tensor.shape == (1,) else tensor.shape
+
+
+def _decoded_type(spec: TensorSpec, found: DType) -> DType:
     dtype = dtype_named(spec.dtype)
-    if spec.dims == () and array.shape == (1,):
-        # numpy.ascontiguousarray, which many tools call, gives a scalar one axis.
-        array = array.reshape(())
-    if family(array.dtype) == "other" and is_extension(dtype) and array.dtype.itemsize == dtype.itemsize:
-        # NumPy saves the types that it does not know as anonymous bytes.
+    # NumPy saves the types that it does not know as anonymous bytes.
+    is_anonymous = family(found) == "other" and is_extension(dtype) and found.itemsize == dtype.itemsize
+    return dtype if is_anonymous or family(found) == family(dtype) == "text" else found
+
+
+def decode(spec: TensorSpec, array: Array, path: Path) -> Array:
+    array, dtype = array.reshape(decoded_shape(spec, Stored.of(array))), _decoded_type(spec, array.dtype)
+    if family(dtype) != "text":
         return array.view(dtype)
-    if family(array.dtype) == family(dtype) == "text":
-        try:
-            return np.asarray(np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array, dtype=object)
-        except UnicodeDecodeError:
-            raise TunerError(f"{path} holds text for {spec.name!r} that is not UTF-8. Save it as str.") from None
-    return array
+    try:
+        return np.asarray(np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array, dtype=object)
+    except UnicodeDecodeError:
+        raise TunerError(f"{path} holds text for {spec.name!r} that is not UTF-8. Save it as str.") from None
 
 
-def _wrong_type(spec: TensorSpec, array: Array, path: Path, role: str) -> TunerError:
+def _wrong_type(spec: TensorSpec, found: DType, path: Path, role: str) -> TunerError:
     wanted = "str" if spec.dtype == "object" else spec.dtype
     return TunerError(
-        f"{path} holds {array.dtype.name} for the {role} {spec.name!r}, which is {wanted}. "
+        f"{path} holds {found.name} for the {role} {spec.name!r}, which is {wanted}. "
         f"Convert it with .astype({wanted!r}) and save it again."
     )
 

@@ -7,8 +7,10 @@ import json
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -22,6 +24,7 @@ from tuner.core.tensors import Shape, Tensors
 from tuner.data.elements import Array, DType, bits, bytes_of, check_size
 from tuner.graph.model import LFS_POINTER
 
+MAX_NPZ_ARRAYS = 10_000
 MAX_DOCUMENT_BYTES = 2 << 30
 """For JSON and protobuf files, which are parsed whole."""
 Format = Literal["npy", "npz", "pb", "json", "raw"]
@@ -30,6 +33,19 @@ _SUFFIXES: dict[str, Format] = {".npy": "npy", ".npz": "npz", ".pb": "pb", ".jso
 _LONGEST_HEADER = 10_000
 _BLOCK = 16 << 20
 _BAD_VALUES = (ValueError, TypeError, LookupError, AttributeError, SyntaxError, EOFError, OverflowError, RuntimeError)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A tensor of which only the header has been read."""
+
+    shape: Shape
+    dtype: DType
+    read: Callable[[], Array]
+
+    @classmethod
+    def of(cls, array: Array) -> "Stored":
+        return cls(array.shape, array.dtype, lambda: array)
 
 
 @contextmanager
@@ -56,24 +72,47 @@ def format_of(path: Path) -> Format:
     return _SUFFIXES.get(path.suffix.lower(), "raw")
 
 
-def read_npy(path: Path) -> Array:
+def open_npy(path: Path) -> Stored:
+    with _reading(path, "a whole .npy file"), path.open("rb") as file:
+        return _stored(file, f"The sample {path}", path.stat().st_size, partial(_read_npy, path))
+
+
+def _read_npy(path: Path) -> Array:
     with _reading(path, "a whole .npy file"), path.open("rb") as file:
         return _read_array(file, f"The sample {path}")
 
 
-def read_npz(path: Path) -> Tensors:
+def open_npz(path: Path) -> dict[str, Stored]:
+    """Nothing but the headers is inflated until a tensor is read."""
     tensors = {}
     with _reading(path, "a whole .npz file"), zipfile.ZipFile(path) as archive:
+        if len(archive.infolist()) > MAX_NPZ_ARRAYS:
+            raise TunerError(f"The sample {path} is over the limit of {MAX_NPZ_ARRAYS:,} arrays. Save one a sample.")
         for member in archive.infolist():
-            if not member.filename.endswith(".npy"):
+            # Python inflates the other methods without a bound on what one read gives.
+            is_numpys = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+            if not (is_numpys and member.filename.endswith(".npy")):
                 raise TunerError(f"The sample {path} is a zip file but not NumPy's. Save it with numpy.savez.")
             name = member.filename.removesuffix(".npy")
+            what = f"The tensor {name!r} in {path}"
             with archive.open(member) as file:
-                tensors[name] = _read_array(file, f"The tensor {name!r} in {path}")
+                tensors[name] = _stored(file, what, member.file_size, partial(_read_member, path, member, what))
     return tensors
 
 
-def _read_array(file: IO[bytes], what: str) -> Array:
+def _read_member(path: Path, member: zipfile.ZipInfo, what: str) -> Array:
+    with _reading(path, "a whole .npz file"), zipfile.ZipFile(path) as archive, archive.open(member) as file:
+        return _read_array(file, what)
+
+
+def _stored(file: IO[bytes], what: str, file_size: int, read: Callable[[], Array]) -> Stored:
+    shape, dtype, _ = _read_header(file, what)
+    if excess := file_size - file.tell() - math.prod(shape) * dtype.itemsize:
+        raise ValueError("it goes on past its array" if excess > 0 else "it is cut short")
+    return Stored(shape, dtype.newbyteorder("="), read)
+
+
+def _read_header(file: IO[bytes], what: str) -> tuple[Shape, DType, bool]:
     """NumPy's own reader takes the memory before a size can be checked, and rejects the float8 files that it wrote."""
     start = file.read(8)
     if not start.startswith(_NPY):
@@ -87,6 +126,11 @@ def _read_array(file: IO[bytes], what: str) -> Array:
         raise TunerError(f"{what} holds pickled objects, which are never loaded. Save arrays of numbers or of str.")
     shape = tuple(map(int, header["shape"]))
     check_size(what, shape, dtype)
+    return shape, dtype, bool(header["fortran_order"])
+
+
+def _read_array(file: IO[bytes], what: str) -> Array:
+    shape, dtype, is_fortran = _read_header(file, what)
     array = np.empty(math.prod(shape), dtype)
     memory = bytes_of(array)
     for at in range(0, len(memory), _BLOCK):
@@ -97,7 +141,7 @@ def _read_array(file: IO[bytes], what: str) -> Array:
     if file.read(1):
         raise ValueError("it goes on past its array")
     array = array.astype(dtype.newbyteorder("="), copy=False)
-    return array.reshape(shape, order="F" if header["fortran_order"] else "C")
+    return array.reshape(shape, order="F" if is_fortran else "C")
 
 
 def read_pb(path: Path) -> tuple[str, Array]:

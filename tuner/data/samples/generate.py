@@ -1,24 +1,25 @@
 """Seeded inputs that the model can run: indices within their tables, counts above zero, masks that hide nothing."""
 
+import math
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from tuner.core.shapes import Shapes, static_shape
 from tuner.core.tensors import Shape, Tensors, TensorSpec
-from tuner.data.elements import Array, DType, bits, check_size, dtype_named, family
-from tuner.graph.model import read_model
-from tuner.graph.uses import Use, integer_uses
+from tuner.data.elements import Array, DType, bits, dtype_named, family
+from tuner.data.samples.skeleton import Sizes, Skeleton
+from tuner.graph.uses import Use
 
-_LARGEST_PLAIN_INTEGER = 127
+_LARGEST_PLAIN_INTEGER, _LARGEST_BOX = 127, 8
+_MASK = re.compile(r"mask(?!ed)")
 _LENGTH = re.compile(r"(^|[^a-z])(seq)?len(gth)?s?($|[^a-z])")
 
 
-def check_sizes(inputs: Sequence[TensorSpec], shapes: Shapes) -> None:
-    for spec in inputs:
-        check_size(f"The input {spec.name!r}", _shape(spec, shapes), dtype_named(spec.dtype))
+def tensor_shapes(inputs: Sequence[TensorSpec], shapes: Shapes) -> Shapes:
+    """Every input's own shape. `shapes` covers the dynamic inputs, and gives a shape input's values."""
+    return {spec.name: _shape(spec, shapes) for spec in inputs}
 
 
 def _shape(spec: TensorSpec, shapes: Shapes) -> Shape:
@@ -29,30 +30,46 @@ def _shape(spec: TensorSpec, shapes: Shapes) -> Shape:
 
 
 class Generator:
-    """Draws samples for one model."""
+    """Draws samples for one model. A cautious one gives the least value to integers whose range is unknown."""
 
-    def __init__(self, model: Path, inputs: Sequence[TensorSpec], seed: int) -> None:
-        self._inputs = inputs
+    def __init__(self, skeleton: Skeleton, inputs: Sequence[TensorSpec], seed: int, is_cautious: bool) -> None:
+        self._skeleton, self._inputs, self._is_cautious = skeleton, inputs, is_cautious
         self._random = np.random.default_rng(seed)
-        has_integers = any(family(dtype_named(spec.dtype)) == "integer" for spec in inputs)
-        self._uses = integer_uses(read_model(model).graph, inputs) if has_integers else {}
 
-    def sample(self, shapes: Shapes) -> Tensors:
-        """`shapes` covers the dynamic inputs."""
-        sizes = {spec.name: _shape(spec, shapes) for spec in self._inputs}
+    def sample(self, shapes: Shapes, like: "Tensors | None" = None) -> Tensors:
+        """The values of `like`, a real sample, are cut or repeated to fit wherever they stay valid."""
+        sizes = tensor_shapes(self._inputs, shapes)
+        uses = self._skeleton.uses(self._inputs)
+        tables = self._skeleton.sizes(sizes) if any(use.indexed for use in uses.values()) else {}
         sample = {}
         for spec in self._inputs:
-            dtype = dtype_named(spec.dtype)
-            values = np.reshape(shapes[spec.name], sizes[spec.name]) if spec.is_shape else self._values(spec, sizes)
-            sample[spec.name] = np.asarray(values).astype(dtype, copy=False)
+            use, shape = uses.get(spec.name, Use()), sizes[spec.name]
+            if spec.is_shape:
+                values = np.reshape(shapes[spec.name], shape)
+            elif like is not None and self._stays_valid(spec, like[spec.name], use, tables):
+                values = like[spec.name]
+                for axis, size in enumerate(shape):
+                    values = np.take(values, np.arange(size), axis, mode="wrap")
+            else:
+                values = self._values(spec, sizes, use, tables)
+            sample[spec.name] = np.asarray(values).astype(dtype_named(spec.dtype), copy=False)
         return sample
 
-    def _values(self, spec: TensorSpec, sizes: Shapes) -> Array:
+    def _stays_valid(self, spec: TensorSpec, real: Array, use: Use, tables: Sizes) -> bool:
+        name = spec.name.lower()
+        if not real.size or _MASK.search(name):
+            return False
+        if family(real.dtype) != "integer":
+            return True
+        is_count = use.positive or use.distinct or (real.ndim <= 1 and _LENGTH.search(name))
+        return not (is_count or self._is_cautious) and all(real.max() < size for size in _lengths(use, tables) if size)
+
+    def _values(self, spec: TensorSpec, sizes: Shapes, use: Use, tables: Sizes) -> Array:
         dtype, shape, name = dtype_named(spec.dtype), sizes[spec.name], spec.name.lower()
         kind = family(dtype)
         if kind == "text":
             return np.asarray(self._random.integers(0, 10, shape)).astype(str)
-        if re.search(r"mask(?!ed)", name):
+        if _MASK.search(name):
             # PyTorch's padding masks mark what to leave out, where all others mark what to keep.
             return np.full(shape, not (kind == "bool" and "padding_mask" in name), dtype)
         if kind == "bool":
@@ -60,12 +77,17 @@ class Generator:
             flags.reshape(-1)[:1] = True
             return flags
         if kind == "integer":
-            if len(shape) <= 1 and _LENGTH.search(name):
+            if len(shape) <= 1 and _LENGTH.search(name) and not self._is_cautious:
                 return np.full(shape, min(self._sequence_length(sizes), _span(dtype)[1]))
-            low, high = _integer_range(dtype, self._uses[spec.name], sizes)
+            low, high = _integer_range(dtype, use, tables, self._is_cautious)
+            if use.distinct and math.prod(shape) <= high + 1 - low:
+                return np.asarray(low + self._random.choice(high + 1 - low, shape, replace=False))
             drawn = dtype if dtype.kind in "iu" else np.dtype(np.int8)
             return np.asarray(self._random.integers(low, high, shape, dtype=drawn, endpoint=True))
         values = np.asarray(self._random.random(shape, dtype=np.float32))
+        if shape[-1:] == (4,) and self._skeleton.has_operator("RoiAlign"):
+            # These may be boxes, which must not end before they start.
+            return np.sort(values * _LARGEST_BOX)
         # This type holds only powers of two.
         if dtype.name != "float8_e8m0fnu":
             values *= 2
@@ -88,11 +110,19 @@ def _span(dtype: DType) -> tuple[int, int]:
     return (0, count - 1) if dtype.name.startswith("u") else (-count // 2, count // 2 - 1)
 
 
-def _integer_range(dtype: DType, use: Use, sizes: Shapes) -> tuple[int, int]:
+def _lengths(use: Use, tables: Sizes) -> list[int | None]:
+    """Of the axes that it indexes. None where the graph hides one."""
+    shapes = [(tables[name][0] if name in tables else None, axis) for name, axis in use.indexed]
+    return [
+        None if dims is None else dims[axis] for dims, axis in shapes if dims is None or -len(dims) <= axis < len(dims)
+    ]
+
+
+def _integer_range(dtype: DType, use: Use, tables: Sizes, is_cautious: bool) -> tuple[int, int]:
     least, most = _span(dtype)
-    limits = [sizes[name][axis] for name, axis in use.indexed if -len(sizes[name]) <= axis < len(sizes[name])]
-    limits += [] if use.limit is None else [use.limit]
-    limits += [2] if use.opaque and (dtype.itemsize > 1 or limits) else []
+    unknown = 1 + use.positive if is_cautious else 2
+    limits = [unknown if size is None else size for size in _lengths(use, tables)]
+    limits += [unknown] if (use.opaque and (dtype.itemsize > 1 or limits)) or (is_cautious and not limits) else []
     if not limits and dtype.itemsize == 1 and not use.positive:
         return least, most
     high = max(0, min(most, min(limits, default=_LARGEST_PLAIN_INTEGER + 1) - 1))

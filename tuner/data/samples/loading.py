@@ -6,10 +6,11 @@ from pathlib import Path
 
 from tuner.core.errors import TunerError
 from tuner.core.shapes import list_names, match_names, unknown_name
-from tuner.core.tensors import Tensors, TensorSpec
-from tuner.data.elements import Array
+from tuner.core.tensors import TensorSpec
+from tuner.data.names import brief_names
 from tuner.data.options import TensorFile
 from tuner.data.samples import formats
+from tuner.data.samples.formats import Stored
 from tuner.data.samples.sources import folder_items, numbered_files
 
 
@@ -18,7 +19,7 @@ class Found:
     """A tensor, with the file that it came from."""
 
     path: Path
-    array: Array | None
+    tensor: Stored | None
     """None for raw bytes, which are read once their shape is known."""
 
 
@@ -54,7 +55,7 @@ class Loader:
             # Model zoos often leave these names empty, or as they were before an export.
             if name not in self._names and number < len(self._names):
                 name = self._names[number]
-            self._add(loaded, name or path.name, Found(path, array))
+            self._add(loaded, name or path.name, Found(path, Stored.of(array)))
         return self._without_extras(loaded)
 
     def _from_item(self, path: Path) -> Iterator[Loaded]:
@@ -64,7 +65,7 @@ class Loader:
             for tensors in _bundles(path):
                 if list(tensors) == ["arr_0"] and len(self._names) == 1:
                     tensors = {self._names[0]: tensors["arr_0"]}
-                yield self._without_extras(Loaded(path, {name: Found(path, array) for name, array in tensors.items()}))
+                yield self._without_extras(Loaded(path, {name: Found(path, each) for name, each in tensors.items()}))
         else:
             yield self._from_files([TensorFile(None, path)])
 
@@ -90,9 +91,9 @@ class Loader:
         kind = formats.format_of(path)
         if kind == "pb":
             name, array = formats.read_pb(path)
-            return name, Found(path, array)
+            return name, Found(path, Stored.of(array))
         if kind in ("npy", "raw"):
-            return "", Found(path, formats.read_npy(path) if kind == "npy" else None)
+            return "", Found(path, formats.open_npy(path) if kind == "npy" else None)
         bundles = _bundles(path)
         tensors = next(bundles)
         name = wanted if wanted in tensors else next(iter(tensors), "")
@@ -114,11 +115,13 @@ class Loader:
             if not all(name in loaded.tensors for name in self._names):
                 raise unknown_name(f"The sample {loaded.source}", extras[0], self._role, self._names)
             self._notes.append(
-                f"{self._flag} also holds {list_names(extras)}. Only the model's {self._role}s are used."
+                f"{self._flag} also holds {brief_names(extras)}. Only the model's {self._role}s are used."
             )
             loaded.tensors = {name: loaded.tensors[name] for name in self._names}
         return loaded
 
 
-def _bundles(path: Path) -> Iterator[Tensors]:
-    return formats.read_json(path) if formats.format_of(path) == "json" else iter([formats.read_npz(path)])
+def _bundles(path: Path) -> Iterator[dict[str, Stored]]:
+    if formats.format_of(path) == "npz":
+        return iter([formats.open_npz(path)])
+    return ({name: Stored.of(array) for name, array in tensors.items()} for tensors in formats.read_json(path))

@@ -1,21 +1,26 @@
 """Everything a sweep feeds its engines and compares them with, made once and written into one folder."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from tuner.backends.reference import REFERENCE_BACKEND
 from tuner.core.errors import TunerError
-from tuner.core.shapes import Shapes, format_shapes, is_dynamic, list_names, static_shape
-from tuner.core.tensors import Interface, Tensors
-from tuner.data.accuracy.function import load_function, try_function
+from tuner.core.shapes import Shapes, is_dynamic, static_shape
+from tuner.core.tensors import Interface, Shape, Tensors
 from tuner.data.accuracy.rules import check_output_names
+from tuner.data.names import brief_names, brief_shapes, shapes_flag
 from tuner.data.options import DataOptions
-from tuner.data.samples import store
-from tuner.data.samples.fitting import fit_input, read_raw_tensor
-from tuner.data.samples.generate import Generator, check_sizes
-from tuner.data.samples.loading import Found, Loaded, Loader
+from tuner.data.samples import limits, store
+from tuner.data.samples.expectations import Expectations, Origin
+from tuner.data.samples.fitting import check_input, fit_input, read_raw_tensor
+from tuner.data.samples.generate import Generator, tensor_shapes
+from tuner.data.samples.loading import Loaded, Loader
 from tuner.data.samples.plan import Sample, SamplePlan
 from tuner.data.samples.profiles import Resolved, ShapeFlags, corners
-from tuner.data.samples.references import ReferenceMaker
+from tuner.data.samples.references import InputsRefusedError
+from tuner.data.samples.skeleton import Skeleton
 
 _ONE_HELD_OUT_IN = 4
 
@@ -27,61 +32,60 @@ def prepare_samples(
     folder: Path,
     *,
     supplied: Sequence[tuple[Tensors, Tensors]] | None = None,
+    begin: Callable[[str], None] | None = None,
 ) -> SamplePlan:
-    """`supplied` is a workload's inputs, each with its NumPy reference."""
-    if settings.load_ref_outputs and not settings.load_inputs and interface.inputs:
-        raise TunerError("--loadRefOutputs needs the inputs that gave those outputs. Add --loadInputs.")
+    """`supplied` is a workload's inputs, each with its NumPy reference. `begin` is told of each step as it starts.
+
+    With `skip_inference` or `dry_run` the model is not run and no references are written.
+    """
+    for flag, files in (("--loadRefOutputs", settings.load_ref_outputs), ("--loadLabels", settings.load_labels)):
+        if files and not settings.load_inputs and interface.inputs:
+            raise TunerError(f"{flag} needs the inputs that gave those outputs. Add --loadInputs.")
     check_output_names(settings, [spec.name for spec in interface.outputs])
-    return _Preparation(settings, model, interface, folder, supplied).run()
+    return _Preparation(settings, model, interface, folder, begin or (lambda step: None)).run(supplied or ())
 
 
 class _Preparation:
     """The inputs are stored first, since all their shapes must be valid before the model is run on any."""
 
     def __init__(
-        self,
-        settings: DataOptions,
-        model: Path,
-        interface: Interface,
-        folder: Path,
-        supplied: Sequence[tuple[Tensors, Tensors]] | None,
+        self, settings: DataOptions, model: Path, interface: Interface, folder: Path, begin: Callable[[str], None]
     ) -> None:
         self._settings, self._model, self._interface, self._folder = settings, model, interface, folder
-        self._supplied = supplied
+        self._begin = begin
+        self._is_run = not settings.skip_inference
         self._flags = ShapeFlags(settings, interface.inputs)
-        self._function = load_function(settings.accuracy_function) if settings.accuracy_function else None
+        self._skeleton = Skeleton(model)
+        self._expectations = Expectations(settings, model, interface, folder, begin)
         self._notes: list[str] = []
+        self._converted: dict[str, dict[str, None]] = {}
         self._shapes: list[Shapes] = []
-        self._sources: list[Path] = []
-        self._data_sets: dict[int, Path] = {}
+        self._origins: list[Origin] = []
 
-    def run(self) -> SamplePlan:
-        for inputs, _ in self._supplied or ():
-            self._store(inputs)
-        loader = Loader("--loadInputs", "input", self._interface.inputs, self._notes)
-        for loaded in loader.samples(self._settings.load_inputs):
-            if loaded.data_set:
-                self._data_sets[len(self._shapes)] = loaded.source
-            self._sources.append(loaded.source)
-            self._store(self._fit(loaded))
+    def run(self, supplied: Sequence[tuple[Tensors, Tensors]]) -> SamplePlan:
+        self._begin("reading the samples")
+        for inputs, outputs in supplied:
+            self._store(inputs, Origin("the workload's", supplied=outputs))
+        for loaded in Loader("--loadInputs", "input", self._interface.inputs, self._notes).samples(
+            self._settings.load_inputs
+        ):
+            self._store(self._fit(loaded), Origin(str(loaded.source), loaded.source if loaded.data_set else None))
         given = len(self._shapes)
         resolved = self._flags.resolve(self._shapes)
+        self._notes += [f"The samples of {brief_names(names)} are {how}." for how, names in self._converted.items()]
         self._notes += resolved.notes
-        self._generate(resolved, given)
-        checked = given or len(self._shapes)
-        timed = self._shapes.index(resolved.timed)
-        spare = [index for index in reversed(range(len(self._sources))) if index != timed]
-        held_out = spare[: len(self._sources) // _ONE_HELD_OUT_IN]
-        reference = "none" if self._settings.skip_inference else self._make_references(checked, generated=not given)
-        samples = (
-            Sample(self._describe(shapes), index in held_out, index < checked)
-            for index, shapes in enumerate(self._shapes)
-        )
-        notes = tuple(dict.fromkeys(self._notes))
-        return SamplePlan(tuple(samples), timed, resolved.profiles, not given, reference, notes)
+        wanted = self._shapes_to_make(resolved, given)
+        try:
+            return self._finish(self._generate(resolved, wanted, given, is_cautious=False))
+        except InputsRefusedError as error:
+            if error.index < given or not any("int" in spec.dtype for spec in self._interface.inputs):
+                raise
+        # Whatever reads an integer in a way that the graph does not show, it is likely to take the least.
+        return self._finish(self._generate(resolved, wanted, given, is_cautious=True))
 
-    def _store(self, inputs: Tensors) -> None:
+    def _store(self, inputs: Tensors, origin: Origin) -> None:
         store.write_inputs(self._folder, len(self._shapes), inputs)
+        self._origins.append(origin)
         self._shapes.append(
             {
                 spec.name: tuple(map(int, inputs[spec.name].flat)) if spec.is_shape else inputs[spec.name].shape
@@ -91,74 +95,76 @@ class _Preparation:
         )
 
     def _describe(self, shapes: Shapes) -> str:
-        return format_shapes(shapes or {spec.name: static_shape(spec) or () for spec in self._interface.inputs})
+        specs = self._interface.inputs
+        return shapes_flag(shapes or {spec.name: static_shape(spec) or () for spec in specs}, (s.name for s in specs))
 
     def _fit(self, loaded: Loaded) -> Tensors:
+        """Every name, type and shape is checked from the files' headers before any tensor is read."""
         specs = self._interface.inputs
         if missing := [spec.name for spec in specs if spec.name not in loaded.tensors]:
-            raise TunerError(f"The sample {loaded.source} lacks {list_names(missing)}. Give every input of the model.")
-        beside = {name: found.array.shape for name, found in loaded.tensors.items() if found.array is not None}
-        inputs = {}
+            raise TunerError(f"The sample {loaded.source} lacks {brief_names(missing)}. Give every input of the model.")
+        found = {spec: loaded.tensors[spec.name] for spec in specs}
+        beside = {spec.name: check_input(spec, each.tensor, each.path) for spec, each in found.items() if each.tensor}
+        shapes: dict[str, Shape] = {}
         for spec in specs:
-            found = loaded.tensors[spec.name]
-            if found.array is not None:
-                inputs[spec.name] = fit_input(spec, found.array, found.path, self._notes)
+            shape = beside.get(spec.name, static_shape(spec))
+            shapes[spec.name] = self._flags.for_raw_file(spec, beside) if shape is None else shape
+        self._flags.check_stated_bounds(len(self._shapes), shapes)
+        limits.check_declared(self._interface, shapes, f"The sample {loaded.source}", is_run=self._is_run)
+        inputs = {}
+        for spec, each in found.items():
+            if each.tensor is None:
+                inputs[spec.name] = read_raw_tensor(spec, each.path, shapes[spec.name], "input")
                 continue
-            shape = static_shape(spec)
-            shape = self._flags.for_raw_file(spec, beside) if shape is None else shape
-            inputs[spec.name] = read_raw_tensor(spec, found.path, shape, "input")
+            inputs[spec.name], conversion = fit_input(spec, each.tensor.read(), each.path)
+            if conversion:
+                self._converted.setdefault(conversion, {})[spec.name] = None
         return inputs
 
-    def _generate(self, resolved: Resolved, given: int) -> None:
-        wanted = [resolved.timed]
-        if not given:
-            wanted += [shapes for profile in resolved.profiles for shapes in corners(profile)]
-        elif resolved.timed in self._shapes:
-            return
-        else:
-            self._notes.append(f"No sample is {self._describe(resolved.timed)}, so that is timed on generated inputs.")
-        for shapes in wanted:
-            check_sizes(self._interface.inputs, shapes)
-        generator = Generator(self._model, self._interface.inputs, self._settings.seed)
-        for shapes in wanted:
-            if shapes not in self._shapes:
-                self._store(generator.sample(shapes))
-
-    def _make_references(self, count: int, generated: bool) -> str:
-        maker = ReferenceMaker(self._settings, self._model, self._interface, generated)
-        for index, given in enumerate(self._given_references(count)):
-            inputs = store.read_inputs(self._folder, index)
-            if self._supplied:
-                references = maker.from_numpy(inputs, self._supplied[index][1])
-            else:
-                origin = (
-                    self._sources[index] if self._sources else f"generated at {self._describe(self._shapes[index])}"
-                )
-                references = maker.make(f"sample {index} ({origin})", inputs, given)
-            store.write_references(self._folder, index, references)
-            if self._function and not (references.from_default or references.unshaped):
-                self._notes += try_function(self._function, references.tensors, self._settings.accuracy_threshold)
-        if len(self._shapes) > count:
-            maker.check_runs(
-                f"inputs generated at {self._describe(self._shapes[count])}", store.read_inputs(self._folder, count)
+    def _shapes_to_make(self, resolved: Resolved, given: int) -> list[Shapes]:
+        every = [resolved.timed, *(shapes for profile in resolved.profiles for shapes in corners(profile) if not given)]
+        wanted = [shapes for at, shapes in enumerate(every) if shapes not in (*every[:at], *self._shapes)]
+        sizes = [tensor_shapes(self._interface.inputs, shapes) for shapes in wanted]
+        for shapes in sizes:
+            limits.check_declared(self._interface, shapes, f"A call at {brief_shapes(shapes)}", is_run=self._is_run)
+        for shapes in sizes if self._is_run and resolved.profiles else ():
+            limits.check_inferred(
+                self._skeleton, shapes, holds_every_tensor=self._settings.backend == REFERENCE_BACKEND
             )
-        self._notes += maker.notes()
-        return maker.source
+        if given and wanted:
+            self._notes.append(f"No sample is {brief_shapes(wanted[0])}, so one is made to time and check that shape.")
+        return wanted
 
-    def _given_references(self, count: int) -> Iterator[Mapping[str, Found]]:
-        entries = self._settings.load_ref_outputs
-        loader = Loader("--loadRefOutputs", "output", self._interface.outputs, self._notes)
-        files, used = loader.samples(entries), 0
-        for index in range(count):
-            loaded = next(files, None)
-            used += loaded is not None
-            if loaded is not None and not loaded.tensors:
-                raise TunerError(f"--loadRefOutputs {loaded.source} holds no outputs. Check the path.")
-            # A folder that is one file short would pair every later sample with its neighbour's outputs.
-            if loaded is None and used > len(entries):
-                raise TunerError(f"There are {count} samples but {used} references. Give one for each, in order.")
-            if loaded is None and index in self._data_sets:
-                loaded = loader.data_set(self._data_sets[index])
-            yield loaded.tensors if loaded else {}
-        if (extra := next(files, None)) is not None:
-            raise TunerError(f"There are more references than the {count} samples, from {extra.source} on. Drop them.")
+    def _generate(self, resolved: Resolved, wanted: list[Shapes], given: int, is_cautious: bool) -> SamplePlan:
+        del self._shapes[given:], self._origins[given:]
+        generator = Generator(self._skeleton, self._interface.inputs, self._settings.seed, is_cautious)
+        for shapes in wanted:
+            self._begin("generating inputs")
+            like = store.read_inputs(self._folder, self._nearest(shapes, given)) if given else None
+            self._store(
+                generator.sample(shapes, like),
+                Origin(f"generated at {brief_shapes(shapes)}" if shapes else "generated", generated=True),
+            )
+        mix = resolved.mix or ((self._shapes.index(resolved.timed), 1.0),)
+        files = [at for at, origin in enumerate(self._origins[:given]) if origin.supplied is None]
+        held_out = set([at for at in reversed(files) if at != mix[0][0]][: len(files) // _ONE_HELD_OUT_IN])
+        samples = tuple(
+            Sample(self._describe(shapes), at in held_out, generated=at >= given)
+            for at, shapes in enumerate(self._shapes)
+        )
+        return SamplePlan(samples, mix[0][0], resolved.profiles, not given, "none", mix=mix)
+
+    def _nearest(self, wanted: Shapes, given: int) -> int:
+        """The sample from which least must be repeated, and then least cut off."""
+
+        def gaps(index: int) -> tuple[int, int]:
+            shapes = self._shapes[index]
+            excess = [ours - theirs for name in wanted for ours, theirs in zip(shapes[name], wanted[name], strict=True)]
+            return sum(-gap for gap in excess if gap < 0), sum(gap for gap in excess if gap > 0)
+
+        return min(range(given), key=gaps)
+
+    def _finish(self, plan: SamplePlan) -> SamplePlan:
+        with TemporaryDirectory(dir=self._folder) as scratch:
+            plan = self._expectations.add(replace(plan, indices=self._skeleton.indices()), self._origins, Path(scratch))
+        return replace(plan, notes=tuple(dict.fromkeys((*self._notes, *plan.notes))))

@@ -1,6 +1,6 @@
 """From the shape flags and the samples' own shapes to whole profiles and the shape to time."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tuner.core.errors import TunerError
@@ -10,13 +10,14 @@ from tuner.core.shapes import (
     format_dims,
     format_shape,
     format_shapes,
-    is_batch,
     is_dynamic,
-    list_names,
     parse_shapes,
 )
 from tuner.core.tensors import Bounds, Profile, Shape, TensorSpec
+from tuner.data.names import brief_names, brief_shapes
 from tuner.data.options import DataOptions
+from tuner.data.samples.dimensions import Dimensions, shape_from_symbols, symbol_sizes
+from tuner.data.samples.mix import traffic_mix
 
 _FLAGS = ("--minShapes", "--optShapes", "--maxShapes")
 
@@ -27,30 +28,9 @@ class Resolved:
 
     profiles: tuple[Profile, ...]
     timed: Shapes
+    mix: tuple[tuple[int, float], ...]
+    """As in `SamplePlan`. Empty where no sample has the timed shapes."""
     notes: tuple[str, ...]
-
-
-def symbol_sizes(specs: Iterable[TensorSpec], shapes: Mapping[str, Shape]) -> dict[str, int]:
-    """The size that these shapes give to each named dimension, where they agree."""
-    sizes: dict[str, set[int]] = {}
-    for spec in specs:
-        if spec.name in shapes and not spec.is_shape:
-            for dim, size in zip(spec.dims or (), shapes[spec.name], strict=False):
-                if isinstance(dim, str):
-                    sizes.setdefault(dim, set()).add(size)
-    return {symbol: found.pop() for symbol, found in sizes.items() if len(found) == 1}
-
-
-def shape_from_symbols(spec: TensorSpec, sizes: Mapping[str, int], batch: int | None = None) -> Shape | None:
-    if spec.dims is None or spec.is_shape:
-        return None
-    shape = []
-    for axis, dim in enumerate(spec.dims):
-        size = dim if isinstance(dim, int) else sizes.get(dim or "", batch if is_batch(spec, axis) else None)
-        if size is None:
-            return None
-        shape.append(size)
-    return tuple(shape)
 
 
 def corners(profile: Profile) -> list[Shapes]:
@@ -72,6 +52,11 @@ def _outside(profile: Profile, shapes: Shapes) -> str | None:
             span = f"{format_shape(bounds.min)} to {format_shape(bounds.max)}"
             return f"gives {name!r} the shape {format_shape(shapes[name])}, outside its profile of {span}"
     return None
+
+
+def _within(low: Shapes, high: Shapes, shapes: Shapes) -> bool:
+    """Any input may be missing from the bounds or the shapes."""
+    return all(_at_most(low.get(name, own), own) and _at_most(own, high.get(name, own)) for name, own in shapes.items())
 
 
 class ShapeFlags:
@@ -120,40 +105,74 @@ class ShapeFlags:
             raise self._unknown([spec], flagged)
         return shape
 
+    def check_stated_bounds(self, number: int, shapes: Shapes) -> None:
+        """Refuse a sample that is outside every profile before its tensors are read."""
+        shapes = {spec.name: shapes[spec.name] for spec in self._dynamic if not spec.is_shape}
+        if not any(_within(low, high, shapes) for low, _, high in self._profiles):
+            low, _, high = self._profiles[self._used]
+            name = next(name for name, shape in shapes.items() if not _within(low, high, {name: shape}))
+            flag, stated = (_FLAGS[2], high) if _within(low, {}, {name: shapes[name]}) else (_FLAGS[0], low)
+            raise TunerError(
+                f"Sample {number} gives {name!r} the shape {format_shape(shapes[name])}, outside {flag} "
+                f"{format_shapes({name: stated[name]})}. Widen that flag."
+            )
+
     def resolve(self, samples: Sequence[Shapes]) -> Resolved:
         notes: list[str] = []
-        used = self._fill(self._profiles[self._used], self._timed, samples, notes, is_used=True)
-        timed = corners(used)[0] | self._timed
+        given = self._profiles[self._used]
+        dimensions = Dimensions(self._dynamic, samples)
+        mix = self._mix(samples)
+        timed = given[1] | self._timed
+        if samples:
+            typical = samples[(mix or traffic_mix(dict(enumerate(samples))))[0][0]]
+            timed = typical if mix else dimensions.complete(timed, _clamped(typical, given[0], given[2]))
+        used = self._fill(given, timed if samples else self._timed, samples, dimensions, notes, is_used=True)
+        timed = timed if samples else corners(used)[0] | self._timed
         if problem := _outside(used, timed):
             raise TunerError(f"--shapes {problem}. Change it, or widen --minShapes and --maxShapes.")
         profiles = tuple(
-            used if number == self._used else self._fill(given, timed, (), notes, is_used=False)
-            for number, given in enumerate(self._profiles)
+            used if number == self._used else self._fill(stated, timed, (), dimensions, notes, is_used=False)
+            for number, stated in enumerate(self._profiles)
         )
         for number, shapes in enumerate(samples):
             if all(_outside(profile, shapes) for profile in profiles):
                 raise TunerError(f"Sample {number} {_outside(used, shapes)}. Widen --minShapes and --maxShapes.")
-        return Resolved(profiles if self._dynamic else (), timed, tuple(dict.fromkeys(notes)))
+        return Resolved(profiles if self._dynamic else (), timed, mix, tuple(dict.fromkeys(notes)))
+
+    def _mix(self, samples: Sequence[Shapes]) -> tuple[tuple[int, float], ...]:
+        """Of the samples within the profile in use, or the most typical of those with the shapes that a flag names."""
+        low, opt, high = self._profiles[self._used]
+        named = self._timed or opt
+        fitting = {at: shapes for at, shapes in enumerate(samples) if _within(low | named, high | named, shapes)}
+        mix = traffic_mix(fitting) if fitting else ()
+        return ((mix[0][0], 1.0),) if named and mix else mix
 
     def _fill(
-        self, given: list[Shapes], timed: Shapes, samples: Sequence[Shapes], notes: list[str], *, is_used: bool
+        self,
+        given: list[Shapes],
+        timed: Shapes,
+        samples: Sequence[Shapes],
+        dimensions: Dimensions,
+        notes: list[str],
+        *,
+        is_used: bool,
     ) -> Profile:
         profile: Profile = {}
         for name in (spec.name for spec in self._dynamic):
             low, opt, high = (shapes.get(name) for shapes in given)
             if samples:
-                seen = [shapes[name] for shapes in (timed, *samples) if name in shapes]
+                seen = [shapes[name] for shapes in (timed, *samples)]
                 profile[name] = _around(name, low, opt, high, seen)
             elif (middle := _first(opt, high, low, timed.get(name))) is not None:
                 # trtexec's rule, except that a missing bound also takes in --shapes.
                 profile[name] = _around(name, low, middle, high, [timed[name]] if is_used and name in timed else [])
         self._fill_unnamed(profile, notes)
-        profile = {spec.name: profile[spec.name] for spec in self._dynamic}
+        profile = _as_calls({spec.name: profile[spec.name] for spec in self._dynamic}, given, dimensions)
         if any(given) or any(bounds.min != bounds.max for bounds in profile.values()):
             opt_shapes, min_shapes, max_shapes = corners(profile)
             for flag, shapes, stated in zip(_FLAGS, (min_shapes, opt_shapes, max_shapes), given, strict=True):
                 if filled := {name: shape for name, shape in shapes.items() if name not in stated}:
-                    notes.append(f"{flag} is taken as {format_shapes(filled)}.")
+                    notes.append(f"{flag} is taken as {brief_shapes(filled, stated)}.")
         return profile
 
     def _fill_unnamed(self, profile: Profile, notes: list[str]) -> None:
@@ -166,7 +185,7 @@ class ShapeFlags:
         if unknown := [spec for spec in unnamed if spec.name not in profile]:
             raise self._unknown(unknown, corners(profile)[0])
         if guessed := [spec.name for spec in unnamed if shape_from_symbols(spec, opt) is None]:
-            notes.append(f"The batch size of {list_names(guessed)} is taken as 1. Give --shapes to tune another.")
+            notes.append(f"The batch size of {brief_names(guessed)} is taken as 1. Give --shapes to tune another.")
 
     def _unknown(self, specs: Sequence[TensorSpec], known: Shapes) -> TunerError:
         spec = specs[0]
@@ -175,6 +194,28 @@ class ShapeFlags:
             f"The input {spec.name!r} {what} not known. "
             f"Give the sizes that you use, as in {example_flag('--shapes', self._dynamic, known)}"
         )
+
+
+def _clamped(shapes: Shapes, low: Shapes, high: Shapes) -> Shapes:
+    return {
+        name: tuple(
+            map(min, map(max, own, low.get(name, own)), high.get(name, tuple(map(max, own, low.get(name, own)))))
+        )
+        for name, own in shapes.items()
+    }
+
+
+def _as_calls(profile: Profile, given: list[Shapes], dimensions: Dimensions) -> Profile:
+    """Each input's own extremes may not go together: a mask is as long as the longest past and prompt combined.
+
+    Bounds only widen, so whatever the profile took in, it still does.
+    """
+    opt, least, most = corners(profile)
+    lower, higher = dimensions.complete(given[0], least), dimensions.complete(given[2], most)
+    least = {name: tuple(map(min, shape, lower[name])) for name, shape in least.items()}
+    most = {name: tuple(map(max, shape, higher[name])) for name, shape in most.items()}
+    opt = _clamped(dimensions.complete(given[1], opt), least, most)
+    return {name: Bounds(least[name], opt[name], most[name]) for name in profile}
 
 
 def _around(name: str, low: Shape | None, opt: Shape | None, high: Shape | None, seen: list[Shape]) -> Bounds:

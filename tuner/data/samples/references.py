@@ -1,21 +1,22 @@
 """Each sample's expected outputs: the user's files, else ONNX Runtime's, else left to the default route."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from tuner.backends.reference import REFERENCE_BACKEND, reference_runner
 from tuner.core.errors import EngineError, TunerError
-from tuner.core.shapes import allows, format_dims, format_shape, list_names
+from tuner.core.shapes import allows, format_dims, format_shape
 from tuner.core.tensors import Interface, Runner, Shape, Tensors, TensorSpec
-from tuner.data.accuracy.rules import ignored_outputs, is_compared_directly
+from tuner.data.accuracy.rules import is_compared_directly
 from tuner.data.elements import Array
+from tuner.data.names import brief_names
 from tuner.data.options import DataOptions
 from tuner.data.samples import fitting
+from tuner.data.samples.dimensions import output_shapes
 from tuner.data.samples.findings import Findings
 from tuner.data.samples.loading import Found
 from tuner.data.samples.plan import DEFAULT_ROUTE
-from tuner.data.samples.profiles import shape_from_symbols, symbol_sizes
 from tuner.data.samples.store import References
 
 _SOURCES = ("files", "numpy", REFERENCE_BACKEND, DEFAULT_ROUTE)
@@ -27,25 +28,38 @@ _BLAMES_INPUTS = re.compile(
 )
 
 
+class InputsRefusedError(TunerError):
+    """The model cannot run on one sample."""
+
+    def __init__(self, message: str, index: int) -> None:
+        super().__init__(message)
+        self.index = index
+
+
 class ReferenceMaker:
     """Finds each sample's references, and remembers where they came from."""
 
-    def __init__(self, settings: DataOptions, model: Path, interface: Interface, generated: bool) -> None:
-        self._settings, self._model, self._interface, self._generated = settings, model, interface, generated
+    def __init__(self, settings: DataOptions, model: Path | None, interface: Interface, noisy: Collection[str]) -> None:
+        """With no model, only the user's files are read. `noisy` are the outputs that depend on random operators."""
+        self._settings, self._model, self._interface, self._noisy = settings, model, interface, noisy
         self._runner: Runner | None = None
         self._failure: str | None = None
         self._sources: set[str] = set()
         self._filled: dict[str, None] = {}
-        self._findings = Findings(ignored_outputs(settings))
+        self._findings = Findings(settings)
+        self._second_opinion: Tensors | None = None
+        self.has_noisy_files = False
 
     @property
     def source(self) -> str:
         return " + ".join(source for source in _SOURCES if source in self._sources)
 
     def notes(self) -> list[str]:
+        if self._model is None:
+            return []
         notes = []
         if "files" in self._sources and self._filled:
-            notes.append(f"Where the files lack a reference for {list_names(self._filled)}, one is computed.")
+            notes.append(f"Where the files lack a reference for {brief_names(self._filled)}, one is computed.")
         if DEFAULT_ROUTE in self._sources:
             notes.append(
                 f"{self._failure}. So routes are compared with the default route, whose own errors go unseen. "
@@ -58,30 +72,39 @@ class ReferenceMaker:
         self._findings.add(inputs, outputs)
         return References(outputs)
 
-    def check_runs(self, label: str, inputs: Tensors) -> None:
-        """Refuse now the inputs that are only timed, if the model cannot run on them."""
-        self._generated = True
-        self._run(label, inputs)
+    def take_second_opinion(self) -> "Tensors | None":
+        """What the unchanged model gave on the last sample, where noise may set that apart from its references."""
+        outputs, self._second_opinion = self._second_opinion, None
+        return outputs
 
-    def make(self, label: str, inputs: Tensors, given: Mapping[str, Found]) -> References:
+    def make(
+        self, index: int, origin: str, is_generated: bool, inputs: Tensors, given: Mapping[str, Found]
+    ) -> References:
         outputs = self._interface.outputs
-        sizes = symbol_sizes(self._interface.inputs, {name: array.shape for name, array in inputs.items()})
-        declared = {spec.name: shape_from_symbols(spec, sizes) for spec in outputs}
+        declared = output_shapes(self._interface, {name: array.shape for name, array in inputs.items()})
+        for spec in outputs:
+            if spec.name in given and (tensor := given[spec.name].tensor):
+                fitting.check_reference_type(spec, tensor, given[spec.name].path)
+        is_noisy = any(name in self._noisy for name in given)
         # Declared shapes are often wrong or open, so only a run can show that a file does not fit.
-        is_settled = all(
+        is_settled = not is_noisy and all(
             spec.name in given and _has_shape(spec, given[spec.name], declared[spec.name]) for spec in outputs
         )
-        computed = {} if is_settled else self._run(label, inputs)
+        computed = {} if is_settled else self._run(index, origin, is_generated, inputs)
+        if is_noisy and computed:
+            self._second_opinion, self.has_noisy_files = computed, True
         tensors, unshaped = {}, []
         for spec in outputs:
             name = spec.name
             if name in given:
                 self._sources.add("files")
                 shape = declared[name] if is_settled else computed[name].shape if name in computed else None
+                # Noise may decide a length, and then it is not the file that is wrong.
+                shape = None if name in self._noisy else shape
                 tensors[name], is_flat = self._read(spec, given[name], shape, declared[name])
                 unshaped += [name] * is_flat
                 continue
-            self._filled[name] = None
+            self._filled |= {} if is_generated else {name: None}
             self._sources.add(REFERENCE_BACKEND if name in computed else DEFAULT_ROUTE)
             if name in computed:
                 tensors[name] = computed[name]
@@ -91,15 +114,15 @@ class ReferenceMaker:
     def _read(self, spec: TensorSpec, found: Found, shape: Shape | None, declared: Shape | None) -> tuple[Array, bool]:
         """The reference, and whether it is flat for want of a shape. `shape` is what the model gives, if known."""
         is_strict = is_compared_directly(self._settings, spec.name)
-        if found.array is not None:
-            array = fitting.fit_reference(spec, found.array, found.path)
-            if is_strict and not (allows(spec, array.shape) if shape is None else shape == array.shape):
+        if found.tensor is not None:
+            own = fitting.decoded_shape(spec, found.tensor)
+            if is_strict and not (allows(spec, own) if shape is None else shape == own):
                 raise TunerError(
-                    f"{found.path} gives the output {spec.name!r} the shape {format_shape(array.shape)}, but the model "
+                    f"{found.path} gives the output {spec.name!r} the shape {format_shape(own)}, but the model "
                     f"gives {format_dims(spec) if shape is None else format_shape(shape)}. "
                     "Check that it belongs to this sample."
                 )
-            return array, False
+            return fitting.decode(spec, found.tensor.read(), found.path), False
         if shape is None:
             shape = declared
         if shape is None or not (is_strict or fitting.fits_raw(spec, found.path, shape)):
@@ -109,31 +132,27 @@ class ReferenceMaker:
                 return fitting.read_raw_tensor(spec, found.path, (count,), "output"), True
         return fitting.read_raw_tensor(spec, found.path, shape, "output"), False
 
-    def _run(self, label: str, inputs: Tensors) -> Tensors:
+    def _run(self, index: int, origin: str, is_generated: bool, inputs: Tensors) -> Tensors:
         """Nothing, where ONNX Runtime cannot run this model."""
-        if self._failure is not None:
+        if self._model is None or self._failure is not None:
             return {}
         try:
             is_first = self._runner is None
             self._runner = self._runner or reference_runner(self._model)
             outputs = self._runner(inputs)
-            if is_first:
-                self._findings.add_rerun(outputs, self._runner(inputs))
+            if is_first and self._findings.add_rerun(outputs, again := self._runner(inputs)):
+                self._second_opinion = again
             return outputs
         except EngineError as error:
             self._failure = str(error).rstrip(".")
             is_final = self._settings.backend == REFERENCE_BACKEND or _BLAMES_INPUTS.search(str(error))
         if self._runner is not None and is_final:
-            fix = (
-                "Check the shape flags, or give real inputs with --loadInputs"
-                if self._generated
-                else "Check the sample"
-            )
-            raise TunerError(f"On {label}, {self._failure}. {fix}.")
+            fix = "Check the shape flags, or give real inputs with --loadInputs" if is_generated else "Check the sample"
+            raise InputsRefusedError(f"On sample {index} ({origin}), {self._failure}. {fix}.", index)
         return {}
 
 
 def _has_shape(spec: TensorSpec, found: Found, shape: Shape | None) -> bool:
     if shape is None:
         return False
-    return fitting.fits_raw(spec, found.path, shape) if found.array is None else found.array.shape == shape
+    return fitting.fits_raw(spec, found.path, shape) if found.tensor is None else found.tensor.shape == shape

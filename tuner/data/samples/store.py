@@ -43,6 +43,14 @@ def read_references(folder: Path, index: int) -> References:
     return References(tensors, tuple(header["from_default"]), tuple(header["unshaped"]))
 
 
+def write_labels(folder: Path, index: int, labels: Mapping[str, Array]) -> None:
+    _write(folder / f"{index}.labels", labels, {})
+
+
+def read_labels(folder: Path, index: int) -> Tensors:
+    return _read(folder / f"{index}.labels")[0]
+
+
 def _write(path: Path, tensors: Mapping[str, Array], header: dict[str, Any]) -> None:
     entries, blocks = [], []
     for name, tensor in tensors.items():

@@ -11,7 +11,8 @@ from tests.tuner.data.samples.cases import node, prepare, ramp, refusal, save_mo
 from tuner.core.errors import EngineError
 from tuner.core.plain import from_plain, to_json
 from tuner.data.accuracy.gate import check_settings, make_gate
-from tuner.data.accuracy.result import ALGORITHMS, Checked
+from tuner.data.accuracy.result import Checked
+from tuner.data.accuracy.table import ELEMENTWISE
 
 
 def four_samples(folder, **flags):
@@ -37,13 +38,13 @@ def test_the_worst_sample_counts_and_the_search_sees_no_held_out_one(tmp_path):
     prepared = four_samples(tmp_path)
     checked = prepared.check(off_by([0, 2, 1, 0]))
     assert checked.overall.losses["y"]["lInf"] == 2
-    assert tuple(checked.overall.losses["y"]) == ALGORITHMS
+    assert tuple(checked.overall.losses["y"]) == (*ELEMENTWISE, "top1", "kl")
     checked = prepared.check(off_by([0, 1, 0, math.nan]))
     assert "sample 3" in checked.overall.fault
     assert (checked.searched.losses["y"]["lInf"], checked.searched.fault) == (1, None)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", ELEMENTWISE)
 def test_nan_on_the_first_sample_never_passes(tmp_path, algorithm):
     prepared = four_samples(tmp_path, accuracyAlgorithm=algorithm, accuracyThreshold="inf")
     assert passes(prepared, off_by([1e9, 0, 0, 0]))

@@ -9,7 +9,8 @@ import pytest
 from tuner.core.errors import TunerError
 from tuner.core.plain import from_plain, to_json
 from tuner.data.accuracy.gate import Gate, check_settings, make_gate
-from tuner.data.accuracy.result import ALGORITHMS, Accuracy
+from tuner.data.accuracy.result import Accuracy
+from tuner.data.accuracy.table import ELEMENTWISE
 from tuner.settings.forms import read_settings
 
 INF, NAN = math.inf, math.nan
@@ -18,7 +19,7 @@ FUNCTION = {"accuracyFunction": "losses:mine", "accuracyThreshold": 0.5}
 
 
 def scored(custom=None, fault=None, **outputs):
-    return Accuracy({name: dict.fromkeys(ALGORITHMS, loss) for name, loss in outputs.items()}, custom, fault)
+    return Accuracy({name: dict.fromkeys(ELEMENTWISE, loss) for name, loss in outputs.items()}, custom, fault)
 
 
 def gate(default=None, reduced=False, **flags):

@@ -5,10 +5,10 @@ import pytest
 
 from tests.tuner.data.samples.cases import TYPES
 from tuner.data.accuracy.losses import measure
-from tuner.data.accuracy.result import ALGORITHMS
+from tuner.data.accuracy.table import ELEMENTWISE
 from tuner.data.elements import dtype_named
 
-ZERO = dict.fromkeys(ALGORITHMS, 0)
+ZERO = dict.fromkeys(ELEMENTWISE, 0)
 INF, NAN = math.inf, math.nan
 
 
@@ -73,7 +73,7 @@ def test_identical_tensors_score_zero(values):
 
 
 def test_an_infinite_reference_matches_only_itself():
-    assert losses([5, 1], [INF, 1]) == dict.fromkeys(ALGORITHMS, INF) | {"l0": 0.5}
+    assert losses([5, 1], [INF, 1]) == dict.fromkeys(ELEMENTWISE, INF) | {"l0": 0.5}
     assert losses([-INF, 1], [INF, 1]) is None
     assert losses([INF, 3, 0], [INF, 3, 4])["cos"] == pytest.approx(0.4)
 

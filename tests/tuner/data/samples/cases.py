@@ -1,7 +1,9 @@
 """Small models, and a harness that prepares and checks samples as a sweep would."""
 
+import json
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,9 @@ from onnx import helper, numpy_helper
 
 from tuner.backends.reference import reference_runner
 from tuner.core.errors import TunerError
+from tuner.core.plain import from_plain, to_json
+from tuner.data.accuracy.gate import make_gate
+from tuner.data.accuracy.result import Checked
 from tuner.data.checking import check
 from tuner.data.elements import dtype_named
 from tuner.data.samples.plan import SamplePlan
@@ -59,6 +64,32 @@ def two_outputs(folder, dims=("batch", 4)):
     return save_model(folder, nodes, {"a": list(dims), "b": list(dims)}, {"sum": list(dims), "gap": list(dims)})
 
 
+def parse_model(folder, graph, opset=17, **weights):
+    """From ONNX's text form."""
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}, "local" : 1]>{graph}')
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
+    onnx.save(model, folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def decoder(folder, calls, layers=1, lengths=("s", "p", "t")):
+    """A model with a key-value cache, and in `in` a sample for each pair of new and past lengths."""
+    new, past, total = lengths
+    draw = np.random.default_rng(0)
+    pasts = {f"past.{layer}.{part}": [1, past, 8] for layer in range(layers) for part in ("key", "value")}
+    presents = {name.replace("past", "present"): [1, total, 8] for name in pasts}
+    nodes = [node("Concat", [old, "x"], [name], axis=1) for old, name in zip(pasts, presents, strict=True)]
+    nodes += [node("Mul", ["present.0.key", "mask"], ["seen"]), node("ReduceMean", ["seen"], ["context"])]
+    nodes += [node("Add", ["x", "context"], ["hidden"]), node("MatMul", ["hidden", "w"], ["logits"])]
+    inputs = {"x": [1, new, 8], "mask": [1, total, 1]} | pasts
+    (folder / "in").mkdir()
+    for index, (s, p) in enumerate(calls):
+        sample = {name: draw.standard_normal((1, s if name == "x" else p, 8), "f") for name in inputs}
+        np.savez(folder / "in" / f"{index}.npz", **sample | {"mask": np.ones((1, s + p, 1), "f")})
+    weights = {"w": draw.standard_normal((8, 50), "f")}
+    return save_model(folder, nodes, inputs, {"logits": [1, new, 50]} | presents, weights)
+
+
 def ramp(*shape, start=1):
     return np.arange(start, start + np.prod(shape), dtype=np.float32).reshape(shape)
 
@@ -90,15 +121,29 @@ class Prepared:
     def references(self, index=0):
         return read_references(self.folder, index).tensors
 
+    def gate(self, default=None, reduced=False, **changes):
+        return make_gate(replace(self.settings, **changes), default, reduced)
+
+    def check_with(self, change):
+        """`change` edits the model's own outputs, given those and the sample's number."""
+        run, numbers = reference_runner(self.model), count()
+
+        def changed(inputs):
+            outputs = run(inputs)
+            change(outputs, next(numbers))
+            return outputs
+
+        return from_plain(json.loads(to_json(self.check(changed))), Checked)
+
     def check(self, run=None, default=None):
         return check(run or reference_runner(self.model), self.plan, self.folder, self.settings, default)
 
 
-def prepare(model, supplied=None, **flags):
+def prepare(model, supplied=None, begin=None, **flags):
     """Paths in the flags are relative to the model's folder."""
     settings = read_settings(flags, model.parent)
     folder = Path(tempfile.mkdtemp(dir=model.parent))
-    plan = prepare_samples(settings, model, read_interface(model), folder, supplied=supplied)
+    plan = prepare_samples(settings, model, read_interface(model), folder, supplied=supplied, begin=begin)
     return Prepared(model, settings, plan, folder)
 
 

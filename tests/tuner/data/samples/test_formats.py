@@ -215,11 +215,31 @@ def test_a_header_past_the_limit_is_refused_unread(tmp_path):
     assert "limit of 4 GiB" in refusal(unary(tmp_path), loadInputs="x.npz")
 
 
+@pytest.mark.parametrize(
+    ("tensors", "flags", "words"),
+    [
+        ({"p": ramp(1, 4), "q": ramp(1, 4)}, {}, "not an input"),
+        ({"a": ramp(1, 4)}, {}, "lacks 'b'"),
+        ({"a": ramp(1, 4), "b": ramp(1, 5)}, {}, "the shape 1x5"),
+        ({"a": ramp(1, 4), "b": np.ones((1, 4))}, {}, "holds float64"),
+        ({"a": ramp(9, 4), "b": ramp(9, 4)}, {"maxShapes": "a:8x4"}, "outside --maxShapes a:8x4"),
+    ],
+)
+def test_a_sample_is_refused_from_its_headers(tmp_path, monkeypatch, tensors, flags, words):
+    monkeypatch.setattr(formats, "_read_array", lambda *_: pytest.fail("a tensor was inflated"))
+    np.savez_compressed(tmp_path / "in.npz", **tensors)
+    assert words in refusal(two_outputs(tmp_path), loadInputs="in.npz", **flags)
+
+
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::SyntaxWarning")
 @pytest.mark.parametrize("kind", ["npy", "npz", "pb", "json"])
 def test_damaged_files_raise_only_our_error(tmp_path, kind):
     globals()[f"write_{kind}"](tmp_path / "x", "x", ramp(2, 4))
-    path, read = tmp_path / f"x.{kind}", getattr(formats, f"read_{kind}")
+    readers = {
+        "npy": lambda path: formats.open_npy(path).read(),
+        "npz": lambda path: [tensor.read() for tensor in formats.open_npz(path).values()],
+    }
+    path, read = tmp_path / f"x.{kind}", readers.get(kind) or getattr(formats, f"read_{kind}")
     whole, chance = path.read_bytes(), random.Random(0)
     for length in range(0, len(whole) - 1, 3):
         path.write_bytes(whole[:length])

@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.tuner.data.samples.cases import TYPES, node, prepare, ramp, refusal, save_model, two_outputs, unary
+from tests.tuner.data.samples.cases import (
+    TYPES,
+    node,
+    parse_model,
+    prepare,
+    ramp,
+    refusal,
+    save_model,
+    two_outputs,
+    unary,
+)
 
 INDICES = ("int64", [200])
 
@@ -48,6 +58,55 @@ def test_an_index_that_is_computed_stays_small(tmp_path):
     nodes = [node("Add", ["at", "two"], ["shifted"]), node("Gather", ["table", "shifted"], ["y"])]
     model = save_model(tmp_path, nodes, {"at": INDICES}, {"y": [200]}, {"two": 2, "table": ramp(4)})
     assert set(prepare(model).inputs()["at"]) == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "largest"),
+    [
+        ("float[3,2,8,8] x, float[60,4] b, int64[60] at", "y = RoiAlign(x, b, at)", 2),
+        ("float[1,2,8,8] x, float[60,4] b, int64[60] at", "f = Relu(x)  y = RoiAlign(f, b, at)", 0),
+        ("float[1,5] x, int64[60] at", "t = Transpose(x)  y = Gather(t, at)", 4),
+        ("float[5,1] x, int64[60] at", "t = Transpose(x)  y = Gather(t, at)", 0),
+        ("float[4,3,1] x, int64[60,2] at", "y = GatherND(x, at)", 2),
+        ("float[60,1] x, int64[60] at", "y = NegativeLogLikelihoodLoss(x, at)", 0),
+        ("float[60,7] x, int64[60] at", "y = SoftmaxCrossEntropyLoss(x, at)", 6),
+        ("float[1,60] x, int64[60] at", "y = ReverseSequence(x, at)", 1),
+        ("float[1] x, int64[60] at", "twice = Add(at, at)  y = Gather(x, twice)", 0),
+        ("float[4] x, int64[60] at", "f = Cast<to=1>(at)  i = Cast<to=7>(f)  y = Gather(x, i)", 0),
+        ("float[4] x, int64 at", "y = CumSum(x, at)", 0),
+    ],
+)
+def test_indices_are_valid_for_whatever_reads_them(tmp_path, inputs, nodes, largest):
+    model = parse_model(tmp_path, f"g ({inputs}) => (float[] y) {{ {nodes} }}")
+    prepared = prepare(model, backend="onnxruntime")
+    assert (prepared.inputs()["at"].max(), prepared.plan.reference) == (largest, "onnxruntime")
+
+
+def test_no_place_is_scattered_to_twice(tmp_path):
+    graph = "g (float[20] x, int64[20] at, float[20] new) => (float[20] y) { y = ScatterElements(x, at, new) }"
+    assert sorted(prepare(parse_model(tmp_path, graph)).inputs()["at"]) == list(range(20))
+
+
+@pytest.mark.parametrize(
+    ("graph", "shapes", "words"),
+    [
+        ("(float[n,1] x) => (float[n,9999999] y) { y = Plugin(x) }", "x:9000000x1", "for its inputs and outputs"),
+        (
+            "(float[n,1] x) => (float y) { t = Transpose(x)  all = Mul(x, t)  y = ReduceSum<keepdims=0>(all) }",
+            "x:9000000x1",
+            "'all' is 9000000x9000000",
+        ),
+        ("(float[n] x, float[512] p) => (float[n] y) { y = Add(x, p) }", "x:90000000", "The model cannot take"),
+    ],
+)
+def test_huge_shapes_are_refused_from_arithmetic(tmp_path, graph, shapes, words):
+    model = parse_model(tmp_path, f"g {graph}")
+    tracemalloc.start()
+    try:
+        assert words in refusal(model, shapes=shapes, backend="onnxruntime")
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_divisors_and_counts_are_not_zero(tmp_path):

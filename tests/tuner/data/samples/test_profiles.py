@@ -77,7 +77,7 @@ def test_bounds_out_of_order_are_refused(tmp_path, given, words):
     assert words in refusal(unary(tmp_path), **flags(**given))
 
 
-def test_samples_set_the_missing_bounds_and_the_first_is_timed(tmp_path):
+def test_samples_set_the_missing_bounds_and_the_median_is_timed(tmp_path):
     save_samples(tmp_path / "in", [ramp(3, 4), ramp(1, 4), ramp(6, 4)])
     model = unary(tmp_path)
     prepared = prepare(model, loadInputs="in")
@@ -87,12 +87,13 @@ def test_samples_set_the_missing_bounds_and_the_first_is_timed(tmp_path):
     assert "Sample 2 gives 'x' the shape 6x4" in refusal(model, loadInputs="in", **flags(maxShapes=5))
 
 
-def test_a_shape_that_no_sample_has_is_generated_only_for_timing(tmp_path):
-    save_samples(tmp_path / "in", [ramp(1, 4)])
+def test_a_shape_that_no_sample_has_is_made_from_one_and_checked(tmp_path):
+    save_samples(tmp_path / "in", [ramp(1, 4), ramp(2, 4)])
     prepared = prepare(unary(tmp_path), loadInputs="in", shapes="x:5x4")
-    assert [sample.checked for sample in prepared.plan.samples] == [True, False]
-    assert prepared.inputs(prepared.plan.timed)["x"].shape == (5, 4)
-    assert prepared.check().searched is None
+    assert prepared.plan.mix == ((2, 1.0),)
+    assert prepared.inputs(2)["x"][:, 0].tolist() == [1, 5, 1, 5, 1]
+    wrong_at_five = prepared.check(lambda inputs: {"y": -inputs["x"] + (len(inputs["x"]) == 5)})
+    assert wrong_at_five.overall.losses["y"]["lInf"] == 1
 
 
 def test_samples_of_different_ranks_are_refused(tmp_path):

@@ -2,6 +2,9 @@ import numpy as np
 import pytest
 
 from tests.tuner.data.samples.cases import node, prepare, ramp, refusal, save_model, save_samples, two_outputs, unary
+from tuner.backends.reference import reference_runner
+from tuner.data.samples import references
+from tuner.graph.noise import fix_noise
 
 
 def non_zero(folder, operator="NonZero", dims=(1, None)):
@@ -105,8 +108,62 @@ def test_constant_references_are_reported(tmp_path):
     assert "constant from sample to sample" in prepare(model, loadInputs="in").notes
 
 
-def test_a_random_reference_is_reported(tmp_path):
-    assert "differs between two runs" in prepare(unary(tmp_path, operator="RandomNormalLike")).notes
+@pytest.mark.parametrize("flag", ["dryRun", "skipInference"])
+def test_all_that_needs_no_run_is_checked_without_one(tmp_path, monkeypatch, flag):
+    monkeypatch.setattr(references, "reference_runner", pytest.fail)
+    model = unary(tmp_path)
+    save_samples(tmp_path / "in", [ramp(1, 4)] * 2)
+    save_samples(tmp_path / "wide", [ramp(1, 5)] * 2, "y")
+    (tmp_path / "labels.txt").write_text("1")
+    (tmp_path / "mine.py").write_text("def loss(outputs, references):\n    return outputs['z']\n")
+    save_samples(tmp_path / "out", [ramp(1, 4)] * 2, "y")
+    base = {flag: True, "loadInputs": "in", "accuracyThreshold": 0.1}
+    assert prepare(model, **base, accuracyAlgorithm="top1").plan.reference == "none"
+    for flags, words in [
+        ({"loadRefOutputs": "wide"}, "the shape 1x5"),
+        ({"loadRefOutputs": "out", "accuracyFunction": "mine:loss"}, "KeyError"),
+        ({"accuracyAlgorithm": "spectral"}, "no output is audio"),
+        ({"accuracyMask": "mask"}, "not an input"),
+        ({"loadLabels": "labels.txt"}, "1 labels, but 'y' has 2 answers"),
+    ]:
+        assert words in refusal(model, **base, **flags)
+
+
+def test_each_reference_run_is_announced_before_it_starts(tmp_path, monkeypatch):
+    steps = []
+    monkeypatch.setattr(references, "reference_runner", lambda model: lambda inputs: pytest.fail(steps[-1]))
+    with pytest.raises(pytest.fail.Exception, match="running the reference on sample 0"):
+        prepare(unary(tmp_path), begin=steps.append)
+
+
+def test_a_model_that_varies_by_more_than_epsilon_is_refused(tmp_path, monkeypatch):
+    draw = np.random.default_rng(0)
+    monkeypatch.setattr(references, "reference_runner", lambda model: lambda inputs: {"y": 9 + draw.random((1, 4))})
+    model = unary(tmp_path)
+    assert "Two runs of the unchanged model differ" in refusal(model)
+    assert "differs between two runs" in prepare(model, accuracyAlgorithm="lInf", accuracyThreshold=1).notes
+
+
+def noisy(folder):
+    nodes = [node("RandomNormalLike", ["x"], ["n"]), node("Mul", ["n", "x"], ["m"]), node("Exp", ["m"], ["y"])]
+    return save_model(folder, nodes, {"x": [1, 64]}, {"y": [1, 64]})
+
+
+def test_a_random_model_is_checked_under_fixed_noise(tmp_path):
+    prepared = prepare(noisy(tmp_path))
+    assert prepared.plan.is_random and "still random" in prepared.notes
+    twin = fix_noise(prepared.model, tmp_path, prepared.plan.random_nodes)
+    assert prepared.check(reference_runner(twin)).overall.losses["y"]["lInf"] == 0
+    assert prepared.check().overall.losses["y"]["lInf"] > 0.1
+    assert sorted(path.name for path in prepared.folder.iterdir()) == ["0.inputs", "0.references"]
+
+
+def test_references_for_a_random_model_are_refused_unless_its_noise_is_off(tmp_path):
+    save_samples(tmp_path / "on", [np.ones((1, 64), np.float32)])
+    save_samples(tmp_path / "off", [np.zeros((1, 64), np.float32)])
+    save_samples(tmp_path / "out", [np.ones((1, 64), np.float32)], "y")
+    assert "no route can repeat the given references" in refusal(noisy(tmp_path), loadInputs="on", loadRefOutputs="out")
+    assert prepare(noisy(tmp_path), loadInputs="off", loadRefOutputs="out").plan.reference == "files"
 
 
 def test_a_sample_that_the_model_rejects_is_named(tmp_path):

@@ -1,0 +1,70 @@
+"""The few samples whose weighted times estimate the mean time of them all. It follows from shapes alone."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from tuner.core.shapes import Shapes
+from tuner.data.elements import Array
+
+MAX_MIX = 6
+
+
+def traffic_mix(samples: Mapping[int, Shapes]) -> tuple[tuple[int, float], ...]:
+    """Stratified sampling: each group of like sizes is stood for by the member nearest its mean.
+
+    Time is close to linear in the inputs' sizes within a group. The group whose sizes vary most is split in two until
+    there are enough, so a few long prefills are not lost among many decode steps. The most typical entry comes first.
+    """
+    by_shape: dict[tuple[object, ...], list[int]] = {}
+    for index, shapes in samples.items():
+        by_shape.setdefault(tuple(shapes.values()), []).append(index)
+    firsts = [indices[0] for indices in by_shape.values()]
+    weights = np.array([len(indices) for indices in by_shape.values()]) / len(samples)
+    sizes = _relative_sizes([samples[index] for index in firsts], weights)
+    groups = [np.array([at]) for at in range(len(firsts))] if len(firsts) <= MAX_MIX else _strata(sizes, weights)
+    members = [int(group[np.argmin(_distances(sizes[group], weights[group]))]) for group in groups]
+    entries = sorted(
+        (sizes[at].sum(), at, float(weights[group].sum())) for at, group in zip(members, groups, strict=True)
+    )
+    median = int(np.searchsorted(np.cumsum([weight for *_, weight in entries]), 0.5 - 1e-9))
+    entries.insert(0, entries.pop(median))
+    return tuple((firsts[at], weight) for _, at, weight in entries)
+
+
+def _relative_sizes(samples: list[Shapes], weights: Array) -> Array:
+    """Each input's size over its mean. Inputs that grow together, such as a cache's layers, count once."""
+    sizes = np.array([[abs(math.prod(shape)) for shape in shapes.values()] or [1] for shapes in samples], np.float64)
+    means = np.einsum("i,ij->j", weights, sizes)
+    return np.unique(np.round(sizes / np.where(means > 0, means, 1), 9), axis=1)
+
+
+def _distances(sizes: Array, weights: Array) -> Array:
+    squares: Array = ((sizes - np.average(sizes, axis=0, weights=weights)) ** 2).sum(axis=1)
+    return squares
+
+
+def _strata(sizes: Array, weights: Array) -> list[Array]:
+    groups = [np.arange(len(sizes))]
+    while len(groups) < MAX_MIX:
+        splits = [_best_split(sizes, weights, group) for group in groups]
+        at = max(range(len(groups)), key=lambda at: splits[at][0])
+        if splits[at][0] <= 0:
+            break
+        groups[at : at + 1] = splits[at][1]
+    return groups
+
+
+def _best_split(sizes: Array, weights: Array, group: Array) -> tuple[float, list[Array]]:
+    """The cut along one input's size that removes most variance, and how much that is."""
+    best: tuple[float, list[Array]] = 0.0, [group]
+    for column in range(sizes.shape[1] if len(group) > 1 else 0):
+        order = group[np.argsort(sizes[group, column], kind="stable")]
+        centred = sizes[order] - np.average(sizes[order], axis=0, weights=weights[order])
+        below = np.cumsum(weights[order])
+        sums = (np.cumsum(centred * weights[order, None], axis=0) ** 2).sum(axis=1)
+        gains = sums[:-1] * (1 / below[:-1] + 1 / (below[-1] - below[:-1])) * (np.diff(sizes[order, column]) > 0)
+        if gains.max() > best[0]:
+            best = float(gains.max()), np.split(order, [int(gains.argmax()) + 1])
+    return best

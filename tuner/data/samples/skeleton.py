@@ -1,0 +1,101 @@
+"""What a model's graph says without its weights and without a run: its tensors' sizes, and which are indices."""
+
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+import onnx_ir as ir
+from onnx import ModelProto, TensorProto, helper
+
+from tuner.core.tensors import Shape, TensorSpec
+from tuner.graph.model import read_model
+from tuner.graph.onnx_files import all_graphs, all_nodes, all_tensors
+from tuner.graph.uses import Use, index_outputs, integer_uses
+
+Sizes = dict[str, tuple[tuple[int | None, ...], int]]
+"""Each tensor's shape, as far as it is known, and the bytes of one element."""
+_MAX_KEPT_ELEMENTS = 1024
+_DATA = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
+_PICKERS = {"ArgMax", "ArgMin", "TopK", "MaxPool", "NonMaxSuppression"}
+_INFERENCE_ERRORS = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
+
+
+class Skeleton:
+    """Reads the model when it is first asked."""
+
+    def __init__(self, model: Path) -> None:
+        self._model = model
+
+    @cached_property
+    def _bytes(self) -> bytes:
+        proto = read_model(self._model)
+        for tensor in all_tensors(proto):
+            if math.prod(tensor.dims) > _MAX_KEPT_ELEMENTS:
+                for field in _DATA:
+                    tensor.ClearField(field)
+                tensor.data_location = TensorProto.EXTERNAL
+                tensor.external_data.add(key="location", value="weights")
+        with suppress(*_INFERENCE_ERRORS):
+            proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
+        serialised: bytes = proto.SerializeToString()
+        return serialised
+
+    def has_operator(self, operator: str) -> bool:
+        return any(node.op_type == operator for node in all_nodes(ModelProto.FromString(self._bytes).graph.node))
+
+    def uses(self, inputs: Iterable[TensorSpec]) -> dict[str, Use]:
+        return integer_uses(ModelProto.FromString(self._bytes).graph, inputs)
+
+    def indices(self) -> dict[str, bool]:
+        proto = ModelProto.FromString(self._bytes)
+        if not any(node.op_type in _PICKERS for node in proto.graph.node):
+            return {}
+        with suppress(*_INFERENCE_ERRORS, ir.serde.SerdeError):
+            return index_outputs(ir.from_proto(onnx.shape_inference.infer_shapes(proto).graph))
+        return {}
+
+    def sizes(self, inputs: Mapping[str, Shape]) -> Sizes:
+        proto = self._at(inputs)
+        with suppress(*_INFERENCE_ERRORS):
+            proto = onnx.shape_inference.infer_shapes(proto)
+        sizes: Sizes = {}
+        for graph in all_graphs(proto.graph):
+            sizes |= {tensor.name: (tuple(tensor.dims), 0) for tensor in graph.initializer}
+            for value in (*graph.input, *graph.value_info, *graph.output):
+                tensor = value.type.tensor_type
+                if tensor.HasField("shape") and tensor.elem_type in helper.get_all_tensor_dtypes():
+                    dims = tuple(dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim)
+                    sizes[value.name] = dims, helper.tensor_dtype_to_np_dtype(tensor.elem_type).itemsize
+        return sizes
+
+    def misfit(self, inputs: Mapping[str, Shape]) -> str | None:
+        """Why the model cannot take these shapes, where inference fails on them and on nothing else."""
+        # A branch that is not taken need not fit.
+        if self.has_operator("If") or self.has_operator("Loop"):
+            return None
+        problem = self._inference_error(inputs)
+        return problem if problem and not self._inference_error({}) else None
+
+    def _inference_error(self, inputs: Mapping[str, Shape]) -> str | None:
+        try:
+            onnx.shape_inference.infer_shapes(self._at(inputs), strict_mode=True)
+        except _INFERENCE_ERRORS as error:
+            return str(error).partition("\n")[0].rpartition("error(s): ")[2].strip(" .")[:200]
+        return None
+
+    def _at(self, inputs: Mapping[str, Shape]) -> ModelProto:
+        """Declared shapes of other tensors are dropped, since exporters often leave them at one size."""
+        proto: ModelProto = ModelProto.FromString(self._bytes)
+        del proto.graph.value_info[:]
+        for value in (*proto.graph.output, *proto.graph.input):
+            if value.type.HasField("tensor_type") and (value.name in inputs or value not in proto.graph.input):
+                value.type.tensor_type.ClearField("shape")
+                if value.name in inputs:
+                    value.type.tensor_type.shape.SetInParent()
+                    for size in inputs[value.name]:
+                        value.type.tensor_type.shape.dim.add(dim_value=size)
+        return proto
