@@ -35,11 +35,11 @@ def random_nodes(model: Path) -> dict[str, set[str]]:
     opened = _open_if_random(model)
     if opened is None:
         return {}
-    found = {}
+    found: dict[str, set[str]] = {}
     sources: dict[ir.Value, frozenset[str]] = {}
     for node in opened.graph:
         own = [str(each.name) for each, _ in _random_within([node], model.parent)]
-        found |= {name: set[str]() for name in own}
+        found |= {name: set() for name in own}
         if reaching := frozenset(own).union(*(sources.get(value, ()) for value in reads(node))):
             sources |= dict.fromkeys(node.outputs, reaching)
     for output in opened.graph.outputs:

@@ -63,7 +63,7 @@ def integer_uses(graph: GraphProto, inputs: Iterable[TensorSpec]) -> dict[str, U
     if not integers:
         return {}
     try:
-        values = {value.name: value for value in ir.from_proto(graph).inputs}
+        values = {value.name: value for value in ir.serde.deserialize_graph(graph).inputs}
     except (ir.serde.SerdeError, ValueError):
         # Saying what is wrong with such a graph is left to the back end.
         return {spec.name: Use(opaque=True) for spec in integers}

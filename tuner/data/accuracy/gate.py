@@ -15,7 +15,7 @@ from tuner.data.accuracy.rules import (
     own_rules,
     rule_for,
 )
-from tuner.data.accuracy.table import ELEMENTWISE, LOSSES, OUTPUT_KINDS, SLICE_LOSS, WORST
+from tuner.data.accuracy.table import ELEMENTWISE, LOSSES, MEAN, OUTPUT_KINDS, SLICE_LOSS, WORST
 from tuner.data.names import best_match, matches
 from tuner.data.options import DataOptions, OutputRule
 
@@ -95,8 +95,10 @@ class Gate:
         shown = f"{loss:.3g}" if float(f"{loss:.3g}") > float(f"{epsilon:g}") else repr(loss)
         if is_guard:
             return f"{what} is {shown}, above the {epsilon:g} allowed where {self.algorithm} does not apply"
-        reason = f"{what} is {shown}, above ε = {epsilon:g}"
         answers = accuracy.answers.get(name)
+        if answers and (algorithm, over) == ("top1", MEAN) and not math.isclose(loss * answers.count, answers.changed):
+            what += ", averaged over samples,"
+        reason = f"{what} is {shown}, above ε = {epsilon:g}"
         return f"{_story(algorithm, answers)} ({reason})" if answers and algorithm in ("top1", "drop") else reason
 
     def unrecorded(self, accuracy: Accuracy) -> str | None:

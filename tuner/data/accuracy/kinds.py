@@ -17,7 +17,7 @@ _CACHE = re.compile(r"present|past|cache|(^|[^a-z])kv", re.IGNORECASE)
 _LOGITS = re.compile(r"logit|prob|score|class|softmax", re.IGNORECASE)
 _AUDIO = re.compile(r"audio|wav|speech|pcm", re.IGNORECASE)
 _FEATURES = re.compile(r"hidden|state|embed|pool|feat|latent|box|attention|attn|mask|image|mel|depth", re.IGNORECASE)
-_MIN_AUDIO_LENGTH, _MAX_CHANNELS = 256, 32
+_MIN_AUDIO_LENGTH, _MIN_WAVEFORM, _MAX_CHANNELS = 256, 8000, 32
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ def classify(
     caches = [name for name in unnamed if _CACHE.search(name)]
     caches = caches or [name for name in unnamed if any(_extends(floats[name], past) for past in inputs.values())]
     rest = {name: array for name, array in floats.items() if name not in caches}
-    rows = [name for name, array in rest.items() if array.ndim and array.shape[-1] > 1]
+    rows = [
+        name for name, array in rest.items() if array.ndim and array.shape[-1] > 1 and not _is_waveform(name, array)
+    ]
     logits = [name for name in rows if _looks_like_logits(name, rest[name], inputs)]
     scores = logits or [name for name in rows if not _FEATURES.search(name)] or rows
     reads: dict[str, set[Reads]] = {name: {"elements"} for name in references}
@@ -81,6 +83,13 @@ def _looks_like_logits(name: str, array: Array, inputs: Tensors) -> bool:
     # Waveforms and normalised embeddings stay within ±1, and an output as wide as an input is a transform of it.
     is_transform = any(family(each.dtype) == "float" and each.shape[-1:] == row.shape for each in inputs.values())
     return array.ndim > 1 and not is_transform and bool(np.abs(row).max() > 1)
+
+
+def _is_waveform(name: str, array: Array) -> bool:
+    """Audio beyond doubt, whose loudest moment must not pass for an answer."""
+    if not _looks_like_audio(name, array) or _LOGITS.search(name):
+        return False
+    return bool(_AUDIO.search(name) or (array.size >= _MIN_WAVEFORM and -1 <= array.min() < 0 < array.max() <= 1))
 
 
 def _looks_like_audio(name: str, array: Array) -> bool:

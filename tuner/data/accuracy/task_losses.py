@@ -68,7 +68,7 @@ class Pair:
         """How many answers have labels, how many of those are right, and how many are right in the reference."""
         if self.labels is None:
             return 0, 0, 0
-        labels = self.labels.reshape(self.reference.shape[:-1] if self.has_scores else self.reference.shape)
+        labels: Array = self.labels.reshape(self.reference.shape[:-1] if self.has_scores else self.reference.shape)
         if self.keep is not None:
             labels = labels[self.keep.any(-1) if self.keep.ndim > labels.ndim else self.keep]
         labels = labels.reshape(-1)
@@ -149,9 +149,11 @@ def worst_slice(pair: Pair) -> float:
 
     A decoder's cache is mostly a copy of its input, so the relL2 of the whole would hide a ruined new position.
     """
-    actual, reference = (np.atleast_2d(np.nan_to_num(each.astype(np.float32))) for each in pair.elements())
+    actual, reference = (np.atleast_2d(each.astype(np.float32, copy=False)) for each in pair.elements())
     if not reference.size:
         return 0.0
+    if not np.isfinite(reference).all():
+        actual, reference = (np.where(np.isfinite(reference), each, 0) for each in (actual, reference))
     errors, energies = (np.einsum("...i,...i->...", each, each) for each in (actual - reference, reference))
     worst = 0.0
     for axis in range(errors.ndim):

@@ -105,7 +105,9 @@ class Expectations:
         settings, outputs = self._settings, dict(known)
         for spec in self._interface.outputs:
             dims = (1, None) if spec.dims is None else spec.dims
-            opened = (*(1 for _ in dims[1:]), *(dim if isinstance(dim, int) else _OPEN_SIZE for dim in dims[-1:]))
+            last_open = max((axis for axis, dim in enumerate(dims) if not isinstance(dim, int)), default=None)
+            sizes = (_OPEN_SIZE if axis == last_open else dim for axis, dim in enumerate(dims))
+            opened = tuple(size if isinstance(size, int) else 1 for size in sizes)
             blank = np.broadcast_to(np.zeros((), dtype_named(spec.dtype)), shapes[spec.name] or opened)
             outputs.setdefault(spec.name, blank)
         if None in self._labels:

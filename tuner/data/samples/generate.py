@@ -112,7 +112,7 @@ def _span(dtype: DType) -> tuple[int, int]:
 
 def _lengths(use: Use, tables: Sizes) -> list[int | None]:
     """Of the axes that it indexes. None where the graph hides one."""
-    shapes = [(tables[name][0] if name in tables else None, axis) for name, axis in use.indexed]
+    shapes = [(tables.get(name), axis) for name, axis in use.indexed]
     return [
         None if dims is None else dims[axis] for dims, axis in shapes if dims is None or -len(dims) <= axis < len(dims)
     ]

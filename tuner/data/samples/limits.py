@@ -36,13 +36,18 @@ def check_inferred(skeleton: Skeleton, shapes: Mapping[str, Shape], *, holds_eve
     """`holds_every_tensor` is false for a back end whose fusions or device may take what this machine cannot."""
     if max(map(math.prod, shapes.values()), default=0) < _MIN_INFERRED_ELEMENTS:
         return
+    # Imported here, since onnx's reference operators are slow to load.
+    from tuner.data.samples.size_trace import MisfitError, trace_sizes
+
     described = brief_shapes(dict(shapes))
-    if problem := skeleton.misfit(shapes):
-        raise TunerError(f"The model cannot take {described}: {problem}. Check the shape flags.")
-    for name, (dims, size) in skeleton.sizes(shapes).items() if holds_every_tensor else ():
-        known = tuple(dim for dim in dims if dim is not None)
-        if len(known) == len(dims) and (needed := math.prod(known) * size) > memory_bytes():
-            raise _too_large(f"At {described}, {name!r} is {format_shape(known)} and takes {needed / 2**30:,.0f} GiB")
+    try:
+        for name, shape, needed in trace_sizes(skeleton.at(shapes)):
+            if holds_every_tensor and needed > memory_bytes():
+                raise _too_large(
+                    f"At {described}, {name!r} is {format_shape(shape)} and takes {needed / 2**30:,.0f} GiB"
+                )
+    except MisfitError as error:
+        raise TunerError(f"The model cannot take {described}: {error}. Check the shape flags.") from None
 
 
 def _too_large(what: str) -> TunerError:

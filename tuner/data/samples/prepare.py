@@ -45,6 +45,24 @@ def prepare_samples(
     return _Preparation(settings, model, interface, folder, begin or (lambda step: None)).run(supplied or ())
 
 
+def check_shape_flags(settings: DataOptions, interface: Interface) -> None:
+    """Refuse huge shapes from the file's declarations alone, before a back end spends memory on opening the model."""
+    if settings.load_inputs and not settings.shapes:
+        return
+    try:
+        resolved = ShapeFlags(settings, interface.inputs).resolve(())
+    except TunerError:
+        # The back end may know the inputs better, and the samples may give what the flags omit.
+        return
+    for shapes in _shapes_wanted(resolved, has_samples=bool(settings.load_inputs)):
+        sizes = tensor_shapes(interface.inputs, shapes)
+        limits.check_declared(interface, sizes, f"A call at {brief_shapes(sizes)}", is_run=not settings.skip_inference)
+
+
+def _shapes_wanted(resolved: Resolved, has_samples: bool) -> list[Shapes]:
+    return [resolved.timed, *(each for profile in resolved.profiles for each in corners(profile) if not has_samples)]
+
+
 class _Preparation:
     """The inputs are stored first, since all their shapes must be valid before the model is run on any."""
 
@@ -122,7 +140,7 @@ class _Preparation:
         return inputs
 
     def _shapes_to_make(self, resolved: Resolved, given: int) -> list[Shapes]:
-        every = [resolved.timed, *(shapes for profile in resolved.profiles for shapes in corners(profile) if not given)]
+        every = _shapes_wanted(resolved, has_samples=given > 0)
         wanted = [shapes for at, shapes in enumerate(every) if shapes not in (*every[:at], *self._shapes)]
         sizes = [tensor_shapes(self._interface.inputs, shapes) for shapes in wanted]
         for shapes in sizes:

@@ -9,15 +9,15 @@ from pathlib import Path
 import onnx
 import onnx.inliner
 import onnx_ir as ir
-from onnx import ModelProto, TensorProto, helper
+from onnx import ModelProto, TensorProto
 
 from tuner.core.tensors import Shape, TensorSpec
 from tuner.graph.model import read_model
 from tuner.graph.onnx_files import all_graphs, all_nodes, all_tensors
 from tuner.graph.uses import Use, index_outputs, integer_uses
 
-Sizes = dict[str, tuple[tuple[int | None, ...], int]]
-"""Each tensor's shape, as far as it is known, and the bytes of one element."""
+Sizes = dict[str, tuple[int | None, ...]]
+"""Each tensor's shape, as far as it is known."""
 _MAX_KEPT_ELEMENTS = 1024
 _DATA = ("raw_data", "float_data", "int32_data", "int64_data", "double_data", "uint64_data")
 _PICKERS = {"ArgMax", "ArgMin", "TopK", "MaxPool", "NonMaxSuppression"}
@@ -55,40 +55,24 @@ class Skeleton:
         if not any(node.op_type in _PICKERS for node in proto.graph.node):
             return {}
         with suppress(*_INFERENCE_ERRORS, ir.serde.SerdeError):
-            return index_outputs(ir.from_proto(onnx.shape_inference.infer_shapes(proto).graph))
+            return index_outputs(ir.serde.deserialize_graph(onnx.shape_inference.infer_shapes(proto).graph))
         return {}
 
     def sizes(self, inputs: Mapping[str, Shape]) -> Sizes:
-        proto = self._at(inputs)
+        proto = self.at(inputs)
         with suppress(*_INFERENCE_ERRORS):
             proto = onnx.shape_inference.infer_shapes(proto)
         sizes: Sizes = {}
         for graph in all_graphs(proto.graph):
-            sizes |= {tensor.name: (tuple(tensor.dims), 0) for tensor in graph.initializer}
+            sizes |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
             for value in (*graph.input, *graph.value_info, *graph.output):
-                tensor = value.type.tensor_type
-                if tensor.HasField("shape") and tensor.elem_type in helper.get_all_tensor_dtypes():
-                    dims = tuple(dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim)
-                    sizes[value.name] = dims, helper.tensor_dtype_to_np_dtype(tensor.elem_type).itemsize
+                if value.type.tensor_type.HasField("shape"):
+                    dims = value.type.tensor_type.shape.dim
+                    sizes[value.name] = tuple(dim.dim_value if dim.HasField("dim_value") else None for dim in dims)
         return sizes
 
-    def misfit(self, inputs: Mapping[str, Shape]) -> str | None:
-        """Why the model cannot take these shapes, where inference fails on them and on nothing else."""
-        # A branch that is not taken need not fit.
-        if self.has_operator("If") or self.has_operator("Loop"):
-            return None
-        problem = self._inference_error(inputs)
-        return problem if problem and not self._inference_error({}) else None
-
-    def _inference_error(self, inputs: Mapping[str, Shape]) -> str | None:
-        try:
-            onnx.shape_inference.infer_shapes(self._at(inputs), strict_mode=True)
-        except _INFERENCE_ERRORS as error:
-            return str(error).partition("\n")[0].rpartition("error(s): ")[2].strip(" .")[:200]
-        return None
-
-    def _at(self, inputs: Mapping[str, Shape]) -> ModelProto:
-        """Declared shapes of other tensors are dropped, since exporters often leave them at one size."""
+    def at(self, inputs: Mapping[str, Shape]) -> ModelProto:
+        """The model with these input shapes. Declared shapes of other tensors are dropped, as they may be stale."""
         proto: ModelProto = ModelProto.FromString(self._bytes)
         del proto.graph.value_info[:]
         for value in (*proto.graph.output, *proto.graph.input):

@@ -62,6 +62,14 @@ def test_spectral_distance_hears_level_and_noise_but_not_phase():
     )
 
 
+def test_a_waveform_is_judged_as_sound_and_has_no_answers(tmp_path):
+    model = save_model(tmp_path, [node("Neg", ["x"], ["y"])], {"x": [1, 1, 9000]}, {"y": [1, 1, 9000]})
+    prepared = prepare(model, accuracyAlgorithm="spectral", accuracyThreshold=1)
+    louder = prepared.check_with(lambda outputs, number: outputs.update(y=outputs["y"] * 2)).overall
+    assert prepared.gate().why(louder) == "the spectral loss of 'y' is 6.02, above ε = 1"
+    assert "does not apply" in refusal(model, accuracyAlgorithm="top1", accuracyThreshold=0)
+
+
 def test_a_share_of_answers_may_change_and_the_rule_can_be_changed_later(tmp_path):
     prepared = classifier(tmp_path, **TOP1)
     accuracy = prepared.check_with(changing(30, 92)).overall

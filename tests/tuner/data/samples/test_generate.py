@@ -15,6 +15,10 @@ from tests.tuner.data.samples.cases import (
     two_outputs,
     unary,
 )
+from tuner.core.errors import TunerError
+from tuner.data.samples.prepare import check_shape_flags
+from tuner.graph.model import read_interface
+from tuner.settings import Settings
 
 INDICES = ("int64", [200])
 
@@ -107,6 +111,22 @@ def test_huge_shapes_are_refused_from_arithmetic(tmp_path, graph, shapes, words)
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("opset", "unsqueeze"), [(11, "Unsqueeze<axes=[0]>(n)"), (17, "Unsqueeze(n, z)")])
+def test_computed_shapes_are_followed_in_any_opset(tmp_path, opset, unsqueeze):
+    graph = f"""g (float[n] x, float[99999] p) => (float[n] y) <int64[1] z = {{0}}> {{
+        n = Size(x)  end = {unsqueeze}  q = Slice(p, z, end)  y = Add(x, q) }}"""
+    model = parse_model(tmp_path, graph, opset)
+    assert prepare(model, shapes="x:99999", dryRun=True).shapes == ["x:99999"]
+    assert "would be given [100000] and [99999]" in refusal(model, shapes="x:100000", dryRun=True)
+
+
+def test_huge_flags_are_refused_without_the_model(tmp_path):
+    interface = read_interface(unary(tmp_path))
+    check_shape_flags(Settings(shapes="x:9x4"), interface)
+    with pytest.raises(TunerError, match="limit of 4 GiB"):
+        check_shape_flags(Settings(max_shapes="x:9000000000x4"), interface)
 
 
 def test_divisors_and_counts_are_not_zero(tmp_path):
