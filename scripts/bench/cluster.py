@@ -113,7 +113,7 @@ def throughput(folder, options):
     print(f"Simulated: {routes} routes after the default, {options.build_seconds} s a build, {workers} workers")
     print(f"search {routes * seconds:.1f} s, ideal {routes * ideal:.1f} s: {ideal / seconds:.1%} of ideal throughput")
     print(f"whole command {whole:.1f} s, of which {watch.ends[0][0] - started:.1f} s up to the default's result")
-    print(f"CPU of the tuner and its scheduler: {1000 * cpu:.0f} ms a trial; listening on {sorted(watch.listening)}")
+    print(f"CPU of the tuner's own process: {1000 * cpu:.0f} ms a trial; listening on {sorted(watch.listening)}")
 
 
 def adaptive(folder, options):
