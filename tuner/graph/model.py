@@ -2,17 +2,18 @@
 
 import math
 import os
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, TypeProto, ValueInfoProto, helper
 
 from tuner.core.errors import TunerError
 from tuner.core.tensors import Interface, TensorSpec
-from tuner.graph.onnx_files import all_tensors
+from tuner.graph.onnx_files import all_tensors, hide_maps
 from tuner.graph.uses import integer_uses
 
 LFS_POINTER = b"version https://git-lfs"
@@ -26,18 +27,45 @@ _OTHER_FORMATS = (
 )
 
 
+@dataclass(frozen=True)
+class Container:
+    """An input or output that is a map, a sequence or optional. Outside the engine it is one plain tensor.
+
+    A map is its values along the last axis, and a sequence is its items along the first. As an output, either has a
+    second tensor: a text that gives its keys or its items' shapes.
+    """
+
+    name: str
+    tensor: TypeProto.Tensor
+    is_sequence: bool
+    key_type: int
+    """Of a map, else 0."""
+    vocabulary: tuple[str | int, ...]
+
+    @property
+    def layout_name(self) -> str | None:
+        return f"{self.name}.keys" if self.key_type else f"{self.name}.shapes" if self.is_sequence else None
+
+    def keys(self, count: int) -> Sequence[str | int]:
+        """Of a map input. Where the model lists none, they count from 0."""
+        return self.vocabulary or [str(key) if self.key_type == TensorProto.STRING else key for key in range(count)]
+
+
 def model_files(model: Path) -> list[Path]:
     """The model, then its external weight files, which are checked but not read."""
     return [model, *_weight_files(model, read_model(model))]
 
 
 def read_interface(model: Path) -> Interface:
-    proto = read_model(model)
+    """As plain tensors. `Container` says how they stand for other types."""
+    proto = read_as_written(model)
     _weight_files(model, proto)
     graph = proto.graph
     weights = _weight_names(graph)
-    inputs = [_describe(model, value, "input") for value in graph.input if value.name not in weights]
-    outputs = {value.name: _describe(model, value, "output") for value in _typed_outputs(proto)}
+    given = [value for value in graph.input if value.name not in weights]
+    inputs = [spec for value in given for spec in _describe(model, graph, value, "input")]
+    outputs = {spec.name: spec for value in _typed_outputs(proto) for spec in _describe(model, graph, value, "output")}
+    hide_maps(graph)
     shape_inputs = {name for name, use in integer_uses(graph, inputs).items() if use.is_shape}
     return Interface(
         tuple(replace(spec, is_shape=spec.name in shape_inputs) for spec in inputs), tuple(outputs.values())
@@ -45,6 +73,13 @@ def read_interface(model: Path) -> Interface:
 
 
 def read_model(model: Path) -> ModelProto:
+    """The model for analysis: without its external weights, and with its maps hidden so that `onnx_ir` takes it."""
+    proto = read_as_written(model)
+    hide_maps(proto.graph)
+    return proto
+
+
+def read_as_written(model: Path) -> ModelProto:
     """The model without its external weights."""
     if model.exists() and not model.is_file():
         raise TunerError(f"The model {model} is not a regular file. Give the path of the .onnx file itself.")
@@ -107,18 +142,51 @@ def _typed_outputs(proto: ModelProto) -> list[ValueInfoProto]:
     return list(proto.graph.output)
 
 
-def _describe(model: Path, value: ValueInfoProto, role: str) -> TensorSpec:
+def containers(graph: GraphProto, values: Iterable[ValueInfoProto]) -> dict[str, Container]:
+    """Those of a graph's inputs or outputs that hold tensors but are none, by name."""
+    found = {}
+    for value in values:
+        held = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
+        is_sequence = held.HasField("sequence_type")
+        held = held.sequence_type.elem_type if is_sequence else held
+        key_type = held.map_type.key_type
+        held = held.map_type.value_type if key_type else held
+        if held.HasField("tensor_type") and not value.type.HasField("tensor_type"):
+            vocabulary = _vocabulary(graph, value.name) if key_type else ()
+            found[value.name] = Container(value.name, held.tensor_type, is_sequence, key_type, vocabulary)
+    return found
+
+
+def _vocabulary(graph: GraphProto, name: str) -> tuple[str | int, ...]:
+    """The keys that a map input is searched for, each once."""
+    readers = (node for node in graph.node if node.op_type == "DictVectorizer" and name in node.input)
+    lists = ((*given.strings, *given.ints) for node in readers for given in node.attribute)
+    keys = (key.decode(errors="replace") if isinstance(key, bytes) else key for each in lists for key in each)
+    return tuple(dict.fromkeys(keys))
+
+
+def _describe(model: Path, graph: GraphProto, value: ValueInfoProto, role: str) -> list[TensorSpec]:
+    container = containers(graph, [value]).get(value.name)
     kind = value.type.WhichOneof("value")
-    if kind not in (None, "tensor_type"):
+    if container is None and kind not in (None, "tensor_type"):
         raise TunerError(
-            f"The {role} {value.name!r} of {model} has the type {kind.removesuffix('_type')}, and only plain tensors "
-            "can be tuned. Export the model with tensor inputs and outputs."
+            f"The {role} {value.name!r} of {model} has a {kind.removesuffix('_type')} type that cannot be tuned. "
+            "Export it as a tensor, a map, a sequence of either, or an optional one of those."
         )
-    tensor = value.type.tensor_type
+    tensor = container.tensor if container else value.type.tensor_type
     if tensor.elem_type not in helper.get_all_tensor_dtypes():
         raise _corrupt(model, f"the {role} {value.name!r} has no known element type")
     dims = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
-    return TensorSpec(value.name, helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, dims)
+    spec = TensorSpec(value.name, helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, dims)
+    if container is None:
+        return [spec]
+    if role == "output":
+        return [
+            replace(spec, dims=None),
+            *([TensorSpec(name, "object", ())] if (name := container.layout_name) else []),
+        ]
+    dims = (len(container.vocabulary) or None,) if container.key_type else dims
+    return [replace(spec, dims=(None, *dims) if container.is_sequence and dims is not None else dims)]
 
 
 def _dimension(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:

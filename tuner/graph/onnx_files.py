@@ -1,18 +1,20 @@
 """Walking an ONNX model, and writing one whose weights lie in other files."""
 
 import hashlib
+import os
 from collections.abc import Callable, Container, Iterable, Iterator, MutableSequence
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path, PurePath
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 ONE_FILE_LIMIT = (2 << 30) - (16 << 20)
 """Protobuf's 2 GiB, less room for metadata."""
 SEPARATE_INITIALIZERS = 4
 """The first IR version in which a weight need not also be an input."""
 _ALIGNMENT = 64
+_HIDDEN_TYPE = "tuner.map_type"
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -56,6 +58,39 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
     yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))
 
 
+def name_nodes(model: ModelProto) -> None:
+    """Give each node that has no name, or an earlier node's, one of its own."""
+    nodes = [node for graph in all_graphs(model.graph) for node in graph.node]
+    given, seen, numbers = {node.name for node in nodes}, {""}, count()
+    for node in nodes:
+        if node.name in seen:
+            node.name = next(name for number in numbers if (name := f"{node.op_type}_{number}") not in given)
+        seen.add(node.name)
+
+
+def hide_maps(graph: GraphProto) -> None:
+    """Declare each value that holds a map as a tensor, since `onnx_ir` refuses maps. `restore_maps` undoes it."""
+    for value in _declared(graph):
+        held = value.type
+        while (kind := held.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            held = getattr(held, kind).elem_type
+        if kind == "map_type":
+            value.metadata_props.add(key=_HIDDEN_TYPE, value=value.type.SerializeToString().hex())
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
+
+
+def restore_maps(graph: GraphProto) -> None:
+    for value in _declared(graph):
+        for entry in value.metadata_props:
+            if entry.key == _HIDDEN_TYPE:
+                value.type.ParseFromString(bytes.fromhex(entry.value))
+        keep_only(value.metadata_props, lambda entry: entry.key != _HIDDEN_TYPE)
+
+
+def _declared(graph: GraphProto) -> Iterator[ValueInfoProto]:
+    return (value for each in all_graphs(graph) for value in (*each.input, *each.output, *each.value_info))
+
+
 def drop_weights_from_inputs(model: ModelProto, true_inputs: Container[str]) -> None:
     model.ir_version = max(model.ir_version, SEPARATE_INITIALIZERS)
     keep_only(model.graph.input, lambda value: value.name in true_inputs)
@@ -91,6 +126,21 @@ def embed(tensor: TensorProto, folder: Path) -> None:
     tensor.ClearField("data_location")
 
 
+def resolve_links(model: ModelProto, folder: Path) -> Path | None:
+    """Point external tensors at their real files, from the one folder that holds them all. None if it has none."""
+    external = [tensor for tensor in all_tensors(model) if is_external(tensor)]
+    named = [_place(tensor, folder)[0] for tensor in external]
+    real = {path: Path(os.path.realpath(path, strict=True)) for path in set(named)}
+    if not real:
+        return None
+    root = Path(os.path.commonpath([path.parent for path in real.values()]))
+    for tensor, path in zip(external, named, strict=True):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = str(real[path].relative_to(root))
+    return root
+
+
 def append_tensor(tensor: TensorProto, data: bytes, path: Path) -> None:
     """Add `data` to the file, and make it the tensor's contents."""
     with path.open("ab") as file:
@@ -106,6 +156,7 @@ def append_tensor(tensor: TensorProto, data: bytes, path: Path) -> None:
 
 def write_model(model: ModelProto, weights_folder: Path, path: Path) -> None:
     """Write one file where that fits, else the weights beside it under their hash. This changes `model`."""
+    restore_maps(model.graph)
     external = [tensor for tensor in all_tensors(model) if is_external(tensor)]
     if model.ByteSize() + sum(_place(tensor, weights_folder)[2] for tensor in external) < ONE_FILE_LIMIT:
         for tensor in external:

@@ -4,13 +4,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from tests.tuner.data.samples.cases import node, prepare, save_model, unary
 from tuner.core.errors import TunerError
 from tuner.core.tensors import TensorSpec
-from tuner.graph.model import model_files, read_interface
+from tuner.graph.model import model_files, read_interface, read_model
+from tuner.graph.onnx_files import write_model
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 90000000\n"
 
@@ -111,12 +113,43 @@ def test_damage_raises_only_our_error(tmp_path):
     assert refused > 100
 
 
-def test_a_sequence_is_refused(tmp_path):
-    model = unary(tmp_path)
-    sequence = helper.make_tensor_sequence_value_info("y", TensorProto.FLOAT, None)
-    edit(model, lambda proto: proto.graph.output[0].CopyFrom(sequence))
-    with pytest.raises(TunerError, match=r"output 'y'.*sequence"):
-        read_interface(model)
+ROW = helper.make_tensor_type_proto(TensorProto.FLOAT, ["width"])
+ROWS, TABLE = helper.make_sequence_type_proto(ROW), helper.make_map_type_proto(TensorProto.INT64, ROW)
+
+
+def of_type(folder, kind):
+    model = unary(folder)
+    edit(model, lambda proto: [value.type.CopyFrom(kind) for value in (*proto.graph.input, *proto.graph.output)])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("kind", "dims", "layout"),
+    [
+        (ROWS, (None, "width"), "y.shapes"),
+        (TABLE, (None,), "y.keys"),
+        (helper.make_sequence_type_proto(TABLE), (None, None), "y.keys"),
+        (helper.make_optional_type_proto(ROW), ("width",), None),
+        (helper.make_optional_type_proto(ROWS), (None, "width"), "y.shapes"),
+    ],
+)
+def test_sequences_maps_and_optional_values_are_declared_as_tensors(tmp_path, kind, dims, layout):
+    interface = read_interface(of_type(tmp_path, kind))
+    assert interface.inputs == (TensorSpec("x", "float32", dims),)
+    assert interface.outputs == (TensorSpec("y", "float32", None), *[TensorSpec(layout, "object", ())] * bool(layout))
+
+
+def test_a_map_survives_a_passage_through_onnx_ir(tmp_path):
+    model = of_type(tmp_path, helper.make_sequence_type_proto(TABLE))
+    write_model(onnx_ir.to_proto(onnx_ir.from_proto(read_model(model))), tmp_path, tmp_path / "again.onnx")
+    before, after = onnx.load(model).graph, onnx.load(tmp_path / "again.onnx").graph
+    assert [*after.input, *after.output] == [*before.input, *before.output]
+
+
+@pytest.mark.parametrize("kind", [helper.make_sequence_type_proto(ROWS), helper.make_sparse_tensor_type_proto(1, [2])])
+def test_other_types_are_refused(tmp_path, kind):
+    with pytest.raises(TunerError, match=r"input 'x'.*cannot be tuned"):
+        read_interface(of_type(tmp_path, kind))
 
 
 def test_weight_files_follow_the_model(tmp_path):
