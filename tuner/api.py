@@ -1,7 +1,7 @@
 """The two public functions."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +9,6 @@ from typing import Any
 
 from tuner.core.errors import TunerError
 from tuner.core.own_packages import own_packages
-from tuner.core.tensors import Runner
 
 StrPath = str | os.PathLike[str]
 
@@ -60,8 +59,12 @@ def load_engine(
     static_plugins: Sequence[StrPath] = (),
     dynamic_plugins: Sequence[StrPath] = (),
     version_compatible: bool = False,
-) -> Runner:
-    """Open a saved engine with the options that it was tuned with. The result maps input arrays to output arrays."""
+    custom_ops: Sequence[StrPath] = (),
+) -> Callable[[Mapping[str, Any]], dict[str, Any]]:
+    """Open a saved engine with the options that it was tuned with. The result maps input arrays to output arrays.
+
+    Where the model has them, a sequence is a list, a map is a dict, and an absent optional value is None.
+    """
     with own_packages():
         from tuner.backends import BACKENDS
         from tuner.backends.choice import backend_of
@@ -73,7 +76,10 @@ def load_engine(
             "staticPlugins": static_plugins,
             "dynamicPlugins": dynamic_plugins,
             "versionCompatible": version_compatible,
+            "customOps": custom_ops,
         }
         settings = read_settings(plain, Path.cwd())
         name = backend_of(Path(path)) if settings.backend == "auto" else settings.backend
-        return BACKENDS[name].open(settings).load(Path(path).absolute()).run
+        engine = BACKENDS[name].open(settings).load(Path(path).absolute())
+        # Only a runtime that has more than tensors tells the two apart.
+        return getattr(engine, "run_with_own_types", engine.run)

@@ -15,6 +15,7 @@ class BackendOptions(TensorRtOptions, PrecisionOptions):
     tune_build_routes: str | None
     set_build_route: str | None
     knob_file: Path | None
+    custom_ops: tuple[Path, ...]
     save_engine: Path | None
     skip_inference: bool
     dry_run: bool

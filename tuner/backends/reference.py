@@ -1,15 +1,23 @@
 """The runtime that gives references and calibrates, whichever back end is being tuned."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from tuner.core.tensors import Runner
 
 REFERENCE_BACKEND = "onnxruntime"
+_libraries: list[Path] = []
+
+
+def use_custom_ops(libraries: Iterable[Path]) -> None:
+    """For every later runner of this process. Opening the back end calls this, and each job does that first."""
+    _libraries[:] = libraries
 
 
 def reference_runner(model: Path) -> Runner:
     """Runs the model as it is written, with no optimising. Both this and the runner raise EngineError."""
-    from tuner.backends.ort.options import UNOPTIMISED
+    from tuner.backends.ort.options import LIBRARIES, UNOPTIMISED
     from tuner.backends.ort.session import IDLE_BETWEEN_RUNS, SessionEngine, open_session
 
-    return SessionEngine(open_session(model, UNOPTIMISED | IDLE_BETWEEN_RUNS)).run
+    options = UNOPTIMISED | IDLE_BETWEEN_RUNS | {LIBRARIES: tuple(_libraries)}
+    return SessionEngine(open_session(model, options), model).run

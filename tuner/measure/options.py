@@ -44,6 +44,7 @@ def input_paths(settings: MeasureOptions) -> dict[str, list[Path]]:
         "samples": _by_name(settings.load_inputs),
         "references": _by_name(settings.load_ref_outputs),
         "plugins": [*settings.static_plugins, *settings.dynamic_plugins, *settings.plugins_to_serialize],
+        "custom operators": [*settings.custom_ops],
         "accuracy function": [function.file if function else None],
     }
     present = {role: [path for path in paths if path] for role, paths in named.items()}

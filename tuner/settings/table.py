@@ -10,6 +10,7 @@ from tuner.measure.options import MeasureOptions
 from tuner.settings.data import DataSettings
 from tuner.settings.flag import Flag, Role, flag
 from tuner.settings.kinds import Choice, File, Joined, Number, Switch
+from tuner.settings.onnxruntime import OnnxRuntimeSettings
 from tuner.settings.precision import PrecisionSettings
 from tuner.settings.tensorrt import TensorRtSettings
 from tuner.settings.timing import TimingSettings
@@ -24,7 +25,7 @@ BACKEND_NAMES = ChainMap[str, object](BACKENDS, {"auto": None}).keys()  # type: 
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
-class Settings(DataSettings, PrecisionSettings, TimingSettings, TensorRtSettings, MeasureOptions):
+class Settings(DataSettings, PrecisionSettings, TimingSettings, TensorRtSettings, OnnxRuntimeSettings, MeasureOptions):
     """Paths are absolute. The layers above see only the parts that they declare."""
 
     model: Path | None = flag("model", _FILE, "The ONNX model to tune.")
@@ -67,7 +68,7 @@ class Settings(DataSettings, PrecisionSettings, TimingSettings, TensorRtSettings
 
 FLAGS: dict[str, Flag] = {
     name: Settings.__dataclass_fields__[name].metadata["flag"]
-    for part in (Settings, DataSettings, PrecisionSettings, TimingSettings, TensorRtSettings)
+    for part in (Settings, DataSettings, PrecisionSettings, TimingSettings, TensorRtSettings, OnnxRuntimeSettings)
     for name in part.__annotations__
 }
 """By the name of the field."""

@@ -1,6 +1,7 @@
 """The ONNX Runtime back end."""
 
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -8,17 +9,26 @@ import onnx
 import onnxruntime as ort
 
 from tuner.backends.options import BackendOptions
-from tuner.backends.ort import cpu, engine_file
+from tuner.backends.ort import cpu, engine_file, metadata, profiling, usage
 from tuner.backends.ort.knobs import list_knobs
-from tuner.backends.ort.options import UNOPTIMISED
+from tuner.backends.ort.options import LIBRARIES, POOL_VARIABLES, UNOPTIMISED, Options
 from tuner.backends.ort.precision import precision_traits
-from tuner.backends.ort.session import IDLE_BETWEEN_RUNS, NEVER_RUN, SILENT, WARNINGS, SessionEngine, open_session
-from tuner.backends.protocol import Built, Engine, Inspection, KnobList, Platform
+from tuner.backends.ort.session import (
+    IDLE_BETWEEN_RUNS,
+    NEVER_RUN,
+    SILENT,
+    WARNINGS,
+    SessionEngine,
+    open_session,
+    session_options,
+)
+from tuner.backends.protocol import Built, Engine, Inspection, KnobList, Layer, Platform
+from tuner.backends.reference import use_custom_ops
 from tuner.core.errors import BuildError, EngineError, TunerError
-from tuner.core.tensors import Interface, Profile
+from tuner.core.tensors import Interface, Profile, Tensors
 from tuner.graph.onnx_files import all_graphs, model_nodes
 
-_ENVIRONMENT = ("ORT_INTRA_OP_NUM_THREADS", "ORT_INTER_OP_NUM_THREADS")
+_UNKNOWN_OPERATOR = "is not a registered function/op"
 _SHORT_FLOATS = {number for name, number in onnx.TensorProto.DataType.items() if "FLOAT" in name and name != "FLOAT"}
 # These round activations. Weights that are only stored in fewer bits give every route the same numbers.
 _QUANTISING = ("Quantize", "DynamicQuantize", "QLinear", "MatMulInteger", "ConvInteger", "MatMulNBits", "QGemm")
@@ -31,31 +41,63 @@ class OnnxRuntimeBackend:
 
     def __init__(self, settings: BackendOptions) -> None:
         self.precision = precision_traits(settings)
-        self._log_level = WARNINGS if settings.verbose else SILENT
+        self._common = {"log_severity_level": WARNINGS if settings.verbose else SILENT, LIBRARIES: settings.custom_ops}
+        use_custom_ops(settings.custom_ops)
 
     def describe(self) -> Platform:
-        environment = {name: os.environ[name] for name in _ENVIRONMENT if name in os.environ}
+        self._check_libraries()
+        environment = {name: os.environ[name] for name in POOL_VARIABLES.values() if name in os.environ}
         return Platform("onnxruntime", ort.__version__, cpu.description(), environment=environment)
 
     def inspect(self, model: Path, interface: Interface) -> Inspection:
         try:
-            SessionEngine(open_session(model, UNOPTIMISED | NEVER_RUN, self._log_level)).close()
+            SessionEngine(open_session(model, self._common | UNOPTIMISED | NEVER_RUN), model).close()
         except EngineError as error:
-            raise TunerError(f"{error} Fix or export {model.name} again, or choose another --backend.") from None
+            fix = f"Fix or export {model.name} again"
+            if _UNKNOWN_OPERATOR in str(error):
+                fix = "Give the operator's library with --customOps"
+            raise TunerError(f"{error} {fix}, or choose another --backend.") from None
         return Inspection(interface, _computes_in_less_than_float32(model))
 
     def knobs(self, models: Sequence[Path]) -> KnobList:
-        return list_knobs(models)
+        self._check_libraries()
+        return list_knobs(models, self._common)
 
     def build(self, model: Path, route: Mapping[str, str], profiles: Sequence[Profile], folder: Path) -> Built:
         try:
-            return engine_file.write(model, route, folder, self._log_level)
-        except (EngineError, OSError) as error:
+            return engine_file.write(model, route, folder, self._common)
+        except (TunerError, OSError) as error:
             raise BuildError(str(error)) from None
 
     def load(self, engine: Path) -> Engine:
-        options = engine_file.stored_options(engine) | IDLE_BETWEEN_RUNS
-        return SessionEngine(open_session(engine, options, self._log_level))
+        try:
+            return SessionEngine(open_session(engine, self._run_options(engine)), engine)
+        except EngineError as error:
+            if _UNKNOWN_OPERATOR not in str(error):
+                raise
+            needed = ", ".join(map(repr, usage.libraries(metadata.read(engine)))) or "the operator's library"
+            raise EngineError(f"{error} Give {needed} as custom_ops to load_engine, or with --customOps.") from None
+
+    def profile(self, engine: Path, model: Path | None, inputs: Tensors, runs: int) -> list[Layer]:
+        if engine_file.stored_options(engine):
+            return profiling.layers(engine, model or engine, self._run_options(engine), inputs, runs)
+        # `load` optimises a plain model, so its layers are those of the default route.
+        with tempfile.TemporaryDirectory() as folder:
+            return self.profile(
+                engine_file.write(engine, {}, Path(folder), self._common).engine, model or engine, inputs, runs
+            )
+
+    def device_state(self) -> None:
+        return None
+
+    def _run_options(self, engine: Path) -> Options:
+        return self._common | engine_file.stored_options(engine) | IDLE_BETWEEN_RUNS
+
+    def _check_libraries(self) -> None:
+        try:
+            session_options(self._common)
+        except EngineError as error:
+            raise TunerError(f"--customOps: {error}") from None
 
 
 def _computes_in_less_than_float32(model: Path) -> bool:

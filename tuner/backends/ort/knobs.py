@@ -1,19 +1,20 @@
 """The `-ort:` knobs, and which of them are worth searching unasked."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import onnxruntime as ort
 
 from routes.knobs import Knob, Knobs
-from tuner.backends.ort import cpu, optimizers
+from tuner.backends.ort import cpu, fusions, optimizers
 from tuner.backends.ort import options as names
 from tuner.backends.protocol import KnobList
 
 _SWITCH = ("on", "off")
 # Spinning pays between runs, which timing in pairs cannot see, and giving up the arena only adds allocations.
 _NOT_SEARCHED = {names.SPINNING, names.MEMORY_ARENA}
-_NEED_CORES = {names.THREADS, names.PARALLEL, names.BLOCK_BASE}
+_NEED_CORES = {names.PARALLEL, names.BLOCK_BASE}
 # These only delete work, so an engine is never faster without them.
 _ONLY_DELETE_WORK = {
     f"{names.OPTIMIZER}{name}"
@@ -29,8 +30,9 @@ _ONLY_DELETE_WORK = {
 }
 
 
-def list_knobs(models: Sequence[Path]) -> KnobList:
-    firing = optimizers.firing(models)
+def list_knobs(models: Sequence[Path], common: names.Options) -> KnobList:
+    """`common` holds the options of every session."""
+    firing = optimizers.firing(models, common)
     knobs = [Knob(names.LEVEL, tuple(reversed(names.LEVELS)), "all", "How far the graph is optimised.")]
     knobs += [
         Knob(f"{names.OPTIMIZER}{name}", _SWITCH, "on", f"Run the graph optimiser {name}.")
@@ -39,8 +41,10 @@ def list_knobs(models: Sequence[Path]) -> KnobList:
     ]
     if optimizers.GELU_OPTIMIZER in firing:
         knobs.append(Knob(names.GELU_APPROXIMATION, ("off", "on"), "off", "Compute GELU with tanh. Changes results."))
+    if not models or any(map(fusions.would_change, models)):
+        knobs.append(Knob(names.FUSIONS, ("off", "on"), "off", "Fuse attention, embeddings and residual norms first."))
     knobs += [
-        Knob(names.THREADS, _thread_counts(), "auto", "Threads within an operator. auto is one per physical core."),
+        Knob(names.THREADS, _thread_counts(), "auto", "Threads within an operator. auto is one per allowed core."),
         Knob(names.PARALLEL, ("off", "on"), "off", "Run independent branches of the graph at the same time."),
         Knob(names.BLOCK_BASE, ("off", "4"), "off", "Hand threads their work in shrinking blocks."),
         Knob(names.SPINNING, _SWITCH, "on", "Let idle threads spin, not sleep."),
@@ -49,6 +53,8 @@ def list_knobs(models: Sequence[Path]) -> KnobList:
         Knob(names.MEMORY_ARENA, _SWITCH, "on", "Keep freed memory for the next run."),
     ]
     skipped = _NOT_SEARCHED | _ONLY_DELETE_WORK | (_NEED_CORES if cpu.core_count() == 1 else set())
+    # A quota limits time, not threads, so more threads than it has cores can still answer sooner.
+    skipped |= {names.THREADS} if os.cpu_count() == 1 else set()
     searched = tuple(knob.name for knob in knobs if knob.name not in skipped)
     return KnobList(Knobs(knobs, f"onnxruntime {ort.__version__}"), searched)
 

@@ -1,62 +1,73 @@
-"""Reading and writing an ONNX file's metadata without parsing its weights.
+"""Reading and writing an ONNX file's metadata without parsing its weights. Reading does not import onnx.
 
 A model is a run of protobuf fields, so the graph can be stepped over, and an entry can be added at the end.
 """
 
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
+_PREFIX = "tuner."
+ROUTE, OPTIONS, VERSION, CPU_FAMILY, POOL_SIZE, CUSTOM_OPS = (
+    f"{_PREFIX}{key}" for key in ("route", "options", "onnxruntime", "cpu_family", "pool_size", "custom_ops")
+)
 
 _VARINT, _SIZED = 0, 2
-_IR_VERSION_TAG = onnx.ModelProto.IR_VERSION_FIELD_NUMBER << 3 | _VARINT
-_METADATA_TAG = onnx.ModelProto.METADATA_PROPS_FIELD_NUMBER << 3 | _SIZED
-_LONGEST_ENTRY = 1 << 24
+# Field numbers in onnx.proto: of ModelProto, then of StringStringEntryProto.
+_IR_VERSION_TAG, _METADATA_TAG = 1 << 3 | _VARINT, 14 << 3 | _SIZED
+_KEY_TAG, _VALUE_TAG = 1 << 3 | _SIZED, 2 << 3 | _SIZED
+_MAX_ENTRY_BYTES = 1 << 24
 
 
 def read(model: Path) -> dict[str, str]:
     """The entries, or as many as a damaged file gives. Opening that file is what reports the damage."""
-    return {entry.key: entry.value for entry in _outline(model).metadata_props}
+    entries = {}
+    with suppress(OSError, ValueError, OverflowError), model.open("rb") as file:
+        for tag, size, end in fields(file, model.stat().st_size):
+            if tag == _METADATA_TAG and size < _MAX_ENTRY_BYTES:
+                texts = {part: file.read(min(length, size)) for part, length, _ in fields(file, end)}
+                key, value = (texts.get(part, b"").decode(errors="replace") for part in (_KEY_TAG, _VALUE_TAG))
+                entries[key] = value
+    return entries
 
 
 def ir_version(model: Path) -> int:
-    return _outline(model).ir_version
+    with suppress(OSError, ValueError, OverflowError), model.open("rb") as file:
+        return next((number for tag, number, _ in fields(file, model.stat().st_size) if tag == _IR_VERSION_TAG), 0)
+    return 0
+
+
+def replace(model: Path, entries: Mapping[str, str]) -> None:
+    """Put these in place of all our entries. This rewrites the file only if it had any."""
+    import onnx
+
+    if any(key.startswith(_PREFIX) for key in read(model)):
+        parsed = onnx.load(model, format="protobuf", load_external_data=False)
+        kept = {entry.key: entry.value for entry in parsed.metadata_props if not entry.key.startswith(_PREFIX)}
+        onnx.helper.set_model_props(parsed, kept)
+        model.write_bytes(parsed.SerializeToString())
+    append(model, entries)
 
 
 def append(model: Path, entries: Mapping[str, str]) -> None:
     """Add entries whose keys the model does not have yet."""
+    import onnx
+
     addition = onnx.ModelProto()
     onnx.helper.set_model_props(addition, dict(entries))
     with model.open("ab") as file:
         file.write(addition.SerializeToString())
 
 
-def remove(model: Path, prefix: str) -> None:
-    """Drop the entries whose keys start with `prefix`. This rewrites the file, but only if it has any."""
-    if any(key.startswith(prefix) for key in read(model)):
-        parsed = onnx.load(model, format="protobuf", load_external_data=False)
-        kept = {entry.key: entry.value for entry in parsed.metadata_props if not entry.key.startswith(prefix)}
-        onnx.helper.set_model_props(parsed, kept)
-        model.write_bytes(parsed.SerializeToString())
-
-
-def _outline(model: Path) -> onnx.ModelProto:
-    outline = onnx.ModelProto()
-    with suppress(OSError, ValueError, OverflowError, DecodeError), model.open("rb") as file:
-        while (tag := _varint(file)) is not None and (number := _varint(file)) is not None:
-            if tag == _IR_VERSION_TAG:
-                outline.ir_version = number
-            elif tag == _METADATA_TAG and number < _LONGEST_ENTRY:
-                outline.metadata_props.add().MergeFromString(file.read(number))
-            elif tag & 7 == _SIZED:
-                file.seek(number, os.SEEK_CUR)
-            elif tag & 7 != _VARINT:
-                break
-    return outline
+def fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int, int]]:
+    """Each field's tag, its number or the size of its content, and its end. The file stands at that content."""
+    while file.tell() < end and (tag := _varint(file)) is not None and (number := _varint(file)) is not None:
+        if tag & 7 not in (_VARINT, _SIZED):
+            return
+        following = file.tell() + (number if tag & 7 == _SIZED else 0)
+        yield tag, number, following
+        file.seek(following)
 
 
 def _varint(file: BinaryIO) -> int | None:

@@ -1,16 +1,21 @@
 """What a route's `-ort:` knobs mean to the runtime: options for optimising a graph, and options for running one.
 
-An option is an attribute of `SessionOptions` or, where its name has a dot, a session config entry.
+An option is an attribute of `SessionOptions` or, where its name has a dot, a session config entry. `LIBRARIES` is the
+one exception.
 """
 
+import os
 from collections.abc import Mapping
+from typing import Any
 
 from tuner.backends.families import ORT
+from tuner.backends.ort import cpu
 
-Options = dict[str, str | int | bool]
+Options = dict[str, Any]
 
 LEVEL = f"{ORT}level"
 OPTIMIZER = f"{ORT}optimizer:"
+FUSIONS = f"{ORT}fusions"
 GELU_APPROXIMATION = f"{ORT}gelu_approximation"
 THREADS = f"{ORT}threads"
 PARALLEL = f"{ORT}parallel_branches"
@@ -29,6 +34,13 @@ LEVELS = {
 }
 ENUMS = {"graph_optimization_level": "GraphOptimizationLevel", "execution_mode": "ExecutionMode"}
 """The attributes whose values name a member of one of the runtime's enums."""
+LIBRARIES = "custom_ops"
+"""The paths of the custom-operator libraries to register."""
+POOL_VARIABLES = {
+    "intra_op_num_threads": "ORT_INTRA_OP_NUM_THREADS",
+    "inter_op_num_threads": "ORT_INTER_OP_NUM_THREADS",
+}
+"""The environment variable that sizes each pool where its option does not."""
 UNOPTIMISED: Options = {"graph_optimization_level": LEVELS["none"]}
 
 _RUN_SWITCHES: dict[tuple[str, str], Options] = {
@@ -64,3 +76,26 @@ def run_options(route: Mapping[str, str]) -> Options:
         if route.get(name) == value:
             options |= switched
     return options
+
+
+def within_limit(options: Options, pool_size: int | None) -> Options:
+    """With that size for each thread pool that the runtime would otherwise size from the host's cores."""
+    pools = list(POOL_VARIABLES)[: 2 if _is_parallel(options) else 1] if pool_size else []
+    return options | {
+        pool: pool_size for pool in pools if pool not in options and POOL_VARIABLES[pool] not in os.environ
+    }
+
+
+def effective(options: Options) -> Options:
+    """Run options as they take effect here: with the CPU limit, and without those that others leave nothing to do."""
+    options = within_limit(options, cpu.pool_size())
+    idle = set()
+    if options.get("intra_op_num_threads") == 1:
+        idle |= {"session.dynamic_block_base", "session.intra_op.allow_spinning"}
+    # The runtime plans no memory pattern for parallel execution.
+    idle.add("enable_mem_pattern" if _is_parallel(options) else "session.inter_op.allow_spinning")
+    return {name: value for name, value in options.items() if name not in idle}
+
+
+def _is_parallel(options: Options) -> bool:
+    return options.get("execution_mode") == "ORT_PARALLEL"

@@ -1,19 +1,39 @@
 """The lines that open a saved engine without this package."""
 
+import json
+import os
 from collections.abc import Mapping
+from pathlib import Path
 
-from tuner.backends.ort.options import ENUMS, UNOPTIMISED, run_options
+from tuner.backends.ort import cpu, metadata
+from tuner.backends.ort.options import ENUMS, UNOPTIMISED, run_options, within_limit
 
 
 def snippet(engine: str, route: Mapping[str, str]) -> str:
     """Python that leaves the open engine in `session`."""
+    entries = metadata.read(Path(engine))
+    tuned_with = entries.get(metadata.POOL_SIZE, "")
+    chosen = UNOPTIMISED | run_options(route)
+    limited = within_limit(chosen, int(tuned_with[:9]) if tuned_with.isdecimal() else cpu.pool_size())
     lines = ["import onnxruntime as ort", "options = ort.SessionOptions()"]
-    for name, value in (UNOPTIMISED | run_options(route)).items():
+    for name, value in limited.items():
         if "." in name:
             lines.append(f"options.add_session_config_entry({name!r}, {value!r})")
         elif name in ENUMS:
             lines.append(f"options.{name} = ort.{ENUMS[name]}.{value}")
         else:
-            lines.append(f"options.{name} = {value!r}")
+            why = "" if name in chosen else "  # the CPU limit, which the runtime does not see"
+            lines.append(f"options.{name} = {value!r}{why}")
+    lines += [f"options.register_custom_ops_library({library!r})" for library in libraries(entries)]
     lines.append(f"session = ort.InferenceSession({engine!r}, options, providers=['CPUExecutionProvider'])")
     return "\n".join(lines)
+
+
+def libraries(entries: Mapping[str, str]) -> list[str]:
+    """The custom operators that an engine was built with. They are shown, and never loaded on a file's word."""
+    try:
+        paths = [os.fspath(path) for path in json.loads(entries.get(metadata.CUSTOM_OPS, "[]"))]
+    except (ValueError, TypeError, RecursionError):
+        return []
+    # A cluster's worker builds with a copy of its own.
+    return [path if os.path.exists(path) else f"./{os.path.basename(path)}" for path in paths]

@@ -1,6 +1,7 @@
 """Carrying tensors in and out of the runtime where its own conversions fail: bfloat16, float8, 4-bit types, bytes."""
 
 import ctypes
+import re
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,12 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-_NUMPY_TYPES = "float double float16 bool string int8 int16 int32 int64 uint8 uint16 uint32 uint64"
-PLAIN_TYPES = frozenset(f"tensor({name})" for name in _NUMPY_TYPES.split())
-"""The types that `InferenceSession.run` returns correctly."""
+_PLAIN = re.compile(r"\b(float|double|float16|bool|string|u?int(8|16|32|64))\)+$")
+
+
+def is_plain(kind: str) -> bool:
+    """Whether `InferenceSession.run` returns this type, such as seq(tensor(float)), correctly."""
+    return "sparse" not in kind and _PLAIN.search(kind) is not None
 
 
 def to_feed(value: NDArray[Any]) -> Any:
@@ -44,7 +48,7 @@ def to_ort_value(feed: Any) -> Any:
 
 
 def to_array(value: Any) -> NDArray[Any]:
-    if value.data_type() in PLAIN_TYPES:
+    if is_plain(value.data_type()):
         return np.array(value.numpy())
     size = value.tensor_size_in_bytes()
     packed = ctypes.string_at(value.data_ptr(), size) if size else b""

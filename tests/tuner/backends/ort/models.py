@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.parser
 from onnx import TensorProto, helper, numpy_helper
 
 LIGHT = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
@@ -85,6 +86,53 @@ def transformer(path, layers=2, named=True, **options):
         x = normalise(net.node("Add", dense(gelu, "output/dense", inputs=4 * width), x))
     net.node("Identity", x, output="y")
     return net.save(path, {"x": ["batch", 8, width]}, {"y": ["batch", 8, width]}, **options)
+
+
+def encoder(path, layers=2, **options):
+    """Embeddings and masked attention with four heads, spelled as PyTorch exports BERT."""
+    net, width = Net(), 32
+
+    def dense(x, name, inputs=width, outputs=width):
+        return net.node("Add", net.weight(outputs), net.node("MatMul", x, net.weight(inputs, outputs), name=name))
+
+    def normalise(x):
+        return net.node("LayerNormalization", x, net.constant(np.ones(width)), net.weight(width))
+
+    def heads(x, order):
+        return net.node("Transpose", net.node("Reshape", x, net.constant([0, 0, 4, 8], np.int64)), perm=order)
+
+    mask = "mask"
+    for axis in (1, 2):
+        mask = net.node("Unsqueeze", mask, net.constant([axis], np.int64))
+    hidden = net.node("Sub", net.constant(1), net.node("Cast", mask, to=TensorProto.FLOAT))
+    bias = net.node("Mul", hidden, net.constant(-10000))
+    x = normalise(net.node("Gather", net.weight(50, width), "ids"))
+    for layer in range(layers):
+        query, key, value = (dense(x, f"/layer.{layer}/{role}/MatMul") for role in ("query", "key", "value"))
+        scores = net.node("MatMul", heads(query, [0, 2, 1, 3]), heads(key, [0, 2, 3, 1]), name=f"/layer.{layer}/scores")
+        scores = net.node("Add", net.node("Div", scores, net.constant(np.sqrt(8))), bias)
+        mixed = net.node("MatMul", net.node("Softmax", scores, axis=3), heads(value, [0, 2, 1, 3]))
+        mixed = net.node("Transpose", mixed, perm=[0, 2, 1, 3])
+        mixed = net.node("Reshape", mixed, net.constant([0, 0, width], np.int64))
+        x = normalise(net.node("Add", dense(mixed, f"/layer.{layer}/output/MatMul"), x))
+        wide = net.node("Relu", dense(x, f"/layer.{layer}/up/MatMul", outputs=2 * width))
+        x = normalise(net.node("Add", dense(wide, f"/layer.{layer}/down/MatMul", inputs=2 * width), x))
+    net.nodes[-1].output[0] = "y"
+    tokens = (TensorProto.INT64, ["batch", "length"])
+    return net.save(path, {"ids": tokens, "mask": tokens}, {"y": ["batch", "length", width]}, **options)
+
+
+def tokens():
+    """For the encoder: padded on the left, in the middle, on the right, and not at all."""
+    mask = np.array([[0, 0, 1, 1, 1], [1, 0, 0, 1, 1], [1, 1, 1, 0, 0], [1, 1, 1, 1, 1]])
+    return {"ids": np.random.default_rng(1).integers(0, 50, mask.shape), "mask": mask}
+
+
+def parsed(path, text):
+    """From a graph in ONNX's text form."""
+    opsets = '["" : 18, "ai.onnx.ml" : 3, "example" : 1]'
+    onnx.save(onnx.parser.parse_model(f"<ir_version: 9, opset_import: {opsets}> {text}"), path)
+    return path
 
 
 def residual(path, blocks=6, **options):

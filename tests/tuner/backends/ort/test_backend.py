@@ -12,6 +12,7 @@ from onnx import TensorProto
 from tests.tuner.backends.ort import models
 from tuner.backends.ort import cpu, metadata
 from tuner.backends.ort.usage import snippet
+from tuner.backends.reference import reference_runner
 from tuner.core.errors import BuildError, EngineError, TunerError
 from tuner.core.tensors import Interface
 from tuner.graph import onnx_files
@@ -67,6 +68,51 @@ def test_identity_covers_the_graph_weights_and_options_but_not_the_route(build, 
     others = [build(tmp_path / "other.onnx"), build(model, {"-ort:level": "none"})]
     others += [build(model, {name: value}) for name, value in EVERY_RUN_KNOB.items()]
     assert len({default, *(built.identity for built in others)}) == len(others) + 1
+
+
+@pytest.mark.parametrize(
+    ("route", "idle"),
+    [
+        ({"-ort:level": "none"}, {"-ort:optimizer:BiasGeluFusion": "off", "-ort:gelu_approximation": "on"}),
+        ({"-ort:threads": "1"}, {"-ort:dynamic_block_base": "4", "-ort:spinning": "off"}),
+        ({"-ort:parallel_branches": "on"}, {"-ort:memory_pattern": "off"}),
+        ({}, {"-ort:optimizer:ConstantSharing": "off"}),
+    ],
+)
+def test_changes_that_others_leave_nothing_to_do_keep_the_identity(route, idle, build, tmp_path):
+    model = models.transformer(tmp_path / "m.onnx")
+    assert build(model, route | idle).identity == build(model, route).identity
+
+
+def test_identity_is_blind_to_inner_names_but_not_to_wiring_or_repeated_work(build, tmp_path):
+    def identity(prefix, order=1, repeat=False):
+        net = models.Net(prefix)
+        first = net.node("Relu", "x", name=prefix)
+        pair = net.node("Tanh", first), net.node("Exp", net.node("Relu", "x") if repeat else first)
+        net.node("Sub", *pair[::order], output="y")
+        return build(net.save(tmp_path / "m.onnx", {"x": [2]}, {"y": [2]}), {"-ort:level": "none"}).identity
+
+    assert identity("a") == identity("b")
+    assert len({identity("a"), identity("a", order=-1), identity("a", repeat=True)}) == 3
+
+
+@pytest.mark.parametrize("route", [{}, {"-ort:fusions": "on"}])
+@pytest.mark.parametrize("linked", ["the file", "its folder", "the model too"])
+def test_weights_behind_a_link_are_followed(linked, route, backend, build, new_folder):
+    folder, blobs = new_folder(), new_folder()
+    (folder / "data").mkdir()
+    model = models.transformer(folder / "m.onnx", **models.EXTERNAL | {"location": "data/weights"})
+    (sample,) = models.samples(model, 1)
+    expected, knobs = backend.load(model).run(sample)["y"], list(backend.knobs([model]).knobs)
+    links = {"the file": ["data/weights"], "its folder": ["data"], "the model too": ["data/weights", "m.onnx"]}
+    for name in links[linked]:
+        (folder / name).symlink_to((folder / name).rename(new_folder() / "blob" if name == "m.onnx" else blobs / "1"))
+    backend.inspect(model, NO_INTERFACE)
+    assert list(backend.knobs([model]).knobs) == knobs
+    np.testing.assert_allclose(reference_runner(model)(sample)["y"], expected, atol=1e-5)
+    engine = build(model, route).engine
+    shutil.rmtree(blobs)
+    np.testing.assert_allclose(backend.load(engine).run(sample)["y"], expected, atol=1e-5)
 
 
 def test_loading_does_not_optimise_again(backend, build, tmp_path):

@@ -10,7 +10,9 @@ import pytest
 from routes import Knobs
 from tests.tuner.backends.ort import models
 from tuner.backends.ort import optimizers
+from tuner.backends.ort.excerpts import excerpts
 from tuner.backends.ort.options import OPTIMIZER, build_options, run_options
+from tuner.backends.ort.outline import read_outline
 from tuner.backends.ort.session import INFORMATION, open_session
 
 
@@ -23,7 +25,7 @@ def model(tmp_path):
 def log_of(model, capfd):
     def opened(route):
         capfd.readouterr()
-        open_session(model, build_options(route) | run_options(route), INFORMATION)
+        open_session(model, build_options(route) | run_options(route) | {"log_severity_level": INFORMATION})
         return capfd.readouterr().err
 
     return opened
@@ -38,6 +40,22 @@ def test_only_optimisers_that_fire_are_knobs(backend, model, tmp_path, capfd):
     assert (
         {f"{OPTIMIZER}BiasGeluFusion", f"{OPTIMIZER}ConvActivationFusion"} <= set(both) < set(backend.knobs([]).knobs)
     )
+
+
+@pytest.mark.parametrize("options", [{}, models.EXTERNAL])
+def test_excerpts_of_a_huge_graph_give_the_same_knobs(options, backend, tmp_path, monkeypatch):
+    """A long plain stretch, in which nothing fires, lies between a convolution and a product with its bias."""
+    net = models.Net()
+    x = net.node("Flatten", net.node("Relu", net.conv("x", 16, 16)))
+    for _ in range(3000):
+        x = net.node("Sin", x)
+    net.node("Add", net.node("MatMul", x, net.weight(256, 16)), net.weight(16), output="y")
+    model = net.save(tmp_path / "m.onnx", {"x": [1, 16, 4, 4]}, {"y": [1, 16]}, **options)
+    whole = list(backend.knobs([model]).knobs)
+    assert {f"{OPTIMIZER}ConvActivationFusion", f"{OPTIMIZER}MatMulAddFusion"} <= set(whole)
+    monkeypatch.setattr(optimizers, "MAX_WHOLE_NODES", 1000)
+    assert list(backend.knobs([model]).knobs) == whole
+    assert sum(len(each.graph.node) for each in excerpts(read_outline(model), model)) < 1000
 
 
 def test_knobs_that_cannot_gain_or_be_timed_in_pairs_are_listed_but_not_searched(backend, model):
@@ -56,8 +74,9 @@ def test_defaults_change_nothing_and_every_other_value_changes_the_engine(backen
         for value in knob.values
         if value != knob.default and build(model, {name: value}).identity == default
     }
-    # The highest level adds only layouts for convolutions.
-    assert inert == {"-ort:level=extended"}
+    # The highest level adds only layouts for convolutions, equal constants run alike whether shared or not, and the
+    # runtime may fuse this model's residual norms by itself.
+    assert inert - {"-ort:fusions=on"} == {"-ort:level=extended", f"{OPTIMIZER}ConstantSharing=off"}
 
 
 def test_every_optimiser_can_be_turned_off(backend, log_of):

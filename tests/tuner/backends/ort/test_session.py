@@ -1,9 +1,12 @@
+import threading
+
 import ml_dtypes
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
 from tests.tuner.backends.ort import models
+from tuner.backends.ort import session
 from tuner.backends.reference import reference_runner
 from tuner.core.errors import EngineError
 
@@ -76,10 +79,15 @@ def test_a_failed_run_gives_the_runtimes_reason_and_logs_nothing(tmp_path, capfd
     assert capfd.readouterr() == ("", "")
 
 
-def test_an_output_that_is_no_tensor_is_refused(tmp_path):
-    x, y = helper.make_tensor_value_info("x", 1, [1]), helper.make_tensor_sequence_value_info("y", 1, [1])
-    graph = helper.make_graph([helper.make_node("SequenceConstruct", ["x"], ["y"])], "g", [x], [y])
-    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 17)])
-    (tmp_path / "m.onnx").write_bytes(model.SerializeToString())
-    with pytest.raises(EngineError, match="tensor outputs"):
-        reference_runner(tmp_path / "m.onnx")
+def test_streams_overlap_and_their_time_is_shared_among_all_requests(tmp_path, monkeypatch):
+    model = models.chain(tmp_path / "m.onnx")
+    opened, together, clock = session.open_session(model, {}), threading.Barrier(3, timeout=30), [0.0]
+
+    def run(names, feeds):
+        if together.wait() == 0:
+            clock[0] += 0.006
+        together.wait()
+
+    opened.run = run
+    monkeypatch.setattr(session, "perf_counter", lambda: clock[0])
+    assert session.SessionEngine(opened, model).time_streams(models.samples(model)[0], 4, 3) == pytest.approx(2)
