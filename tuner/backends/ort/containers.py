@@ -26,7 +26,7 @@ class Converter:
         return {name: _packed(self._inputs[name], x) if name in self._inputs else x for name, x in inputs.items()}
 
     def unpack(self, outputs: Mapping[str, Any]) -> Tensors:
-        tensors = {}
+        tensors: Tensors = {}
         for name, value in outputs.items():
             tensors |= _unpacked(self._outputs[name], value) if name in self._outputs else {name: value}
         return tensors

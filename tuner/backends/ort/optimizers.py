@@ -16,7 +16,7 @@ from tuner.backends.ort.session import INFORMATION, NEVER_RUN, from_memory, open
 from tuner.core.errors import EngineError
 
 GELU_OPTIMIZER = "GeluApproximation"
-MAX_WHOLE_NODES = 10_000
+MAX_WHOLE_NODES = 2_000
 """A larger graph is judged by excerpts."""
 
 _EVERY_OPTIMIZER = build_options({GELU_APPROXIMATION: "on"})

@@ -51,10 +51,11 @@ def test_excerpts_of_a_huge_graph_give_the_same_knobs(options, backend, tmp_path
         x = net.node("Sin", x)
     net.node("Add", net.node("MatMul", x, net.weight(256, 16)), net.weight(16), output="y")
     model = net.save(tmp_path / "m.onnx", {"x": [1, 16, 4, 4]}, {"y": [1, 16]}, **options)
+    by_excerpts = list(backend.knobs([model]).knobs)
+    monkeypatch.setattr(optimizers, "MAX_WHOLE_NODES", 10_000)
     whole = list(backend.knobs([model]).knobs)
     assert {f"{OPTIMIZER}ConvActivationFusion", f"{OPTIMIZER}MatMulAddFusion"} <= set(whole)
-    monkeypatch.setattr(optimizers, "MAX_WHOLE_NODES", 1000)
-    assert list(backend.knobs([model]).knobs) == whole
+    assert by_excerpts == whole
     assert sum(len(each.graph.node) for each in excerpts(read_outline(model), model)) < 1000
 
 
