@@ -11,7 +11,7 @@ from pathlib import Path
 import polygraphy.config
 
 FOLDER = Path(__file__).with_name("trt")
-_REPLACED = ("tensorrt", "tensorrt_rtx", "cuda", "simulated_gpu")
+_REPLACED = ("tensorrt", "tensorrt_rtx", "cuda", "pynvml", "simulated_gpu")
 _standins = {}
 
 

@@ -39,6 +39,17 @@ class Scenario:
     """The step in which events' times move, if any. It is 0.002048 in published traces of a B200."""
     graph_bytes: int = 0
     """The free memory that instantiating a graph needs."""
+    occupancy: float = 0.5
+    """The share of the GPU that one run takes, which leaves the rest to other streams."""
+    inspector: str = "detailed"
+    """detailed, opaque (one fused layer of which nothing is said) or junk."""
+    build_luck: float = 0.0
+    """The deviation of the factor by which one build's kernels are slower than another's."""
+    reports_aliases: bool = True
+    nvml: bool = True
+    clock_mhz: int = 1800
+    throttle_bits: int = 0
+    other_processes: int = 0
     effects: dict = field(default_factory=dict)
     """By route token: time (a factor), error, nan, flip (an output's name), unwritten, fault, fail, crash, ignored
     (a descriptor) or, for RTX, uncapturable."""
@@ -63,6 +74,7 @@ class Device:
         self.host_ms = 0.0
         self.last_error = 0
         self.faulted = False
+        self.free_at = 0.0
         self.random = random.Random(0)
         self.device_blocks, self.host_blocks, self.handles = {}, {}, {}
         self.engine_memory = 0
@@ -132,7 +144,10 @@ class Device:
             stream.captured.append((work, milliseconds))
             return
         jitter = 1 + self.scenario.noise * self.random.gauss(0, 1)
-        stream.busy_until = max(stream.busy_until, self.host_ms) + milliseconds * jitter
+        start = max(stream.busy_until, self.host_ms, self.free_at if milliseconds else 0)
+        stream.busy_until = start + milliseconds * jitter
+        if milliseconds:
+            self.free_at = start + milliseconds * jitter * self.scenario.occupancy
         stream.pending.append(work)
 
     def drain(self, stream, until=lambda: False):

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from tuner.backends.options import BackendOptions
-from tuner.backends.protocol import Built, Engine, Inspection, KnobList, Platform
+from tuner.backends.protocol import Built, DeviceState, Inspection, KnobList, Layer, Platform
 from tuner.backends.trt.gpu import Gpu
 from tuner.backends.trt.library import RTX, TENSORRT, Library, import_tensorrt, open_library
+from tuner.backends.trt.nvml import Monitor
 from tuner.backends.trt.options import check_options
 from tuner.backends.trt.precision import precision_traits
 from tuner.core.errors import DeviceMemoryError, EngineError, TunerError
-from tuner.core.tensors import Interface, Profile
+from tuner.core.tensors import Interface, Profile, Tensors
 
 if TYPE_CHECKING:
     from routes import Knobs
@@ -75,7 +78,7 @@ class TensorRtBackend:
         path = folder / f"engine{self.engine_suffix}"
         return build_engine(self._start()[0], self.settings, model, route, profiles, path)
 
-    def load(self, engine: Path) -> Engine:
+    def load(self, engine: Path) -> TensorRtEngine:
         from tuner.backends.trt.engine import TensorRtEngine
 
         library, gpu = self._start()
@@ -88,6 +91,20 @@ class TensorRtBackend:
             raise
         self._engines.add(loaded)
         return loaded
+
+    def profile(self, engine: Path, model: Path | None, inputs: Tensors, runs: int) -> list[Layer]:
+        with closing(self.load(engine)) as loaded:
+            return loaded.profile(inputs, runs)
+
+    def device_state(self) -> DeviceState | None:
+        return self._monitor.read() if self._monitor else None
+
+    @cached_property
+    def _monitor(self) -> Monitor | None:
+        try:
+            return Monitor(Gpu(self.settings.device or 0))
+        except TunerError:
+            return None
 
     def _start(self) -> tuple[Library, Gpu | None]:
         # A missing TensorRT is reported before a missing GPU, and plugins load only once the device is chosen.

@@ -11,15 +11,12 @@ from numpy.typing import NDArray
 
 from tuner.backends.trt.datatypes import dtype_name
 from tuner.backends.trt.gpu import Gpu, Memory
-from tuner.backends.trt.library import Library, Log, one_line
-from tuner.core.errors import DeviceMemoryError, EngineError
+from tuner.backends.trt.library import one_line
+from tuner.backends.trt.loading import LoadedPlan, failure
+from tuner.core.errors import EngineError
 from tuner.core.tensors import Shape, Tensors
 
 _NAN_BYTE = 0xFF
-
-
-def failure(what: str, log: Log, advice: str = "") -> EngineError:
-    return (DeviceMemoryError if log.out_of_memory else EngineError)(f"{what}: {log.reason}.{advice}")
 
 
 class _Tensor:
@@ -32,6 +29,8 @@ class _Tensor:
         self.is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
         self.on_device = engine.get_tensor_location(name) == trt.TensorLocation.DEVICE
         self.is_shape = self.is_input and engine.is_shape_inference_io(name)
+        self.alias: str | None = None if self.is_input else engine.get_aliased_input_tensor(name) or None
+        """The input that this output is written into, as a KV cache is."""
         self.shape: Shape = tuple(engine.get_tensor_shape(name))
         self.host, self.device = Memory(gpu, on_host=True), Memory(gpu, on_host=False)
         self.device_address = 0
@@ -67,12 +66,13 @@ class _Tensor:
 class Bindings:
     """The tensors of one execution context."""
 
-    def __init__(self, library: Library, gpu: Gpu, stream: Any, engine: Any, context: Any, profile: int) -> None:
+    def __init__(self, plan: LoadedPlan, gpu: Gpu, stream: Any) -> None:
+        library, preferred = plan.library, plan.settings.use_profile
         self._library, self._gpu, self._stream = library, gpu, stream
-        self.context = context
-        self._profiles = sorted(range(engine.num_optimization_profiles), key=lambda index: index != profile)
-        names = map(engine.get_tensor_name, range(engine.num_io_tensors))
-        tensors = [_Tensor(library.trt, gpu, engine, name) for name in names]
+        self._profiles = sorted(range(plan.engine.num_optimization_profiles), key=lambda index: index != preferred)
+        names = [plan.engine.get_tensor_name(index) for index in range(plan.engine.num_io_tensors)]
+        tensors = [_Tensor(library.trt, gpu, plan.engine, name) for name in names]
+        self.context = plan.new_context()
         self._inputs = {tensor.name: tensor for tensor in tensors if tensor.is_input}
         self._outputs = {tensor.name: tensor for tensor in tensors if not tensor.is_input}
         self._allocation_errors: list[EngineError] = []
@@ -128,6 +128,9 @@ class Bindings:
 
     def _bind_output(self, tensor: _Tensor) -> bool:
         tensor.shape = tuple(self.context.get_tensor_shape(tensor.name))
+        if tensor.alias:
+            tensor.device_address = self._inputs[tensor.alias].device_address
+            return bool(self.context.set_tensor_address(tensor.name, tensor.device_address))
         if -1 not in tensor.shape:
             return self._set_address(tensor)
         # The shape depends on the data, so TensorRT asks for memory while it runs.
@@ -146,7 +149,8 @@ class Bindings:
     def spoil_outputs(self) -> None:
         """Fresh device memory can still hold another engine's right answer."""
         for tensor in self._on_device(self._outputs):
-            self._gpu.call("cudaMemsetAsync", tensor.device_address, _NAN_BYTE, tensor.nbytes, self._stream)
+            if not tensor.alias:
+                self._gpu.call("cudaMemsetAsync", tensor.device_address, _NAN_BYTE, tensor.nbytes, self._stream)
 
     def enqueue(self) -> bool:
         return bool(self.context.execute_async_v3(int(self._stream)))
@@ -163,8 +167,10 @@ class Bindings:
             host = tensor.host.reserve(tensor.nbytes)
             self._copy(host, tensor.device_address, tensor.nbytes, "cudaMemcpyDeviceToHost")
 
-    def outputs(self) -> Tensors:
-        """Copies of what `download` fetched. The stream must be idle."""
+    def fetch_outputs(self) -> Tensors:
+        """Copies of the outputs, once all that is queued has run."""
+        self.download()
+        self._gpu.call("cudaStreamSynchronize", self._stream)
         for name, tensor in self._outputs.items():
             if -1 in tensor.shape:
                 raise EngineError(f"The engine did not report the shape of its output {name!r}.")

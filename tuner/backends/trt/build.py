@@ -1,7 +1,6 @@
 """Building one route's engine, with the settings that trtexec would use."""
 
 import contextlib
-import hashlib
 import importlib
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,6 +14,7 @@ from tuner.backends.families import BUILDER, native_route
 from tuner.backends.options import BackendOptions
 from tuner.backends.protocol import Built
 from tuner.backends.trt import knobs, route_proof
+from tuner.backends.trt.identity import identify
 from tuner.backends.trt.library import Library, Log, one_line
 from tuner.backends.trt.network import Parsed, import_polygraphy, parse
 from tuner.backends.trt.options import pool_limits, tactic_changes
@@ -45,10 +45,15 @@ def build_engine(
     config = _configure(library, settings, parsed, choices)
     for profile in profiles:
         _add_profile(library, parsed, config, profile)
-    has_route = bool(native_route(route))
-    if has_route:
+    if native_route(route):
         native = Knobs() if library.edition.is_rtx else knobs.live_knobs(library, config)
         route_proof.check_values(route, native)
+        if not settings.expression:
+            # A listed default may not be what the compiler would choose for this GPU and layer if left alone.
+            route = {
+                name: value for name, value in route.items() if name not in native or value != native[name].default
+            }
+    if has_route := bool(native_route(route)):
         route_proof.set_route(config, route)
         excused = route_proof.excused_options(route, native)
     cache = settings.timing_cache_file and SharedTimingCache(library, config, settings.timing_cache_file)
@@ -69,7 +74,7 @@ def build_engine(
     if cache:
         cache.save()
         notes += tuple(cache.notes)
-    return Built(path, hashlib.sha256(plan).hexdigest(), notes)
+    return Built(path, identify(library, settings, path, model, profiles, config.flags), notes)
 
 
 def _build_failure(library: Library, log: Log) -> TunerError:
@@ -107,7 +112,7 @@ def _configure(library: Library, settings: BackendOptions, parsed: Parsed, choic
             hardware_compatibility_level=compatibility and getattr(trt.HardwareCompatibilityLevel, compatibility),
             version_compatible=settings.version_compatible,
             refittable=settings.refit,
-            profiling_verbosity=trt.ProfilingVerbosity.LAYER_NAMES_ONLY,
+            profiling_verbosity=trt.ProfilingVerbosity.DETAILED,
         )
     with library.logging() as log:
         config.max_num_tactics = int(choices[knobs.MAX_TACTICS.name])

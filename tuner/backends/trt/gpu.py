@@ -6,6 +6,8 @@ from typing import Any
 from tuner.backends.trt.library import one_line
 from tuner.core.errors import DeviceMemoryError, EngineError, TunerError
 
+_BUS_ID_BYTES = 32
+
 
 class Gpu:
     """One device. Making it raises TunerError, saying why, where there is none to use."""
@@ -59,6 +61,10 @@ class Gpu:
     @property
     def model(self) -> str:
         return bytes(self.call("cudaGetDeviceProperties", self.index).name).split(b"\0")[0].decode(errors="replace")
+
+    @property
+    def bus_id(self) -> str:
+        return bytes(self.call("cudaDeviceGetPCIBusId", _BUS_ID_BYTES, self.index)).split(b"\0")[0].decode()
 
     def select(self) -> None:
         """The current device belongs to the thread, so every entry point sets it."""

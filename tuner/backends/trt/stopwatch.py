@@ -1,6 +1,7 @@
 """Timing on the device with CUDA events, and with a CUDA graph where the engine can be captured."""
 
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 from tuner.backends.options import BackendOptions
@@ -33,6 +34,7 @@ class Stopwatch:
 
     def prepare(self) -> None:
         """For inputs that have just been bound."""
+        self._make_events(2)
         self._bindings.upload()
         # The first run initialises, which must stay out of both the graph and the timings.
         self._bindings.run()
@@ -70,21 +72,29 @@ class Stopwatch:
         return times and between_ticks(times)
 
     def _time_queued(self, runs: int) -> list[float]:
-        call, cuda, stream = self._gpu.call, self._gpu.cuda, self._stream
-        flags = cuda.cudaEventBlockingSync if self._settings.no_spin_wait else cuda.cudaEventDefault
-        while len(self._events) < 2 * runs:
-            self._events.append(call("cudaEventCreateWithFlags", flags))
-        pairs = list(zip(self._events[: 2 * runs : 2], self._events[1 : 2 * runs : 2], strict=True))
+        self._make_events(2 * runs)
         # An untimed run takes back the caches from the other engine, and keeps the GPU from waiting on Python.
-        self._launch()
-        for start, end in pairs:
-            call("cudaEventRecord", start, stream)
-            self._launch()
-            call("cudaEventRecord", end, stream)
-        call("cudaEventSynchronize", pairs[-1][1])
-        return [float(call("cudaEventElapsedTime", start, end)) for start, end in pairs]
+        self.launch()
+        pairs = []
+        for run in range(runs):
+            start = self.record(2 * run)
+            self.launch()
+            pairs.append((start, self.record(2 * run + 1)))
+        self._gpu.call("cudaEventSynchronize", pairs[-1][1])
+        return [float(self._gpu.call("cudaEventElapsedTime", start, end)) for start, end in pairs]
 
-    def _launch(self) -> None:
+    def _make_events(self, count: int) -> None:
+        cuda = self._gpu.cuda
+        flags = cuda.cudaEventBlockingSync if self._settings.no_spin_wait else cuda.cudaEventDefault
+        while len(self._events) < count:
+            self._events.append(self._gpu.call("cudaEventCreateWithFlags", flags))
+
+    def record(self, index: int) -> Any:
+        """Queues the event of that number."""
+        self._gpu.call("cudaEventRecord", self._events[index], self._stream)
+        return self._events[index]
+
+    def launch(self) -> None:
         if self._settings.include_data_transfers:
             self._bindings.upload()
         if self._graph is None:
@@ -104,3 +114,20 @@ class Stopwatch:
         self.drop_graph()
         while self._events:
             self._gpu.release("cudaEventDestroy", self._events.pop())
+
+
+def time_together(gpu: Gpu, stopwatches: Sequence[Stopwatch], runs: int) -> float:
+    """Milliseconds for every stream to do `runs` runs, side by side."""
+    for stopwatch in stopwatches:
+        stopwatch.launch()
+    for event in [stopwatch.record(0) for stopwatch in stopwatches]:
+        gpu.call("cudaEventSynchronize", event)
+    # The streams are idle, so none of them can start before this.
+    start = stopwatches[0].record(0)
+    for _ in range(runs):
+        for stopwatch in stopwatches:
+            stopwatch.launch()
+    ends = [stopwatch.record(1) for stopwatch in stopwatches]
+    for end in ends:
+        gpu.call("cudaEventSynchronize", end)
+    return max(float(gpu.call("cudaEventElapsedTime", start, end)) for end in ends)

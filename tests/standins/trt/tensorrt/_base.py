@@ -53,6 +53,11 @@ class IOutputAllocator:
     pass
 
 
+class IProfiler:
+    def report_layer_time(self, layer_name, ms):
+        raise RuntimeError('Tried to call pure virtual function "IProfiler::reportLayerTime"')
+
+
 def operator_of(path):
     return Path(path).name.removeprefix("lib").removesuffix(".so")
 

@@ -3,7 +3,9 @@
 import ctypes
 import json
 import os
+import random
 import resource
+import secrets
 import signal
 from importlib import resources
 
@@ -62,6 +64,7 @@ class IBuilderConfig(Bound):
     plugins_to_serialize = []  # noqa: RUF012
     profiling_verbosity = enums.ProfilingVerbosity.LAYER_NAMES_ONLY
     tiling_optimization_level = enums.TilingOptimizationLevel.NONE
+    flags = property(lambda self: sum(1 << int(enums.BuilderFlag[name]) for name in self._flags))
     num_optimization_profiles = property(lambda self: len(self._profiles))
 
     def __init__(self, logger):
@@ -152,7 +155,11 @@ class Builder(Bound):
             return self._error(f"IBuilder::buildSerializedNetwork: Error Code 4: API Usage Error ({problem})")
         if config._route and DEVICE.scenario.echoes_route:
             self._logger.log(enums.Severity.INFO, f"[TuningBuildRoute] Using build route: {config._route}")
-        effects = [DEVICE.scenario.effects.get(token, {}) for token in _obeyed_tokens(config)]
+        tokens = [token for token in _obeyed_tokens(config) if token in DEVICE.scenario.effects]
+        effects = [DEVICE.scenario.effects[token] for token in tokens]
+        if DEVICE.scenario.build_luck:
+            luck = random.SystemRandom().lognormvariate(0, DEVICE.scenario.build_luck)
+            tokens, effects = [*tokens, str(luck)], [*effects, {"time": luck}]
         for effect in effects:
             if "crash" in effect:
                 os.write(2, effect["crash"].encode() + b"\n")
@@ -167,6 +174,10 @@ class Builder(Bound):
             "plugins": network._plugins,
             "stored_plugins": [operator_of(path) for path in config.plugins_to_serialize],
             "profiles": [profile._shapes | profile._values for profile in config._profiles],
+            "nodes": network._nodes,
+            "aliases": network._aliases,
+            "kernels": sorted(tokens),
+            "build": "" if self._compiles_late else secrets.token_hex(4),
             "route": config._route,
             "effects": effects,
             "flags": sorted(config._flags),
@@ -180,7 +191,9 @@ class Builder(Bound):
         }
         if config._cache:
             config._cache._entries.add(config._route)
-        return memoryview(b"\n".join([MAGIC, json.dumps(header).encode(), network._model]))
+        # A plan's size follows its kernels, and not the length of this record.
+        record = json.dumps(header).encode()
+        return memoryview(b"\n".join([MAGIC, record + b" " * (-len(record) % 32768), network._model]))
 
 
 def _find_problem(network, config):

@@ -17,6 +17,7 @@ DataType = _enum("DataType", FLOAT=0, HALF=1, INT8=2, INT32=3, BOOL=4, UINT8=5, 
 DeviceType = _enum("DeviceType", GPU=0, DLA=1)
 DynamicShapesKernelSpecializationStrategy = _enum("DynamicShapesKernelSpecializationStrategy", LAZY=0, EAGER=1)
 HardwareCompatibilityLevel = _enum("HardwareCompatibilityLevel", NONE=0, AMPERE_PLUS=1, SAME_COMPUTE_CAPABILITY=2)
+LayerInformationFormat = _enum("LayerInformationFormat", ONELINE=0, JSON=1)
 MemoryPoolType = _enum("MemoryPoolType", WORKSPACE=0, TACTIC_SHARED_MEMORY=5)
 NetworkDefinitionCreationFlag = _enum("NetworkDefinitionCreationFlag", STRONGLY_TYPED=0)
 ProfilingVerbosity = _enum("ProfilingVerbosity", LAYER_NAMES_ONLY=0, NONE=1, DETAILED=2)

@@ -40,6 +40,7 @@ class INetworkDefinition(Bound):
     def __init__(self, registry):
         self.name = f"Unnamed Network {next(_counter)}"
         self._registry, self._inputs, self._outputs, self._layers = registry, [], [], []
+        self._nodes, self._aliases = [], {}
         self._model, self._plugins, self._parser_is_alive = b"", [], False
 
     def get_input(self, index):
@@ -127,4 +128,7 @@ class OnnxParser(Bound):
         network._inputs = [facts(value) for value in graph.input if value.name not in constants]
         network._outputs = [facts(value) for value in graph.output]
         network._layers = [facts(value) for value in (*graph.value_info, *graph.output)]
+        network._nodes = [(node.name or f"node_of_{node.output[0]}", node.op_type) for node in graph.node]
+        scatters = [node for node in graph.node if node.op_type == "TensorScatter"]
+        network._aliases = {node.output[0]: node.input[0] for node in scatters}
         network._model = model.SerializeToString()

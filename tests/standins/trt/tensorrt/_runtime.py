@@ -1,5 +1,6 @@
 """Loading and running plans."""
 
+import functools
 import json
 import math
 import weakref
@@ -7,8 +8,9 @@ import weakref
 from simulated_gpu import DEVICE, Fault, Stream
 
 from tensorrt import _enums as enums
-from tensorrt._base import Bound, IOutputAllocator, IPluginRegistry, check_address, start
+from tensorrt._base import Bound, IOutputAllocator, IPluginRegistry, IProfiler, check_address, start
 from tensorrt._builder import MAGIC
+from tensorrt._inspector import EngineInspector, layers_of
 
 _ALIGNMENT = 512
 _LAZY = enums.DynamicShapesKernelSpecializationStrategy.LAZY
@@ -54,15 +56,27 @@ class IRuntimeConfig(Bound):
 
 
 class ICudaEngine(_HoldsMemory):
+    device_memory_size_v2 = property(lambda self: 4096)
+    num_aux_streams = property(lambda self: 0)
     num_io_tensors = property(lambda self: len(self._tensors))
     num_optimization_profiles = property(lambda self: max(1, len(self._header["profiles"])))
 
     def __init__(self, logger, header, model):
-        from tensorrt._kernel import Kernel
-
-        self._logger, self._header, self._kernel = logger, header, Kernel(header, model)
+        self._logger, self._header, self._model = logger, header, model
         self._tensors = {tensor["name"]: tensor for tensor in header["inputs"] + header["outputs"]}
         self._device = DEVICE.current
+
+    @functools.cached_property
+    def _kernel(self):
+        from tensorrt._kernel import Kernel
+
+        return Kernel(self._header, self._model)
+
+    def create_engine_inspector(self):
+        return EngineInspector(self)
+
+    def get_aliased_input_tensor(self, name):
+        return self._header["aliases"].get(name) if DEVICE.scenario.reports_aliases else None
 
     def get_tensor_name(self, index):
         return list(self._tensors)[index]
@@ -116,7 +130,18 @@ class IExecutionContext(_HoldsMemory):
         self._engine, self._logger, self._is_generic = engine, engine._logger, is_generic
         self._inputs, self._outputs = engine._header["inputs"], engine._header["outputs"]
         self._profile, self._addresses, self._allocators, self._has_run = 0, {}, {}, False
+        self._profiler = None
         self._forget_shapes()
+
+    @property
+    def profiler(self):
+        return self._profiler
+
+    def __setattr__(self, name, value):
+        if name == "profiler":
+            assert isinstance(value, IProfiler)
+            name = "_profiler"
+        super().__setattr__(name, value)
 
     def _forget_shapes(self):
         self._shapes = {tensor["name"]: tuple(tensor["shape"]) for tensor in self._inputs}
@@ -197,6 +222,9 @@ class IExecutionContext(_HoldsMemory):
         unbound = [name for name in self._engine._tensors if not self._addresses.get(name)]
         if self.infer_shapes() or any(name not in self._allocators for name in unbound):
             return self._error("IExecutionContext::enqueueV3: not all shapes and addresses are set", False)
+        for output, source in self._engine._header["aliases"].items():
+            if output in self._addresses and self._addresses[output] != self._addresses.get(source):
+                return self._error(f"enqueueV3: {output} must have the address of its aliased input {source}", False)
         has_dynamic_data = any(tensor["from_data"] for tensor in self._outputs)
         if (has_dynamic_data or not self._has_run) and DEVICE.forbid_during_capture():
             return self._error("enqueueV3: operation not permitted when stream is capturing", False)
@@ -224,6 +252,14 @@ class IExecutionContext(_HoldsMemory):
         milliseconds = DEVICE.scenario.gpu_ms * factor * (3 if self._is_generic else 1)
         DEVICE.submit(stream, work, milliseconds + (0 if self._has_run else DEVICE.scenario.first_run_ms))
         self._has_run = True
+        if self._profiler:
+            DEVICE.drain(stream)
+            layers = layers_of(self._engine._header, self._profile)
+            for index, layer in enumerate(layers):
+                # A route's whole effect falls on the first layer.
+                share = DEVICE.scenario.gpu_ms / len(layers)
+                extra = milliseconds - DEVICE.scenario.gpu_ms if index == 0 else 0
+                self._profiler.report_layer_time(layer["Name"], max(share + extra, 0.0))
         return True
 
     def _allocate_outputs(self, outputs, addresses, stream_handle):

@@ -16,7 +16,7 @@ BATCHES = {"x": Bounds((1, 16), (4, 16), (8, 16))}
 node = helper.make_node
 
 
-def save(path, nodes, inputs, outputs, weights=None, external=False):
+def save(path, nodes, inputs, outputs, weights=None, external=False, opset=20):
     """`inputs` and `outputs` map names to (dtype, dims)."""
 
     def values(tensors):
@@ -27,7 +27,7 @@ def save(path, nodes, inputs, outputs, weights=None, external=False):
 
     constants = [numpy_helper.from_array(array, name) for name, array in (weights or {}).items()]
     graph = helper.make_graph(nodes, "graph", values(inputs), values(outputs), constants)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)], ir_version=10)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
     path.parent.mkdir(parents=True, exist_ok=True)
     onnx.save(model, path, save_as_external_data=external, location="weights.bin", size_threshold=0)
     return path
@@ -90,6 +90,21 @@ def _data_dependent(path):
     model = save(path, [node("NonZero", ["x"], ["y"])], {"x": ("float32", [8])}, {"y": ("int64", [1, "found"])})
     xs = np.array([[0, 1, 0, 2, 0, 0, 3, 0], [0] * 8, [1] * 8], np.float32)
     return Case(model, [({"x": x}, {"y": np.array(np.nonzero(x))}) for x in xs])
+
+
+def kv_cache(path):
+    """Its output is its first input, updated in place."""
+    inputs = {"past": ("float32", [1, 2, 8, 16]), "new": ("float32", [1, 2, 1, 16]), "at": ("int64", [1])}
+    model = save(
+        path, [node("TensorScatter", list(inputs), ["present"])], inputs, {"present": inputs["past"]}, opset=24
+    )
+    past, new = np.arange(256, dtype=np.float32).reshape(1, 2, 8, 16), np.full((1, 2, 1, 16), -1, np.float32)
+    samples = []
+    for at in (2, 5):
+        present = past.copy()
+        present[:, :, at : at + 1] = new
+        samples.append(({"past": past, "new": new, "at": np.array([at])}, {"present": present}))
+    return Case(model, samples)
 
 
 def _two_profiles(path):

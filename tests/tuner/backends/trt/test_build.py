@@ -17,7 +17,7 @@ def test_defaults_are_those_of_trtexec(build):
     assert header["flags"] == ["TF32"]
     assert header["settings"]["builder_optimization_level"] == "3"
     assert header["settings"]["avg_timing_iterations"] == "8"
-    assert header["settings"]["profiling_verbosity"].endswith("LAYER_NAMES_ONLY")
+    assert header["settings"]["profiling_verbosity"].endswith("DETAILED")
     assert "max_aux_streams" not in header["settings"]
 
 
@@ -57,8 +57,11 @@ def test_builder_knobs_override_flags_and_only_native_knobs_reach_the_route(buil
     assert header["settings"]["tiling_optimization_level"].endswith("MODERATE")
 
 
-def test_equal_builds_have_one_identity(build):
-    assert build().identity == build().identity != build("-copy_ppg=off").identity
+def test_only_changes_are_sent_unless_an_expression_spells_values_out(build):
+    route = "-copy_ppg=on -reshape_ppg=off"
+    assert plan_header(build(route).engine)["route"] == "-reshape_ppg=off"
+    assert plan_header(build("-copy_ppg=on").engine)["route"] == ""
+    assert plan_header(build(route, tuneBuildRoutes="-copy_ppg=[on|off] -reshape_ppg=off").engine)["route"] == route
 
 
 @pytest.mark.parametrize(
@@ -88,9 +91,9 @@ def test_a_value_that_only_the_compiler_rejects_fails_the_build(build, device, d
 def test_an_ignored_default_or_stale_environment_option_fails_no_build_and_hides_no_other(build, device, monkeypatch):
     monkeypatch.setenv("__LUNOWUD", "-retired:option=on")
     device.scenario.effects = {"-peep:max=0": {"ignored": 1}, "-kgen:topk_algo=7": {"ignored": 1}}
-    assert build("-peep:max=0 -copy_ppg=off").notes == ()
+    assert build("-peep:max=0 -copy_ppg=off", setBuildRoute="-peep:max=0").notes == ()
     with pytest.raises(BuildError, match="ignored part of the route: -kgen:topk_algo=7 invalid"):
-        build("-peep:max=0 -kgen:topk_algo=7")
+        build("-peep:max=0 -kgen:topk_algo=7", setBuildRoute="-peep:max=0")
 
 
 def test_a_dropped_route_fails_the_build(build):
@@ -127,10 +130,10 @@ def test_a_bad_profile_gives_the_first_reason(build, profiles, reason, tmp_path)
 def test_routes_share_no_timing_cache_unless_asked(build, tmp_path):
     build("-copy_ppg=off")
     assert plan_header(build("-copy_ppg=on").engine)["cached_timings"] == []
-    for route in ("-copy_ppg=off", "-copy_ppg=on"):
+    for route in ("-copy_ppg=off", "-reshape_ppg=off"):
         assert build(route, timingCacheFile="new/timing.cache").notes == ()
     shared = build(timingCacheFile="new/timing.cache")
-    assert plan_header(shared.engine)["cached_timings"] == ["-copy_ppg=off", "-copy_ppg=on"]
+    assert plan_header(shared.engine)["cached_timings"] == ["-copy_ppg=off", "-reshape_ppg=off"]
 
 
 @pytest.mark.parametrize("kind", ["junk", "foreign"])

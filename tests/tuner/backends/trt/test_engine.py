@@ -3,11 +3,13 @@
 import contextlib
 import gc
 import statistics
+import sys
 
 import numpy as np
 import pytest
 
 from tests.tuner.backends.trt import models
+from tuner.backends.protocol import DeviceState
 from tuner.backends.trt.stopwatch import between_ticks
 from tuner.core.errors import DeviceMemoryError, EngineError
 
@@ -101,7 +103,7 @@ def test_use_profile_is_preferred_and_any_other_may_serve(load, tmp_path):
     engine = load(case=case, useProfile=2)
     for batch, profile in ((4, 2), (32, 1), (8, 2)):
         engine.run(models.dense_sample(batch)[0])
-        assert engine._bindings.context.active_optimization_profile == profile
+        assert engine._executions[0].bindings.context.active_optimization_profile == profile
     with pytest.raises(EngineError, match=r"shape \[9, 16\], and the engine takes \[1, 16\] to \[8, 16\] in profile 2"):
         engine.run(models.dense_sample(9)[0])
     with pytest.raises(EngineError, match="no profile 3: it has 3"):
@@ -189,3 +191,47 @@ def test_host_code_in_a_plan_runs_only_when_asked_for(backend, build, load):
     with pytest.raises(EngineError, match=r"HostCodeAllowed.*version_compatible=True"):
         backend().load(build(versionCompatible=True).engine)
     assert load(versionCompatible=True).run(INPUTS)
+
+
+@pytest.mark.parametrize("flags", [{}, {"includeDataTransfers": True}])
+def test_a_cache_updated_in_place_is_checked_from_a_fresh_copy(load, flags, tmp_path):
+    case = models.kv_cache(tmp_path / "cache.onnx")
+    engine = load(case=case, **flags)
+    for inputs, expected in case.samples * 2:
+        np.testing.assert_array_equal(engine.run(inputs)["present"], expected["present"])
+        engine.time(inputs, 3)
+    assert inputs["past"].min() == 0
+
+
+@pytest.mark.parametrize(("streams", "milliseconds"), [(1, 1.0), (2, 0.5), (8, 0.25)])
+def test_streams_share_the_gpu_until_it_is_full(load, device, streams, milliseconds):
+    device.scenario.occupancy = 0.25
+    engine = load()
+    assert engine.time_streams(INPUTS, 40, streams) == pytest.approx(milliseconds, rel=0.03)
+    assert engine.time_streams(INPUTS, 40, 1) == pytest.approx(1, rel=0.03)
+    assert not any(stream.pending for stream in device.streams)
+
+
+def test_streams_that_do_not_fit_are_a_memory_error_and_spoil_nothing(load, device):
+    device.scenario.memory = 2 * device.scenario.engine_bytes
+    engine = load()
+    with pytest.raises(DeviceMemoryError):
+        engine.time_streams(INPUTS, 3, 8)
+    np.testing.assert_allclose(engine.run(INPUTS)["y"], EXPECTED["y"], atol=1e-5)
+
+
+def test_the_drivers_word_on_clocks_throttling_and_other_processes(backend, device):
+    device.scenario.devices = 2
+    tensorrt = backend(device=1)
+    assert tensorrt.device_state() == DeviceState(1800)
+    device.scenario.throttle_bits, device.scenario.clock_mhz, device.scenario.other_processes = 0x67, 900, 2
+    assert tensorrt.device_state() == DeviceState(900, ("power cap", "temperature"), 2)
+
+
+@pytest.mark.parametrize("lacking", ["package", "library", "driver"])
+def test_without_nvml_the_device_says_nothing(backend, device, monkeypatch, lacking):
+    device.reset(nvml=lacking != "library", driver=0 if lacking == "driver" else 13000)
+    with monkeypatch.context() as patch:
+        if lacking == "package":
+            patch.setitem(sys.modules, "pynvml", None)
+        assert backend().device_state() is None

@@ -8,8 +8,8 @@ from tests.tuner.backends.trt import models
 from tests.tuner.backends.trt.models import node
 from tuner.backends.trt.backend import TensorRtRtxBackend
 from tuner.backends.trt.bindings import _output_allocator
-from tuner.backends.trt.engine import _deserialise
 from tuner.backends.trt.library import RTX, open_library
+from tuner.backends.trt.loading import LoadedPlan
 from tuner.core.errors import BuildError, EngineError, TunerError
 from tuner.core.tensors import Interface
 from tuner.graph.model import read_interface
@@ -109,7 +109,7 @@ def test_the_real_runtime_refuses_a_cut_engine_and_our_allocator_is_one_of_its_k
     assert isinstance(_output_allocator(library.trt, {}, []), library.trt.IOutputAllocator)
     plan.write_bytes(plan.read_bytes()[:100])
     with pytest.raises(EngineError, match="TensorRT-RTX cannot load"):
-        _deserialise(library, Settings(version_compatible=True), plan, {})
+        LoadedPlan(library, Settings(version_compatible=True)).deserialise(plan)
 
 
 def test_the_command_line_builds_every_trait_at_once(tune, tmp_path):

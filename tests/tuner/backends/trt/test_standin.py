@@ -102,6 +102,7 @@ def test_the_real_cuda_bindings_take_the_arguments_of_every_call_that_we_make(mo
         with contextlib.closing(backend.load(plan)) as engine:
             engine.run(inputs)
             engine.time(inputs, 2)
+        assert backend.device_state()
         with pytest.raises(EngineError, match="cudaSetDevice failed"):
             Gpu(0).call("cudaSetDevice", 7)
     assert called == set(functions)

@@ -145,6 +145,11 @@ def cudaGetDeviceProperties(device):
     return properties
 
 
+@_call(results=1)
+def cudaDeviceGetPCIBusId(length, device):
+    return f"0000:{device + 7:02x}:00.0\0".encode().ljust(length)
+
+
 @_call(results=1, waits=True)
 def cudaMalloc(size):
     _require(_DEVICE.has_room(size), _E.cudaErrorMemoryAllocation)

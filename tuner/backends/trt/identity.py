@@ -1,0 +1,48 @@
+"""When two builds are the same engine. TensorRT's plans are never equal byte for byte, even then."""
+
+import hashlib
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from tuner.backends.options import BackendOptions
+from tuner.backends.trt import inspector
+from tuner.backends.trt.library import Library
+from tuner.backends.trt.loading import LoadedPlan
+from tuner.core.errors import TunerError
+from tuner.core.files import sha256
+from tuner.core.plain import to_json
+from tuner.core.tensors import Profile
+from tuner.graph.model import model_files
+
+
+def identify(
+    library: Library, settings: BackendOptions, path: Path, model: Path, profiles: Sequence[Profile], flags: int
+) -> str:
+    """`flags` are the builder's. Where the inspector cannot vouch for an engine, only its own bytes can."""
+    # RTX's plans repeat exactly, and it chooses its kernels only when it loads one.
+    kernels = None if library.edition.is_rtx or settings.skip_inference else kernels_of(library, settings, path)
+    if kernels is None:
+        return sha256(path)
+    # The inspector says nothing of the weights.
+    return digest([kernels, list(map(sha256, model_files(model))), profiles, flags, library.trt.__version__])
+
+
+def kernels_of(library: Library, settings: BackendOptions, path: Path) -> list[Any] | None:
+    """What an engine runs, or None where it does not say."""
+    with closing(LoadedPlan(library, settings)) as plan:
+        try:
+            plan.deserialise(path)
+        except TunerError:
+            return None
+        layers = inspector.describe_layers(library.trt, plan.engine)
+        memory = plan.engine.device_memory_size_v2, plan.engine.num_aux_streams
+    kernels = inspector.kernels(layers)
+    # The name of a generated kernel may not cover how it was compiled. The size of its code tells more.
+    size = path.stat().st_size if inspector.has_generated_kernels(layers) else None
+    return kernels and [kernels, memory, size]
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(to_json(value).encode()).hexdigest()
