@@ -5,14 +5,17 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import polygraphy.config
+import pytest
 
 FOLDER = Path(__file__).with_name("trt")
 _REPLACED = ("tensorrt", "tensorrt_rtx", "cuda", "pynvml", "simulated_gpu")
 _standins = {}
+_homes = tempfile.TemporaryDirectory(prefix="standin-")
 
 
 def _take(packages):
@@ -31,6 +34,11 @@ def unbind_polygraphy():
         importlib.import_module(f"polygraphy.backend.trt.{name}").trt = _CurrentTensorRt()
 
 
+def _new_cache_home():
+    """What a probe finds on one simulated machine must not reach another, or the user's own."""
+    return tempfile.mkdtemp(dir=_homes.name)
+
+
 @contextmanager
 def simulated(**scenario):
     """Yields the simulated device. `scenario` holds fields of `simulated_gpu.Scenario`."""
@@ -41,7 +49,9 @@ def simulated(**scenario):
     try:
         device = importlib.import_module("simulated_gpu").DEVICE
         device.reset(**scenario)
-        yield device
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("XDG_CACHE_HOME", _new_cache_home())
+            yield device
     finally:
         sys.path.remove(str(FOLDER))
         _standins.update(_take(_REPLACED))
@@ -51,7 +61,11 @@ def simulated(**scenario):
 def variables(**scenario):
     """What leads another process to the stand-ins."""
     paths = [str(FOLDER), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return {"PYTHONPATH": os.pathsep.join(paths), "STANDIN_GPU": json.dumps(scenario)}
+    return {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "STANDIN_GPU": json.dumps(scenario),
+        "XDG_CACHE_HOME": _new_cache_home(),
+    }
 
 
 def environment(**scenario):

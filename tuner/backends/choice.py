@@ -77,6 +77,6 @@ def trtexec_knobs() -> Knobs:
 
 def searched_by_default(knobs: Knobs) -> list[str]:
     """Of a list that a user has saved from trtexec."""
-    from tuner.backends.trt.knobs import UNSAFE
+    from tuner.backends.trt.knobs import default_space
 
-    return [name for name, knob in knobs.items() if not knob.open_ended and name not in UNSAFE]
+    return list(default_space(knobs))

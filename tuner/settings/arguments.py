@@ -15,6 +15,7 @@ from tuner.settings.table import FLAGS
 FILE_ONLY = ("outputs",)
 _FLAGS = {flag.name: flag for flag in FLAGS.values() if flag.name not in FILE_ONLY}
 _FLAGS |= {alias: FLAGS[name] for alias, name in ALIASES.items()}
+_FLAGS |= {short: _FLAGS[name] for short, name in trtexec.SHORT_NAMES.items()}
 _GROUPS = {"profile": Profiles.keys, "refPair": ("loadInputs", "loadRefOutputs")}
 _EXTRAS = ("config", "helpBuildRoute", "refPair")
 
@@ -29,6 +30,11 @@ class Arguments:
     config: str | None = None
     help_build_route: str | None = None
     notes: list[str] = field(default_factory=list)
+
+
+def is_taken(name: str) -> bool:
+    """Whether `tuner run` acts on a flag, named without its dashes."""
+    return name in _FLAGS or name in _EXTRAS
 
 
 def read_arguments(words: Sequence[str]) -> Arguments:

@@ -9,6 +9,11 @@ from tuner.settings.flag import Role, flag
 from tuner.settings.kinds import Choice, File, Files, Joined, Number, Switch
 
 _ON, _FILE, _INDEX = Switch(), File(), Number(whole=True)
+_FOLDER = File()
+_FOLDER.metavar = "DIR"
+_FORMATS, _NAMES = Joined("FORMAT,...", ","), Joined("NAME,...", ",", repeatable=True)
+_VERBOSITY = Choice(("layer_names_only", "detailed", "none"), {"default": "layer_names_only", "verbose": "detailed"})
+_MAX_INT = (1 << 31) - 1
 
 
 # fmt: off
@@ -42,4 +47,52 @@ class TensorRtSettings:
     no_cuda_graph: bool = flag("noCudaGraph", _ON, "Time plain enqueues, not a CUDA graph.")
     no_spin_wait: bool = flag("noSpinWait", _ON, "Sleep while waiting for the GPU.")
     include_data_transfers: bool = flag("includeDataTransfers", _ON, "Time host-device copies too.")
+
+    avg_timing: int | None = flag("avgTiming", Number(whole=True, least=1, most=_MAX_INT),
+                                  "Timings averaged to choose a kernel. Default: 8.")
+    max_tactics: int | None = flag("maxTactics", Number(whole=True, most=_MAX_INT, off=True),
+                                   "The most kernels to time for a layer.")
+    tiling_optimization_level: int | None = flag("tilingOptimizationLevel", Number(whole=True, most=3), "From 0 to 3.")
+    l2_limit_for_tiling: int | None = flag("l2LimitForTiling", Number("BYTES", whole=True, off=True),
+                                           "The L2 cache that tiling may count on.")
+    profiling_verbosity: str | None = flag("profilingVerbosity", _VERBOSITY,
+                                           "What the engine says of its layers. Default: detailed.")
+    no_builder_cache: bool = flag("noBuilderCache", _ON, "Use no timing cache, within a build or between routes.")
+    no_compilation_cache: bool = flag("noCompilationCache", _ON, "Keep no compiled kernels in the timing cache.")
+    error_on_timing_cache_miss: bool = flag("errorOnTimingCacheMiss", _ON,
+                                            "Fail a build that needs a timing that the cache lacks.")
+    input_io_formats: str | None = flag("inputIOFormats", _FORMATS, "The inputs' memory formats, such as hwc8.")
+    output_io_formats: str | None = flag("outputIOFormats", _FORMATS, "The outputs' memory formats.")
+    direct_io: bool = flag("directIO", _ON, "Allow no reformatting at the inputs and outputs.")
+    preview: str | None = flag("preview", Joined("+A,-B", ","), "Turn preview features on or off.")
+    runtime_platform: str | None = flag("runtimePlatform", Choice(("SameAsBuild", "WindowsAMD64")),
+                                        "The system that the engine will run on.")
+    exclude_lean_runtime: bool = flag("excludeLeanRuntime", _ON, "Store no runtime in a version-compatible engine.")
+    ignore_parsed_plugin_libs: bool = flag("ignoreParsedPluginLibs", _ON,
+                                           "Store none of the parser's plugins in a version-compatible engine.")
+    strip_weights: bool = flag("stripWeights", _ON, "Leave the weights out. It is checked once refitted from --onnx.")
+    strip_all_weights: bool = flag("stripAllWeights", _ON, "--stripWeights and --refit.")
+    allow_weight_streaming: bool = flag("allowWeightStreaming", _ON, "Let the engine keep weights on the host.")
+    plugin_instance_norm: bool = flag("pluginInstanceNorm", _ON, "Use the plugin for InstanceNormalization.")
+    enable_plugin_override: bool = flag("enablePluginOverride", _ON, "Let a plugin replace a standard operator.")
+    decomposable_attentions: str | None = flag("decomposableAttentions", _NAMES,
+                                               "The Attention nodes that may run unfused. * is a wildcard.")
+    distributive_independence: bool = flag("distributiveIndependence", _ON,
+                                           "Give equal rows of a batch equal results.")
+    monitor_memory: bool = flag("monitorMemory", _ON, "Log the builder's use of memory, which --verbose shows.")
+    mark_debug: str | None = flag("markDebug", _NAMES, "Tensors to mark as debug tensors.")
+    mark_unfused_tensors_as_debug_tensors: bool = flag("markUnfusedTensorsAsDebugTensors", _ON,
+                                                       "Mark every tensor that fusion leaves.")
+
+    lean_dll_path: Path | None = flag("leanDLLPath", _FILE, "The lean runtime library to load engines with.")
+    tempdir: Path | None = flag("tempdir", _FOLDER, "Where the runtime puts the code that an engine holds.")
+    tempfile_controls: str | None = flag("tempfileControls", Joined("KIND:allow|deny,...", ","),
+                                         "Whether that code may be in_memory, or in temporary files.")
+    weight_streaming_budget: str | None = flag("weightStreamingBudget", Joined("SIZE|N%|-1|-2"),
+                                               "The weights to keep on the GPU. Default: all.")
+    allocation_strategy: str | None = flag("allocationStrategy", Choice(("static", "profile", "runtime")),
+                                           "When a context gets its memory. Default: static.")
+    persistent_cache_ratio: float | None = flag("persistentCacheRatio", Number("SHARE", most=1),
+                                                "The share of the persisting L2 cache for activations.")
+    use_managed_memory: bool = flag("useManagedMemory", _ON, "Keep inputs and outputs in managed memory.")
 # fmt: on

@@ -15,8 +15,8 @@ from tuner.backends.choice import TRTEXEC_BACKEND, trtexec_knobs
 from tuner.core.errors import TunerError
 from tuner.core.plain import Plain
 from tuner.settings import Settings
-from tuner.settings.arguments import read_arguments
-from tuner.settings.forms import Given, field_of, read_given, relative_to
+from tuner.settings.arguments import is_taken, read_arguments
+from tuner.settings.forms import Given, read_given, relative_to
 from tuner.settings.trtexec import NO_EFFECT
 from tuner.store.history import History
 from tuner.store.rows import FORMAT_VERSION, Header, Row, Status, Trial
@@ -24,8 +24,7 @@ from tuner.store.writing import stored_settings
 
 # The flags that we lack and can go on without: they shape what trtexec prints or how it times, not the engine.
 _HARMLESS = re.compile(
-    "--(dump.*|export.*|avgRuns|percentile|timeDeserialize|timeRefit|monitorMemory|sleepTime|idleTime|threads"
-    "|noBuilderCache|noCompilationCache|profilingVerbosity|nvtxMode)"
+    "--(dump.*|export.*|avgRuns|percentile|timeDeserialize|timeRefit|sleepTime|idleTime|threads|nvtxMode)"
 )
 _REPLACED = ("--tuneBuildRoutes", "--tuneBuildRouteFile", "--tuningCacheFile", "--continue")
 _SEARCHES = {"exhaustive": "full", "mixedfast": "mixed-fast"}
@@ -124,7 +123,7 @@ def _read_argv(argv: list[str], folder: Path) -> tuple[Given, list[str]]:
         flag = word.partition("=")[0]
         if flag in _REPLACED or flag[2:] in NO_EFFECT:
             continue
-        if flag == "--refPair" or field_of(flag):
+        if is_taken(flag[2:]):
             words.append(word)
         else:
             lacking.append(flag)

@@ -43,8 +43,19 @@ class Scenario:
     """The share of the GPU that one run takes, which leaves the rest to other streams."""
     inspector: str = "detailed"
     """detailed, opaque (one fused layer of which nothing is said) or junk."""
-    build_luck: float = 0.0
-    """The deviation of the factor by which one build's kernels are slower than another's."""
+    obeys_route: bool = True
+    complains_of_values: bool = True
+    cache_hides_knobs: bool = False
+    """A build from a timing cache that holds anything gets the default's kernels."""
+    build_seconds: dict = field(default_factory=dict)
+    """By optimisation level. A build moves `time.monotonic` on by that much, and does not wait."""
+    cached_share: float = 1.0
+    """The share of those seconds that a build takes where the timing cache holds all of its kernels."""
+    build_log: str = ""
+    """A file that gets a line of JSON for each build."""
+    graphs: str = "work"
+    """work, fail (capture does) or are empty."""
+    events_work: bool = True
     reports_aliases: bool = True
     nvml: bool = True
     clock_mhz: int = 1800

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ from weakref import WeakSet
 from tuner.backends.options import BackendOptions
 from tuner.backends.protocol import Built, DeviceState, Inspection, KnobList, Layer, Platform
 from tuner.backends.trt.gpu import Gpu
-from tuner.backends.trt.library import RTX, TENSORRT, Library, import_tensorrt, open_library
+from tuner.backends.trt.library import RTX, TENSORRT, Library, build_variables, import_tensorrt, open_library
 from tuner.backends.trt.nvml import Monitor
 from tuner.backends.trt.options import check_options
 from tuner.backends.trt.precision import precision_traits
@@ -23,8 +23,6 @@ from tuner.core.tensors import Interface, Profile, Tensors
 if TYPE_CHECKING:
     from routes import Knobs
     from tuner.backends.trt.engine import TensorRtEngine
-
-_BUILD_VARIABLES = ("__LUNOWUD", "TRT_BYPASS_BUILD_ROUTE_WHITELIST", "TRT_INTERNAL_OPTIONS", "NVIDIA_TF32_OVERRIDE")
 
 
 class TensorRtBackend:
@@ -42,7 +40,7 @@ class TensorRtBackend:
         from tuner.backends.trt.network import new_network
 
         check_options(self.edition, self.settings)
-        library, gpu = self._start()
+        library, gpu = self.start()
         self._native_knobs()
         # A plugin library that cannot be registered is refused now, not once for each route.
         new_network(library, self.settings)
@@ -51,14 +49,19 @@ class TensorRtBackend:
             library.trt.__version__,
             gpu.model if gpu else "no GPU",
             gpu.driver if gpu else None,
-            {name: os.environ[name] for name in _BUILD_VARIABLES if name in os.environ},
+            build_variables(),
         )
 
     def inspect(self, model: Path, interface: Interface) -> Inspection:
+        from tuner.backends.trt.cache_sharing import probe_once
+        from tuner.backends.trt.configuration import mark_network
         from tuner.backends.trt.network import inspect_network, parse
 
-        parsed = parse(self._start()[0], self.settings, model)
-        return inspect_network(parsed.network, interface, tf32=not self.settings.no_tf32)
+        library, gpu = self.start()
+        parsed = parse(library, self.settings, model)
+        mark_network(library.trt, self.settings, parsed)
+        inspection = inspect_network(parsed, interface, tf32=not self.settings.no_tf32)
+        return replace(inspection, notes=inspection.notes + probe_once(library, gpu, self.settings))
 
     def knobs(self, models: Sequence[Path]) -> KnobList:
         from tuner.backends.trt.knobs import BUNDLED_NOTE, bundled_knobs, list_knobs
@@ -76,12 +79,12 @@ class TensorRtBackend:
         from tuner.backends.trt.build import build_engine
 
         path = folder / f"engine{self.engine_suffix}"
-        return build_engine(self._start()[0], self.settings, model, route, profiles, path)
+        return build_engine(*self.start(), self.settings, model, route, profiles, path)
 
     def load(self, engine: Path) -> TensorRtEngine:
         from tuner.backends.trt.engine import TensorRtEngine
 
-        library, gpu = self._start()
+        library, gpu = self.start()
         try:
             loaded = TensorRtEngine(library, gpu or Gpu(self.settings.device or 0), self.settings, engine)
         except EngineError as error:
@@ -106,7 +109,7 @@ class TensorRtBackend:
         except TunerError:
             return None
 
-    def _start(self) -> tuple[Library, Gpu | None]:
+    def start(self) -> tuple[Library, Gpu | None]:
         # A missing TensorRT is reported before a missing GPU, and plugins load only once the device is chosen.
         import_tensorrt(self.edition)
         needs_gpu = not (self.edition.is_rtx and self.settings.skip_inference)
@@ -116,7 +119,7 @@ class TensorRtBackend:
     def _native_knobs(self) -> Knobs:
         from tuner.backends.trt.knobs import live_knobs
 
-        library, _ = self._start()
+        library, _ = self.start()
         with library.starting():
             builder = library.trt.Builder(library.logger)
         return live_knobs(library, builder.create_builder_config())

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tuner.backends.trt.datatypes import dtype_name
 from tuner.backends.trt.gpu import Gpu, Memory
+from tuner.backends.trt.layouts import LAYOUTS
 from tuner.backends.trt.library import one_line
 from tuner.backends.trt.loading import LoadedPlan, failure
 from tuner.core.errors import EngineError
@@ -22,7 +23,7 @@ _NAN_BYTE = 0xFF
 class _Tensor:
     """One input or output, with its host and device memory."""
 
-    def __init__(self, trt: Any, gpu: Gpu, engine: Any, name: str) -> None:
+    def __init__(self, trt: Any, gpu: Gpu, engine: Any, name: str, is_managed: bool) -> None:
         self.name = name
         type_name = dtype_name(name, engine.get_tensor_dtype(name))
         self.dtype = np.dtype(getattr(ml_dtypes, type_name, type_name))
@@ -32,9 +33,12 @@ class _Tensor:
         self.alias: str | None = None if self.is_input else engine.get_aliased_input_tensor(name) or None
         """The input that this output is written into, as a KV cache is."""
         self.shape: Shape = tuple(engine.get_tensor_shape(name))
-        self.host, self.device = Memory(gpu, on_host=True), Memory(gpu, on_host=False)
+        self.host, self.device = Memory(gpu, on_host=True), Memory(gpu, on_host=False, is_managed=is_managed)
         self.device_address = 0
-        self.limits = [self._limits(engine, index) for index in range(engine.num_optimization_profiles)]
+        profiles = range(engine.num_optimization_profiles)
+        self.limits = [self._limits(engine, index) for index in profiles]
+        self.layouts = [LAYOUTS.get(engine.get_tensor_format(name, index).name) for index in profiles]
+        self.layout = self.layouts[0]
 
     def _limits(self, engine: Any, profile: int) -> tuple[Shape, Shape]:
         """The least and greatest shape of an input or, for a shape input, its values."""
@@ -56,23 +60,38 @@ class _Tensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self._stored_shape) * self.dtype.itemsize
 
-    def host_view(self) -> NDArray[Any]:
+    def write(self, array: NDArray[Any]) -> None:
+        self.shape = array.shape
+        self._host_view()[...] = self.layout.pack(array) if self.layout else array
+
+    def read(self) -> NDArray[Any]:
+        return (self.layout.unpack(self._host_view(), self.shape) if self.layout else self._host_view()).copy()
+
+    @property
+    def _stored_shape(self) -> Shape:
+        return self.layout.stored_shape(self.shape) if self.layout else self.shape
+
+    def _host_view(self) -> NDArray[Any]:
         memory = (ctypes.c_char * self.nbytes).from_address(self.host.reserve(self.nbytes))
-        return np.frombuffer(memoryview(memory), self.dtype).reshape(self.shape)
+        return np.frombuffer(memoryview(memory), self.dtype).reshape(self._stored_shape)
 
 
 class Bindings:
     """The tensors of one execution context."""
 
     def __init__(self, plan: LoadedPlan, gpu: Gpu, stream: Any) -> None:
-        library, preferred = plan.library, plan.settings.use_profile
+        library, settings, preferred = plan.library, plan.settings, plan.settings.use_profile
         self._library, self._gpu, self._stream = library, gpu, stream
         self._profiles = sorted(range(plan.engine.num_optimization_profiles), key=lambda index: index != preferred)
         names = [plan.engine.get_tensor_name(index) for index in range(plan.engine.num_io_tensors)]
-        tensors = [_Tensor(library.trt, gpu, plan.engine, name) for name in names]
+        tensors = [_Tensor(library.trt, gpu, plan.engine, name, settings.use_managed_memory) for name in names]
+        self._activations = Memory(gpu, on_host=False) if settings.allocation_strategy == "runtime" else None
+        persisting = int(ratio * gpu.persisting_cache_bytes) if (ratio := settings.persistent_cache_ratio) else 0
         self.context = plan.new_context()
+        if persisting:
+            self.context.persistent_cache_limit = persisting
         self._inputs = {tensor.name: tensor for tensor in tensors if tensor.is_input}
         self._outputs = {tensor.name: tensor for tensor in tensors if not tensor.is_input}
         self._allocation_errors: list[EngineError] = []
@@ -90,6 +109,9 @@ class Bindings:
                 accepted = False
             if not accepted or not all(map(self._bind_output, self._outputs.values())):
                 raise failure("The engine refuses these inputs", log)
+        if self._activations:
+            size = self.context.update_device_memory_size_for_shapes()
+            self.context.set_device_memory(self._activations.reserve(size), size)
 
     def _checked(self, inputs: Mapping[str, NDArray[Any]]) -> Tensors:
         if inputs.keys() != self._inputs.keys():
@@ -119,9 +141,10 @@ class Bindings:
     def _bind_inputs(self, arrays: Tensors, profile: int) -> bool:
         if profile != self.context.active_optimization_profile:
             self.context.set_optimization_profile_async(profile, int(self._stream))
+        for tensor in (*self._inputs.values(), *self._outputs.values()):
+            tensor.layout = tensor.layouts[profile]
         for name, tensor in self._inputs.items():
-            tensor.shape = arrays[name].shape
-            tensor.host_view()[...] = arrays[name]
+            tensor.write(arrays[name])
             if not self.context.set_input_shape(name, tensor.shape) or not self._set_address(tensor):
                 return False
         return True
@@ -174,7 +197,7 @@ class Bindings:
         for name, tensor in self._outputs.items():
             if -1 in tensor.shape:
                 raise EngineError(f"The engine did not report the shape of its output {name!r}.")
-        return {name: tensor.host_view().copy() for name, tensor in self._outputs.items()}
+        return {name: tensor.read() for name, tensor in self._outputs.items()}
 
     @staticmethod
     def _on_device(tensors: Mapping[str, _Tensor]) -> list[_Tensor]:
@@ -186,6 +209,8 @@ class Bindings:
 
     def close(self) -> None:
         self.context = None
+        if self._activations:
+            self._activations.close()
         for tensor in (*self._inputs.values(), *self._outputs.values()):
             tensor.host.close()
             tensor.device.close()

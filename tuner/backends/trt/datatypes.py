@@ -4,7 +4,7 @@ from typing import Any
 
 from tuner.core.errors import EngineError
 
-_NAMES = {
+NAMES = {
     "FLOAT": "float32",
     "HALF": "float16",
     "BF16": "bfloat16",
@@ -20,8 +20,8 @@ REDUCED = ("HALF", "BF16", "FP8", "FP4", "INT8", "INT4")
 
 
 def dtype_name(tensor: str, dtype: Any) -> str:
-    if dtype.name not in _NAMES:
+    if dtype.name not in NAMES:
         raise EngineError(
             f"{tensor!r} has the packed type {dtype.name}, which cannot be fed or compared. Cast it inside the model."
         )
-    return _NAMES[dtype.name]
+    return NAMES[dtype.name]

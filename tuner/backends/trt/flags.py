@@ -8,6 +8,7 @@ from pathlib import Path
 class TensorRtOptions:
     """How engines are built, loaded and timed."""
 
+    model: Path | None
     device: int | None
     use_profile: int
     mem_pool_size: str | None
@@ -26,3 +27,39 @@ class TensorRtOptions:
     no_cuda_graph: bool
     no_spin_wait: bool
     include_data_transfers: bool
+    avg_timing: int | None
+    max_tactics: int | None
+    tiling_optimization_level: int | None
+    l2_limit_for_tiling: int | None
+    profiling_verbosity: str | None
+    no_builder_cache: bool
+    no_compilation_cache: bool
+    error_on_timing_cache_miss: bool
+    input_io_formats: str | None
+    output_io_formats: str | None
+    direct_io: bool
+    preview: str | None
+    runtime_platform: str | None
+    exclude_lean_runtime: bool
+    ignore_parsed_plugin_libs: bool
+    strip_weights: bool
+    strip_all_weights: bool
+    allow_weight_streaming: bool
+    plugin_instance_norm: bool
+    enable_plugin_override: bool
+    decomposable_attentions: str | None
+    distributive_independence: bool
+    monitor_memory: bool
+    mark_debug: str | None
+    mark_unfused_tensors_as_debug_tensors: bool
+    lean_dll_path: Path | None
+    tempdir: Path | None
+    tempfile_controls: str | None
+    weight_streaming_budget: str | None
+    allocation_strategy: str | None
+    persistent_cache_ratio: float | None
+    use_managed_memory: bool
+
+    @property
+    def strips_weights(self) -> bool:
+        return self.strip_weights or self.strip_all_weights

@@ -66,6 +66,10 @@ class Gpu:
     def bus_id(self) -> str:
         return bytes(self.call("cudaDeviceGetPCIBusId", _BUS_ID_BYTES, self.index)).split(b"\0")[0].decode()
 
+    @property
+    def persisting_cache_bytes(self) -> int:
+        return int(self.call("cudaGetDeviceProperties", self.index).persistingL2CacheMaxSize)
+
     def select(self) -> None:
         """The current device belongs to the thread, so every entry point sets it."""
         self.call("cudaSetDevice", self.index)
@@ -92,9 +96,12 @@ class Gpu:
 class Memory:
     """A block on the device, or pinned on the host, that grows on demand and loses its contents when it does."""
 
-    def __init__(self, gpu: Gpu, on_host: bool) -> None:
+    def __init__(self, gpu: Gpu, on_host: bool, is_managed: bool = False) -> None:
         self._gpu = gpu
         self._allocate, self._free = ("cudaMallocHost", "cudaFreeHost") if on_host else ("cudaMalloc", "cudaFree")
+        self._flags = [gpu.cuda.cudaMemAttachGlobal] if is_managed else []
+        if is_managed:
+            self._allocate = "cudaMallocManaged"
         self._size = 0
         self.address = 0
 
@@ -103,7 +110,7 @@ class Memory:
         size = max(size, 1)
         if size > self._size:
             self.close()
-            self.address = int(self._gpu.call(self._allocate, size))
+            self.address = int(self._gpu.call(self._allocate, size, *self._flags))
             self._size = size
         return self.address
 

@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tuner.backends.options import BackendOptions
 from tuner.backends.trt import inspector
@@ -15,6 +15,17 @@ from tuner.core.files import sha256
 from tuner.core.plain import to_json
 from tuner.core.tensors import Profile
 from tuner.graph.model import model_files
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What an engine runs."""
+
+    layers: list[inspector.Description]
+    scratch_bytes: int
+    aux_streams: int
+    plan_bytes: int | None
+    """Only where kernels are generated: their names may not cover how they were compiled."""
 
 
 def identify(
@@ -29,19 +40,18 @@ def identify(
     return digest([kernels, list(map(sha256, model_files(model))), profiles, flags, library.trt.__version__])
 
 
-def kernels_of(library: Library, settings: BackendOptions, path: Path) -> list[Any] | None:
-    """What an engine runs, or None where it does not say."""
+def kernels_of(library: Library, settings: BackendOptions, path: Path) -> Kernels | None:
+    """None where the engine does not say."""
     with closing(LoadedPlan(library, settings)) as plan:
         try:
             plan.deserialise(path)
         except TunerError:
             return None
         layers = inspector.describe_layers(library.trt, plan.engine)
-        memory = plan.engine.device_memory_size_v2, plan.engine.num_aux_streams
-    kernels = inspector.kernels(layers)
-    # The name of a generated kernel may not cover how it was compiled. The size of its code tells more.
-    size = path.stat().st_size if inspector.has_generated_kernels(layers) else None
-    return kernels and [kernels, memory, size]
+        scratch_bytes, aux_streams = plan.engine.device_memory_size_v2, plan.engine.num_aux_streams
+    unnamed = inspector.kernels(layers)
+    plan_bytes = path.stat().st_size if inspector.has_generated_kernels(layers) else None
+    return Kernels(unnamed, scratch_bytes, aux_streams, plan_bytes) if unnamed else None
 
 
 def digest(value: object) -> str:

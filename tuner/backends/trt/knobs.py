@@ -49,9 +49,20 @@ UNSAFE = frozenset(
     }
 )
 
+# They steer cuBLAS and cuDNN, which TensorRT 11 no longer uses.
+DEAD = frozenset({"-tactic:cublas", "-tactic:cublasLt", "-tactic:cudnn", "-force_conv_tensorcore"})
+
+# In published runs, a build at each level took this many times as long as at level 3. Those of 4 and 5 are geometric
+# means of the least (0.98 and 1.2) and the most (6.3) that was seen.
+_LEVEL_COSTS = {"0": 0.38, "1": 0.53, "2": 1.1, "3": 1.0, "4": 2.5, "5": 2.75}
+
 # Knobs whose names hold the word act only on a model with one of these operators.
 # "Exp" comes with its field's tag and length, to tell it from Expand.
-_SUBJECTS = {"mha": (b"Softmax", b"Attention", b"\x22\x03Exp"), "deconv": (b"ConvTranspose",)}
+_SUBJECTS = {
+    "mha": (b"Softmax", b"Attention", b"\x22\x03Exp"),
+    "deconv": (b"ConvTranspose",),
+    "topk": (b"TopK", b"ArgMax", b"ArgMin", b"Hardmax", b"NonMaxSuppression"),
+}
 
 
 def bundled_knobs() -> Knobs:
@@ -79,6 +90,9 @@ def flag_values(settings: BackendOptions) -> dict[str, str]:
         TF32.name: "off" if settings.no_tf32 else None,
         AUX_STREAMS.name: settings.max_aux_streams,
         SPARSITY.name: settings.sparsity,
+        TILING.name: settings.tiling_optimization_level,
+        MAX_TACTICS.name: settings.max_tactics,
+        AVG_TIMING.name: settings.avg_timing,
     }
     return {name: str(value) for name, value in values.items() if value is not None}
 
@@ -94,13 +108,21 @@ def list_knobs(
 ) -> KnobList:
     obeyed = [knob for name, knob in builder_knobs(settings).items() if not edition.is_rtx or name in _RTX_KNOBS]
     knobs = native + Knobs(obeyed)
-    left_out = {*UNSAFE, *flag_values(settings)}
+    left_out = set(flag_values(settings))
     for word, operators in _SUBJECTS.items():
         names = [name for name in native if word in name]
         if names and models and not any(_may_hold(model, operators) for model in models):
             left_out.update(names)
-    searched = tuple(name for name, knob in knobs.items() if not knob.open_ended and name not in left_out)
-    return KnobList(knobs, searched, notes)
+    searched = default_space(Knobs(knob for name, knob in knobs.items() if name not in left_out))
+    if LEVEL.name not in knobs:
+        return KnobList(knobs, searched, notes)
+    usual = _LEVEL_COSTS[knobs[LEVEL.name].default]
+    return KnobList(knobs, searched, notes, {LEVEL.name: {level: cost / usual for level, cost in _LEVEL_COSTS.items()}})
+
+
+def default_space(knobs: Knobs) -> tuple[str, ...]:
+    """The knobs worth a search."""
+    return tuple(name for name, knob in knobs.items() if not knob.open_ended and name not in UNSAFE | DEAD)
 
 
 def _may_hold(model: Path, operators: Sequence[bytes]) -> bool:

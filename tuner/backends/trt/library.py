@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,6 +21,8 @@ ROUTE_ECHO = "Using build route:"
 IGNORED_OPTION = "invalid compilation option"
 _KEPT_ERRORS = 20
 _NO_DRIVER = "cudaError 35"
+_SKIPPED_TACTIC = "Skipping tactic"
+_BUILD_VARIABLES = ("__LUNOWUD", "TRT_BYPASS_BUILD_ROUTE_WHITELIST", "TRT_INTERNAL_OPTIONS", "NVIDIA_TF32_OVERRIDE")
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|cuda ?error 2\b", re.IGNORECASE)
 
 
@@ -42,13 +45,17 @@ class Log:
     """What TensorRT logged during one step."""
 
     errors: list[str] = field(default_factory=list)
+    skipped_tactic: str | None = None
+    """The last of these errors. A builder logs any number of them and goes on."""
     echoed_route: bool = False
     ignored_option: str | None = None
     excused: frozenset[str] = frozenset()
     """The options that the compiler may ignore."""
 
     def add(self, message: str, is_error: bool) -> None:
-        if is_error and len(self.errors) < _KEPT_ERRORS:
+        if is_error and _SKIPPED_TACTIC in message:
+            self.skipped_tactic = message
+        elif is_error and len(self.errors) < _KEPT_ERRORS:
             self.errors.append(message)
         self.echoed_route |= ROUTE_ECHO in message
         if complains(message, IGNORED_OPTION, self.excused):
@@ -56,9 +63,11 @@ class Log:
 
     @property
     def reason(self) -> str:
-        """The first error, since later ones follow from it. With no GPU, RTX adds a driver error to every other."""
+        """The first error, since later ones follow from it, unless it is only about the lack of a driver."""
         errors = sorted(self.errors, key=lambda error: _NO_DRIVER in error)
-        return one_line(errors[0]) if errors else "it logged no reason"
+        if self.skipped_tactic and errors and "Could not find any implementation" in errors[0]:
+            return f"{one_line(errors[0])}. The last tactic to fail: {one_line(self.skipped_tactic)}"
+        return one_line(errors[0] if errors else self.skipped_tactic or "it logged no reason")
 
     def advice(self, by_phrase: Mapping[str, str]) -> str:
         """A space and the sentence for the first phrase that an error holds, or nothing."""
@@ -68,6 +77,16 @@ class Log:
     @property
     def out_of_memory(self) -> bool:
         return any(map(_OUT_OF_MEMORY.search, self.errors))
+
+
+def build_variables() -> dict[str, str]:
+    """The environment variables that are set and change a build."""
+    return {name: os.environ[name] for name in _BUILD_VARIABLES if name in os.environ}
+
+
+def without_driver_errors(text: str) -> str:
+    """With no GPU, RTX adds a line about the driver to every other error."""
+    return "\n".join(line for line in text.splitlines() if _NO_DRIVER not in line) or text
 
 
 def one_line(text: object) -> str:

@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from tuner.backends.options import BackendOptions
 from tuner.backends.protocol import Inspection
 from tuner.backends.trt.datatypes import REDUCED, dtype_name
-from tuner.backends.trt.library import Library, Log, one_line
-from tuner.core.errors import BuildError
+from tuner.backends.trt.library import Library, Log, one_line, without_driver_errors
+from tuner.core.errors import BuildError, TunerError
 from tuner.core.tensors import Interface, TensorSpec
+from tuner.graph.model import read_interface
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,23 @@ class Parsed:
     network: Any
     parser: Any
     """It owns the weights, so it must outlive the build."""
+
+    @property
+    def inputs(self) -> list[Any]:
+        return [self.network.get_input(index) for index in range(self.network.num_inputs)]
+
+    @property
+    def outputs(self) -> list[Any]:
+        return [self.network.get_output(index) for index in range(self.network.num_outputs)]
+
+    @property
+    def layers(self) -> list[Any]:
+        return [self.network.get_layer(index) for index in range(self.network.num_layers)]
+
+    @property
+    def layer_outputs(self) -> list[Any]:
+        tensors = (layer.get_output(index) for layer in self.layers for index in range(layer.num_outputs))
+        return [tensor for tensor in tensors if tensor is not None]
 
 
 def import_polygraphy(library: Library) -> Any:
@@ -49,11 +69,17 @@ def new_network(library: Library, settings: BackendOptions) -> tuple[Any, Any]:
 def parse(library: Library, settings: BackendOptions, model: Path) -> Parsed:
     builder, network = new_network(library, settings)
     parser = library.trt.OnnxParser(network, library.logger)
+    if settings.plugin_instance_norm:
+        parser.clear_flag(library.trt.OnnxParserFlag.NATIVE_INSTANCENORM)
+    if settings.enable_plugin_override:
+        parser.set_flag(library.trt.OnnxParserFlag.ENABLE_PLUGIN_OVERRIDE)
     with library.logging() as log:
         # Only a path lets the parser find external weights.
         succeeded = parser.parse_from_file(str(model))
     if not succeeded or parser.num_errors:
         reason = _explain(parser.get_error(0), log) if parser.num_errors else f"{log.reason}."
+        if parser.num_errors and not _is_missing(parser.get_error(0)) and (name := _of_unknown_rank(model)):
+            raise unknown_rank_error(library, name)
         raise BuildError(f"{library.edition.title} cannot parse the model: {reason}")
     if not network.num_outputs:
         raise BuildError("The model has no outputs. Check that it is an ONNX file.")
@@ -62,22 +88,41 @@ def parse(library: Library, settings: BackendOptions, model: Path) -> Parsed:
     return Parsed(builder, network, parser)
 
 
+def unknown_rank_error(library: Library, name: str) -> TunerError:
+    return TunerError(
+        f"The input {name!r} has an unknown rank, so {library.edition.title} takes it for a scalar. Give it a shape in "
+        f"the model: `polygraphy surgeon sanitize IN.onnx --override-input-shapes '{name}:[-1,64]' -o OUT.onnx`."
+    )
+
+
+def _of_unknown_rank(model: Path) -> str | None:
+    try:
+        return next((spec.name for spec in read_interface(model).inputs if spec.dims is None), None)
+    except TunerError:
+        return None
+
+
+def _is_missing(error: Any) -> bool:
+    """Whether the operator has no importer. The parser's check for some says only "false"."""
+    description = error.desc().strip().lower()
+    return description == "false" or ("plugin" in description and "not found" in description)
+
+
 def _explain(error: Any, log: Log) -> str:
-    node = f"{error.node_operator()} node {error.node_name()!r}: " if error.node_operator() else ""
-    reason = f"{node}{one_line(error.desc())}."
-    description = error.desc().lower()
-    if "plugin" not in description:
-        return reason
-    if "not found" in description:
+    operator, description = error.node_operator(), error.desc()
+    node = f"{operator} node {error.node_name() or error.node()!r}: " if operator else ""
+    if _is_missing(error) and onnx.defs.has(operator):
+        return f"{node}it does not implement this standard operator. Replace it, or split the model there."
+    reason = f"{node}{one_line(without_driver_errors(description))}."
+    if _is_missing(error):
         return f"{reason} If a plugin provides it, pass the library with --staticPlugins or --dynamicPlugins."
-    # The parser knows only that the plugin failed. The plugin itself has logged why.
-    return f"{reason} The first error was: {log.reason}."
+    # The parser knows only that a plugin failed. The plugin itself has logged why.
+    return f"{reason} The first error was: {log.reason}." if "plugin" in description.lower() else reason
 
 
-def inspect_network(network: Any, declared: Interface, tf32: bool) -> Inspection:
+def inspect_network(parsed: Parsed, declared: Interface, tf32: bool) -> Inspection:
     known = {spec.name: spec for spec in (*declared.outputs, *declared.inputs)}
-    inputs = [network.get_input(index) for index in range(network.num_inputs)]
-    outputs = [network.get_output(index) for index in range(network.num_outputs)]
+    inputs, outputs = parsed.inputs, parsed.outputs
     interface = Interface(
         tuple(_spec(tensor, known.get(tensor.name), bool(tensor.is_shape_tensor)) for tensor in inputs),
         tuple(_spec(tensor, known.get(tensor.name), is_shape=False) for tensor in outputs),
@@ -87,7 +132,8 @@ def inspect_network(network: Any, declared: Interface, tf32: bool) -> Inspection
         for spec in (*interface.inputs, *interface.outputs)
         if spec.name in known and known[spec.name].dtype != spec.dtype
     )
-    return Inspection(interface, tf32 or _has_reduced_types(network, inputs), notes)
+    is_reduced = tf32 or any(tensor.dtype.name in REDUCED for tensor in (*inputs, *parsed.layer_outputs))
+    return Inspection(interface, is_reduced, notes)
 
 
 def _spec(tensor: Any, declared: TensorSpec | None, is_shape: bool) -> TensorSpec:
@@ -98,6 +144,9 @@ def _spec(tensor: Any, declared: TensorSpec | None, is_shape: bool) -> TensorSpe
     except ValueError:
         # An unknown rank has a negative length.
         return TensorSpec(tensor.name, dtype, symbols, is_shape)
+    if declared and symbols is None and not sizes and tensor.is_network_input:
+        # The parser takes an input of unknown rank for a scalar, and only the user can say that it is one.
+        return TensorSpec(tensor.name, dtype, None, is_shape)
     if symbols is None or len(symbols) != len(sizes):
         symbols = (None,) * len(sizes)
     dims = tuple(
@@ -105,9 +154,3 @@ def _spec(tensor: Any, declared: TensorSpec | None, is_shape: bool) -> TensorSpe
         for size, symbol in zip(sizes, symbols, strict=True)
     )
     return TensorSpec(tensor.name, dtype, dims, is_shape)
-
-
-def _has_reduced_types(network: Any, inputs: list[Any]) -> bool:
-    layers = (network.get_layer(index) for index in range(network.num_layers))
-    tensors = [layer.get_output(index) for layer in layers for index in range(layer.num_outputs)]
-    return any(tensor is not None and tensor.dtype.name in REDUCED for tensor in (*inputs, *tensors))

@@ -15,27 +15,28 @@ class SharedTimingCache:
 
     def __init__(self, library: Library, config: Any, path: Path) -> None:
         self._library, self._config, self._path = library, config, path
-        self.notes: list[str] = []
+        self._notes: tuple[str, ...] = ()
         self._cache = self._read()
         if self._cache is not None and not config.set_timing_cache(self._cache, ignore_mismatch=False):
             self._give_up("it comes from another GPU or TensorRT")
             self._cache = None
 
-    def save(self) -> None:
-        """Merges with what other workers have written meanwhile."""
+    def save(self) -> tuple[str, ...]:
+        """Merges with what other workers have written meanwhile, and gives the notes."""
         if self._cache is None:
-            return
+            return self._notes
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{self._path}.lock"):
                 latest = self._read()
                 if latest is None or not self._cache.combine(latest, ignore_mismatch=False):
                     self._give_up("it was replaced during the build")
-                    return
+                    return self._notes
                 with replacing(self._path) as partial:
                     partial.write_bytes(self._cache.serialize())
         except (OSError, TunerError) as error:
-            self.notes.append(f"The timing cache {self._path} was not updated: {error}")
+            return (*self._notes, f"The timing cache {self._path} was not updated: {error}")
+        return self._notes
 
     def _read(self) -> Any:
         try:
@@ -53,7 +54,7 @@ class SharedTimingCache:
         return cache
 
     def _give_up(self, reason: str) -> None:
-        self.notes = self.notes or [
+        self._notes = self._notes or (
             f"The timing cache {self._path} cannot be used ({reason}), so builds start with an empty one. "
-            "The file is untouched: delete it to start a new one."
-        ]
+            "The file is untouched: delete it to start a new one.",
+        )

@@ -7,19 +7,35 @@ from tensorrt._enums import (
     BuilderFlag,
     DataType,
     DeviceType,
-    DynamicShapesKernelSpecializationStrategy,
+    EngineStat,
+    ExecutionContextAllocationStrategy,
     HardwareCompatibilityLevel,
     LayerInformationFormat,
+    LayerType,
     MemoryPoolType,
     NetworkDefinitionCreationFlag,
+    OnnxParserFlag,
+    PreviewFeature,
     ProfilingVerbosity,
+    RuntimePlatform,
     TacticSource,
+    TempfileControlFlag,
+    TensorFormat,
     TensorIOMode,
     TensorLocation,
     TilingOptimizationLevel,
 )
 from tensorrt._inspector import EngineInspector
-from tensorrt._network import ILayer, INetworkDefinition, ITensor, OnnxParser, ParserError
+from tensorrt._network import (
+    IAttention,
+    IAttentionInputLayer,
+    ILayer,
+    INetworkDefinition,
+    ITensor,
+    OnnxParser,
+    ParserError,
+)
+from tensorrt._refit import OnnxParserRefitter, Refitter
 from tensorrt._runtime import ICudaEngine, IExecutionContext, IRuntimeConfig, Runtime
 
 __version__ = "11.3.0.99"

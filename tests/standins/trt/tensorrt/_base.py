@@ -19,6 +19,9 @@ class Bound:
             raise TypeError(f"{name}: incompatible function arguments")
         super().__setattr__(name, value)
 
+    def _settings(self):
+        return {name: str(value) for name, value in vars(self).items() if not name.startswith("_")}
+
     def _error(self, message, result=None):
         self._logger.log(Severity.ERROR, message)
         self._logger.log(Severity.ERROR, "Error Code 2: Internal Error (a later error that explains nothing)")

@@ -3,10 +3,10 @@
 import ctypes
 import json
 import os
-import random
 import resource
 import secrets
 import signal
+import time
 from importlib import resources
 
 from simulated_gpu import DEVICE
@@ -17,6 +17,9 @@ from tensorrt._network import INetworkDefinition
 
 MAGIC = b"ftrt stand-in"
 _CACHE_MAGIC = b"stand-in timing cache\n"
+# Published sweeps saw these change an engine.
+_CHANGE_KERNELS = ("-kgen:lower_fc:all=on", "-tactic:splitk=off", "-cask:fp16_acc=off")
+_SHARE_OF_A_KNOB = 0.25
 
 
 def _database():
@@ -59,10 +62,12 @@ class IBuilderConfig(Bound):
     builder_optimization_level = 3
     default_device_type = enums.DeviceType.GPU
     hardware_compatibility_level = enums.HardwareCompatibilityLevel.NONE
+    l2_limit_for_tiling = 0
     max_aux_streams = -1
     max_num_tactics = -1
     plugins_to_serialize = []  # noqa: RUF012
     profiling_verbosity = enums.ProfilingVerbosity.LAYER_NAMES_ONLY
+    runtime_platform = enums.RuntimePlatform.SAME_AS_BUILD
     tiling_optimization_level = enums.TilingOptimizationLevel.NONE
     flags = property(lambda self: sum(1 << int(enums.BuilderFlag[name]) for name in self._flags))
     num_optimization_profiles = property(lambda self: len(self._profiles))
@@ -70,6 +75,7 @@ class IBuilderConfig(Bound):
     def __init__(self, logger):
         self._logger, self._route, self._profiles, self._pools = logger, "", [], {}
         self._flags, self._sources, self._cache = {"TF32"}, 3, None
+        self._previews = {}
 
     def _check_has_routes(self):
         if DEVICE.scenario.routes == "missing":
@@ -100,6 +106,9 @@ class IBuilderConfig(Bound):
 
     def set_memory_pool_limit(self, pool, pool_size):
         self._pools[pool.name] = pool_size
+
+    def set_preview_feature(self, feature, enable):
+        self._previews[feature.name] = enable
 
     def get_tactic_sources(self):
         return self._sources
@@ -155,11 +164,16 @@ class Builder(Bound):
             return self._error(f"IBuilder::buildSerializedNetwork: Error Code 4: API Usage Error ({problem})")
         if config._route and DEVICE.scenario.echoes_route:
             self._logger.log(enums.Severity.INFO, f"[TuningBuildRoute] Using build route: {config._route}")
-        tokens = [token for token in _obeyed_tokens(config) if token in DEVICE.scenario.effects]
-        effects = [DEVICE.scenario.effects[token] for token in tokens]
-        if DEVICE.scenario.build_luck:
-            luck = random.SystemRandom().lognormvariate(0, DEVICE.scenario.build_luck)
-            tokens, effects = [*tokens, str(luck)], [*effects, {"time": luck}]
+        tokens = _kernel_tokens(config)
+        cached = config._cache._entries if config._cache else set()
+        native = [token for token in tokens if not token.startswith("-builder:")]
+        misses = [token for token in native if not any(token in route.split() for route in cached)]
+        if "ERROR_ON_TIMING_CACHE_MISS" in config._flags and (misses or not cached):
+            return self._error("Error Code 4: Internal Error (Timing cache miss)")
+        if cached and DEVICE.scenario.cache_hides_knobs:
+            tokens = []
+        _take_time(network, config, bool(cached), len(misses))
+        effects = [DEVICE.scenario.effects.get(token, {}) for token in tokens]
         for effect in effects:
             if "crash" in effect:
                 os.write(2, effect["crash"].encode() + b"\n")
@@ -183,7 +197,11 @@ class Builder(Bound):
             "flags": sorted(config._flags),
             "pools": config._pools,
             "tactic_sources": config._sources,
-            "settings": {name: str(value) for name, value in vars(config).items() if not name.startswith("_")},
+            "settings": config._settings(),
+            "previews": config._previews,
+            "parser_flags": sorted(network._parser_flags),
+            "debugged": network._debugged,
+            "decomposable": [attention.name for attention in network._attentions.values() if attention.decomposable],
             "cached_timings": sorted(config._cache._entries) if config._cache else [],
             "device": DEVICE.current,
             "compiles_late": self._compiles_late,
@@ -194,6 +212,25 @@ class Builder(Bound):
         # A plan's size follows its kernels, and not the length of this record.
         record = json.dumps(header).encode()
         return memoryview(b"\n".join([MAGIC, record + b" " * (-len(record) % 32768), network._model]))
+
+
+def _kernel_tokens(config):
+    tokens = _obeyed_tokens(config) if DEVICE.scenario.obeys_route else []
+    return [token for token in tokens if token in DEVICE.scenario.effects or token in _CHANGE_KERNELS]
+
+
+def _take_time(network, config, has_cache, misses):
+    """Each knob that changes kernels has a quarter of them timed again. Level 0 ignores the cache."""
+    scenario, level = DEVICE.scenario, config.builder_optimization_level
+    untimed = min(1, misses * _SHARE_OF_A_KNOB) if has_cache and level else 1
+    seconds = scenario.build_seconds.get(str(level), 0) * (1 - (1 - scenario.cached_share) * (1 - untimed))
+    if seconds:
+        monotonic = time.monotonic
+        time.monotonic = lambda: monotonic() + seconds
+    if scenario.build_log:
+        line = {"node": network._nodes[0][0], "level": level, "route": config._route, "seconds": seconds}
+        with open(scenario.build_log, "a") as file:
+            print(json.dumps(line | {"has_cache": has_cache}), file=file)
 
 
 def _find_problem(network, config):
@@ -224,6 +261,8 @@ def _obeyed_tokens(config):
         is_valid = value in values.strip("[]").split("|") or (value.isdigit() and values.endswith(("int", "...]")))
         descriptor = DEVICE.scenario.effects.get(token, {}).get("ignored", None if is_valid else 2)
         complaint = f'{token} invalid compilation option, ignored (invalid value "{value}")\n'.encode()
+        if descriptor and not DEVICE.scenario.complains_of_values:
+            continue
         if descriptor == 1:
             # Through C's buffer, which nothing flushes.
             ctypes.CDLL(None).printf(b"%s", complaint)

@@ -1,5 +1,8 @@
 """What an engine computes: the ONNX model on the CPU, with the faults that its route brought."""
 
+import math
+import re
+
 import ml_dtypes
 import numpy as np
 from simulated_gpu import Fault
@@ -15,6 +18,22 @@ DTYPES = {
     "BOOL": np.bool_,
 }
 _DOUBLE = 11
+
+
+def element_places(shape, format):
+    """Where each element lies in memory, by the subscripts in TensorFormat's documentation, and the memory's length."""
+    if format == "LINEAR":
+        return slice(None), math.prod(shape)
+    letters, digits = re.fullmatch(r"(\D+)(\d*)", format).groups()
+    axis, width = len(shape) - len(letters), int(digits or 1)
+    outer, channels, pixels = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    blocks = (channels + width - 1) // width
+    n, c, p = np.indices((outer, channels, pixels)).reshape(3, -1)
+    if letters.startswith("C"):
+        places = ((n * blocks + c // width) * pixels + p) * width + c % width
+    else:
+        places = (n * pixels + p) * blocks * width + c
+    return places, outer * blocks * width * pixels
 
 
 class Kernel:

@@ -33,12 +33,22 @@ class _HoldsMemory(Bound):
 
 class Runtime(Bound):
     engine_host_code_allowed = False
+    tempfile_control_flags = 3
+    temporary_directory = ""
+    _is_lean = False
 
     def __init__(self, logger):
         self._logger, self._registry = start(logger), IPluginRegistry(logger)
 
     def get_plugin_registry(self):
         return self._registry
+
+    def load_runtime(self, path):
+        if self._registry.load_library(path) is None:
+            return None
+        lean = Runtime(self._logger)
+        lean._is_lean = True
+        return lean
 
     def deserialize_cuda_engine(self, serialized_engine):
         magic, header, model = [*bytes(serialized_engine).split(b"\n", 2), b"", b""][:3]
@@ -48,23 +58,35 @@ class Runtime(Bound):
             return self._error("Cannot deserialize engine with lean runtime since getEngineHostCodeAllowed() is false")
         if missing := set(header["plugins"]) - {*self._registry._operators(), *header["stored_plugins"]}:
             return self._error(f"Cannot find plugin: {min(missing)}, version: 1")
-        return ICudaEngine(self._logger, header, model)._hold()
+        engine = ICudaEngine(self._logger, header, model)
+        engine._loaded_with = self._settings() | {"is_lean": self._is_lean}
+        return engine._hold()
 
 
 class IRuntimeConfig(Bound):
+    _allocation = enums.ExecutionContextAllocationStrategy.STATIC
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._allocation = strategy
+
+
+class RtxRuntimeConfig(IRuntimeConfig):
     dynamic_shapes_kernel_specialization_strategy = _LAZY
 
 
 class ICudaEngine(_HoldsMemory):
     device_memory_size_v2 = property(lambda self: 4096)
     num_aux_streams = property(lambda self: 0)
+    refittable = property(lambda self: bool({"REFIT", "STRIP_PLAN"} & {*self._header["flags"]}))
+    streamable_weights_size = property(lambda self: 1000 * ("WEIGHT_STREAMING" in self._header["flags"]))
+    weight_streaming_budget_v2 = -1
     num_io_tensors = property(lambda self: len(self._tensors))
     num_optimization_profiles = property(lambda self: max(1, len(self._header["profiles"])))
 
     def __init__(self, logger, header, model):
         self._logger, self._header, self._model = logger, header, model
         self._tensors = {tensor["name"]: tensor for tensor in header["inputs"] + header["outputs"]}
-        self._device = DEVICE.current
+        self._device, self._lacks_weights = DEVICE.current, "STRIP_PLAN" in header["flags"]
 
     @functools.cached_property
     def _kernel(self):
@@ -77,6 +99,16 @@ class ICudaEngine(_HoldsMemory):
 
     def get_aliased_input_tensor(self, name):
         return self._header["aliases"].get(name) if DEVICE.scenario.reports_aliases else None
+
+    def get_engine_stat(self, stat):
+        return 1000 if "STRIP_PLAN" in self._header["flags"] else -1
+
+    def get_weight_streaming_automatic_budget(self):
+        return 700
+
+    def get_tensor_format(self, name, profile_index):
+        """The last of those allowed."""
+        return enums.TensorFormat(self._tensors[name]["formats"].bit_length() - 1)
 
     def get_tensor_name(self, index):
         return list(self._tensors)[index]
@@ -109,13 +141,16 @@ class ICudaEngine(_HoldsMemory):
         return self._header["profiles"][profile_index][name]
 
     def create_runtime_config(self):
-        return IRuntimeConfig()
+        return RtxRuntimeConfig() if self._header["compiles_late"] else IRuntimeConfig()
 
-    def create_execution_context(self, runtime_config=None):
-        strategy = (runtime_config or IRuntimeConfig()).dynamic_shapes_kernel_specialization_strategy
+    def create_execution_context(self, strategy=enums.ExecutionContextAllocationStrategy.STATIC):
+        """Its other overload takes a runtime config."""
+        config = strategy if isinstance(strategy, IRuntimeConfig) else self.create_runtime_config()
+        allocation = config._allocation if config is strategy else strategy
         if self._header["compiles_late"]:
-            return RtxExecutionContext(self, is_generic=strategy == _LAZY)._hold()
-        return IExecutionContext(self, is_generic=False)._hold()
+            is_generic = config.dynamic_shapes_kernel_specialization_strategy == _LAZY
+            return RtxExecutionContext(self, allocation, is_generic)._hold()
+        return IExecutionContext(self, allocation)._hold()
 
 
 def _within(extent, bounds):
@@ -124,13 +159,14 @@ def _within(extent, bounds):
 
 
 class IExecutionContext(_HoldsMemory):
+    persistent_cache_limit = 0
     active_optimization_profile = property(lambda self: self._profile)
 
-    def __init__(self, engine, is_generic):
+    def __init__(self, engine, allocation, is_generic=False):
         self._engine, self._logger, self._is_generic = engine, engine._logger, is_generic
         self._inputs, self._outputs = engine._header["inputs"], engine._header["outputs"]
         self._profile, self._addresses, self._allocators, self._has_run = 0, {}, {}, False
-        self._profiler = None
+        self._profiler, self._allocation, self._activations = None, allocation, None
         self._forget_shapes()
 
     @property
@@ -167,6 +203,13 @@ class IExecutionContext(_HoldsMemory):
         self._addresses[name] = memory
         return True
 
+    def update_device_memory_size_for_shapes(self):
+        return 64 * sum(map(math.prod, self._shapes.values()))
+
+    def set_device_memory(self, memory, size):
+        DEVICE.view(check_address(memory), size)
+        self._activations = size
+
     def set_output_allocator(self, name, output_allocator):
         assert isinstance(output_allocator, IOutputAllocator)
         self._allocators[name] = weakref.ref(output_allocator)
@@ -188,12 +231,23 @@ class IExecutionContext(_HoldsMemory):
     def _read(self, tensor, address, shape):
         import numpy as np
 
-        from tensorrt._kernel import DTYPES
+        from tensorrt._kernel import DTYPES, element_places
 
         dtype = np.dtype(DTYPES[tensor["dtype"]])
-        size = math.prod(shape) * dtype.itemsize
+        places, count = element_places(shape, self._engine.get_tensor_format(tensor["name"], 0).name)
+        size = count * dtype.itemsize
         data = bytes(size if address is None else DEVICE.view(address, size, on_host=tensor["is_shape"]))
-        return np.frombuffer(data, dtype).reshape(shape)
+        return np.frombuffer(data, dtype)[places].reshape(shape)
+
+    def _write(self, name, address, array):
+        import numpy as np
+
+        from tensorrt._kernel import element_places
+
+        places, count = element_places(array.shape, self._engine.get_tensor_format(name, 0).name)
+        stored = np.zeros(count, array.dtype)
+        stored[places] = array.ravel()
+        DEVICE.view(address, stored.nbytes)[:] = stored.tobytes()
 
     def _shape_values(self):
         tensors = [tensor for tensor in self._inputs if tensor["is_shape"]]
@@ -222,6 +276,8 @@ class IExecutionContext(_HoldsMemory):
         unbound = [name for name in self._engine._tensors if not self._addresses.get(name)]
         if self.infer_shapes() or any(name not in self._allocators for name in unbound):
             return self._error("IExecutionContext::enqueueV3: not all shapes and addresses are set", False)
+        if self._allocation.name == "USER_MANAGED" and self._activations != self.update_device_memory_size_for_shapes():
+            return self._error("enqueueV3: the context has no device memory for these shapes", False)
         for output, source in self._engine._header["aliases"].items():
             if output in self._addresses and self._addresses[output] != self._addresses.get(source):
                 return self._error(f"enqueueV3: {output} must have the address of its aliased input {source}", False)
@@ -238,11 +294,11 @@ class IExecutionContext(_HoldsMemory):
                 raise Fault("the context was freed with work still queued")
             read = is_alive()._read
             fed = {t["name"]: read(t, addresses[t["name"]], shapes[t["name"]]) for t in tensors if not t["is_shape"]}
-            return kernel.run(fed | values)
+            return {} if is_alive()._engine._lacks_weights else kernel.run(fed | values)
 
         def work():
             for name, array in compute().items():
-                DEVICE.view(addresses[name], array.nbytes)[:] = array.tobytes()
+                is_alive()._write(name, addresses[name], array)
 
         if has_dynamic_data:
             DEVICE.drain(stream)

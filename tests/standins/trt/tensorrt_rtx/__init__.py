@@ -2,13 +2,15 @@
 
 import tensorrt as _tensorrt
 from tensorrt import *  # noqa: F403
+from tensorrt._enums import DynamicShapesKernelSpecializationStrategy  # noqa: F401
 from tensorrt._runtime import RtxExecutionContext as IExecutionContext  # noqa: F401
+from tensorrt._runtime import RtxRuntimeConfig as IRuntimeConfig  # noqa: F401
 
 __version__ = "1.7.1.116"
 
 
 class IBuilderConfig(_tensorrt.IBuilderConfig):
-    all_build_routes = ""
+    all_build_routes = property(lambda self: "")
     build_route = property(lambda self: "", lambda self, text: None)
 
 

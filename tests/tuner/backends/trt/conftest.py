@@ -39,6 +39,19 @@ def build(backend, tmp_path):
 
 
 @pytest.fixture
+def load(backend, build, device):
+    """Builds and loads an engine. Afterwards nothing may be left on the device."""
+    with contextlib.ExitStack() as engines:
+
+        def load(route="", case=None, name="tensorrt", **flags):
+            engine = backend(name, **flags).load(build(route, case, name, **flags).engine)
+            return engines.enter_context(contextlib.closing(engine))
+
+        yield load
+    assert device.faulted or not device.leaks()
+
+
+@pytest.fixture
 def simulate(monkeypatch):
     """Puts this process and its workers on a simulated machine, for the rest of the test."""
     with contextlib.ExitStack() as stack:

@@ -92,6 +92,22 @@ def _data_dependent(path):
     return Case(model, [({"x": x}, {"y": np.array(np.nonzero(x))}) for x in xs])
 
 
+def convolution(path, dtype="float32", spatial=(4, 5)):
+    """From 3 channels to 5, so that every vectorised format pads both."""
+    random = np.random.default_rng(0)
+    weights, x = (random.normal(size=shape).astype(dtype) for shape in ((5, 3), (2, 3, *spatial)))
+    nodes = [node("Conv", ["x", "w"], ["h"], "conv"), node("Neg", ["h"], ["y"], "neg")]
+    kernel = weights.reshape(5, 3, *[1] * len(spatial))
+    model = save(path, nodes, {"x": (dtype, x.shape)}, {"y": (dtype, (2, 5, *spatial))}, {"w": kernel})
+    return Case(model, [({"x": x}, {"y": -np.einsum("oc,nc...->no...", weights, x)})])
+
+
+def attentions(path):
+    nodes = [node("Attention", ["x"] * 3, ["h"], "/up"), node("Attention", ["h"] * 3, ["y"], "/down")]
+    tensor = ("float16", [1, 2, 8, 16])
+    return save(path, nodes, {"x": tensor}, {"y": tensor}, opset=23)
+
+
 def kv_cache(path):
     """Its output is its first input, updated in place."""
     inputs = {"past": ("float32", [1, 2, 8, 16]), "new": ("float32", [1, 2, 1, 16]), "at": ("int64", [1])}

@@ -8,6 +8,7 @@ import pytest
 from tests.standins.trt_setup import plan_header
 from tests.tuner.backends.trt import models
 from tuner.backends.trt import output_watcher
+from tuner.backends.trt.library import Log
 from tuner.core.errors import BuildError
 from tuner.core.tensors import Bounds
 
@@ -149,3 +150,14 @@ def test_an_unusable_timing_cache_earns_a_note_and_is_left_alone(build, device, 
     assert len(built.notes) == 1 and "start with an empty one" in built.notes[0]
     assert plan_header(built.engine)["cached_timings"] == []
     assert cache.read_bytes() == before
+
+
+def test_skipped_tactics_are_not_the_reason_for_a_failed_build():
+    log = Log()
+    for index in range(100):
+        log.add(f"Error Code: 9: Skipping tactic {index} due to exception no memory", is_error=True)
+    assert "tactic 99" in log.reason
+    log.add("Error Code 4: the profile is not valid", is_error=True)
+    assert log.reason == "Error Code 4: the profile is not valid"
+    log.errors = ["Could not find any implementation for node dense."]
+    assert log.reason.startswith("Could not find any") and log.reason.endswith("tactic 99 due to exception no memory")

@@ -16,19 +16,6 @@ from tuner.core.errors import DeviceMemoryError, EngineError
 INPUTS, EXPECTED = models.dense_sample()
 
 
-@pytest.fixture
-def load(backend, build, device):
-    """Builds and loads an engine. Afterwards nothing may be left on the device."""
-    with contextlib.ExitStack() as engines:
-
-        def load(route="", case=None, name="tensorrt", **flags):
-            engine = backend(name, **flags).load(build(route, case, name, **flags).engine)
-            return engines.enter_context(contextlib.closing(engine))
-
-        yield load
-    assert device.faulted or not device.leaks()
-
-
 def test_times_are_the_devices_and_leave_out_the_host(load, device):
     device.scenario.enqueue_ms, device.scenario.gpu_ms = 1.0, 0.03
     device.scenario.effects = {"-copy_ppg=off": {"time": 2 / 3}}

@@ -6,10 +6,13 @@ import pytest
 from tests.standins.trt_setup import unbind_polygraphy
 from tests.tuner.backends.trt import models
 from tests.tuner.backends.trt.models import node
+from tuner.backends.trt import probe_models
 from tuner.backends.trt.backend import TensorRtRtxBackend
 from tuner.backends.trt.bindings import _output_allocator
+from tuner.backends.trt.configuration import mark_network
 from tuner.backends.trt.library import RTX, open_library
 from tuner.backends.trt.loading import LoadedPlan
+from tuner.backends.trt.network import parse
 from tuner.core.errors import BuildError, EngineError, TunerError
 from tuner.core.tensors import Interface
 from tuner.graph.model import read_interface
@@ -82,6 +85,20 @@ def test_a_library_that_holds_no_plugin_is_refused(tmp_path):
         {"max_aux_streams": 2},
         {"sparsity": "enable"},
         {"tactic_sources": "-JIT_CONVOLUTIONS"},
+        {"avg_timing": 2},
+        {"max_tactics": 3},
+        {"tiling_optimization_level": 1},
+        {"l2_limit_for_tiling": 1 << 20},
+        {"no_builder_cache": True},
+        {"no_compilation_cache": True},
+        {"error_on_timing_cache_miss": True},
+        {"direct_io": True},
+        {"preview": "+runtimeActivationResize,-aliasedPluginIO1003"},
+        {"runtime_platform": "SameAsBuild"},
+        {"plugin_instance_norm": True},
+        {"enable_plugin_override": True},
+        {"distributive_independence": True},
+        {"monitor_memory": True},
     ],
     ids=lambda setting: next(iter(setting)),
 )
@@ -90,9 +107,80 @@ def test_the_builder_takes_each_flag(setting, tmp_path):
     assert built.engine.read_bytes().startswith(PLAN_START)
 
 
-def test_refit_builds_or_says_that_it_needs_a_gpu(tmp_path):
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"profiling_verbosity": "none"},
+        {"profiling_verbosity": "layer_names_only"},
+        {"input_io_formats": "fp16:hwc8"},
+        {"output_io_formats": "chw2"},
+        {"allow_weight_streaming": True},
+        {"mark_debug": "h"},
+        {"mark_unfused_tensors_as_debug_tensors": True},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_each_of_these_flags_changes_the_plan(setting, tmp_path):
+    model = models.convolution(tmp_path / "model.onnx", "float16").model
+    plain, flagged = (open_backend(**given).build(model, {}, [], tmp_path).identity for given in ({}, setting))
+    assert plain != flagged
+
+
+def test_named_attentions_become_decomposable(tmp_path):
+    # Only the network is looked at: with no GPU, RTX 1.7's builder crashes on any Attention.
+    settings = Settings(skip_inference=True, decomposable_attentions="/up*")
+    unbind_polygraphy()
+    library = open_library(RTX, settings)
+    parsed = parse(library, settings, models.attentions(tmp_path / "model.onnx"))
+    mark_network(library.trt, settings, parsed)
+    layers = [layer for layer in parsed.layers if layer.type == library.trt.LayerType.ATTENTION_INPUT]
+    for layer in layers:
+        layer.__class__ = library.trt.IAttentionInputLayer
+    assert {layer.attention.name: layer.attention.decomposable for layer in layers} == {"/up": True, "/down": False}
+
+
+def test_the_doctors_models_build(tmp_path):
+    for model in (probe_models.dense(tmp_path, 8, 2), probe_models.kv_cache(tmp_path)):
+        assert open_backend().build(model.path, {}, [], tmp_path).engine.read_bytes().startswith(PLAN_START)
+
+
+@pytest.mark.parametrize("operator", ["NonZero", "Unique"])
+def test_a_standard_operator_that_is_lacking_gets_no_advice_about_plugins(operator, tmp_path):
+    with pytest.raises(BuildError, match=f"{operator} node 'only': it does not implement this standard") as caught:
+        open_backend().inspect(models.single(tmp_path / "model.onnx", operator), Interface((), ()))
+    assert "plugin" not in str(caught.value).lower()
+
+
+@pytest.mark.parametrize("nodes", [[node("MatMul", ["x", "w"], ["y"])], [node("Relu", ["x"], ["y"])]])
+def test_an_input_of_unknown_rank_is_named_whether_or_not_it_parses_as_a_scalar(nodes, cli, tmp_path):
+    unranked = ("float32", None)
+    model = models.save(tmp_path / "m.onnx", nodes, {"x": unranked}, {"y": unranked}, {"w": models.WEIGHTS})
+    ran = cli("run", "--backend=tensorrt-rtx", "--skipInference", f"--onnx={model}", "--shapes=x:4x16")
+    assert ran.code == 2 and "'x' has an unknown rank" in ran.err and "driver" not in ran.err
+
+
+def test_an_input_of_unknown_rank_builds_as_a_scalar_where_the_user_says_that_it_is_one(tune, tmp_path):
+    unranked = ("float32", None)
+    models.save(tmp_path / "source" / "model.onnx", [node("Relu", ["x"], ["y"])], {"x": unranked}, {"y": unranked})
+    assert tune(*BUILD_ONLY, "--shapes=x:scalar")["verdict"] == "built"
+
+
+def test_a_parse_error_leaves_out_the_lack_of_a_driver(tmp_path):
+    scalar = ("float32", [])
+    model = models.save(tmp_path / "m.onnx", [node("MatMul", ["x", "x"], ["y"])], {"x": scalar}, {"y": scalar})
+    with pytest.raises(BuildError, match=r"MatMul node 0: .*rank >= 1") as caught:
+        open_backend().inspect(model, Interface((), ()))
+    assert "driver" not in str(caught.value)
+
+
+@pytest.mark.parametrize("switch", ["refit", "strip_weights", "strip_all_weights"])
+def test_a_refittable_engine_builds_or_says_that_it_needs_a_gpu(switch, tmp_path):
     try:
-        assert open_backend(refit=True).build(models.dense(tmp_path / "model.onnx"), {}, [], tmp_path).engine.exists()
+        assert (
+            open_backend(**{switch: True})
+            .build(models.dense(tmp_path / "model.onnx"), {}, [], tmp_path)
+            .engine.exists()
+        )
     except BuildError as error:
         assert str(error).endswith("Run it on a GPU.")
 

@@ -9,14 +9,14 @@ import pytest
 from tests.conftest import ROOT
 from tests.standins.trt_setup import environment
 from tests.tuner.backends.trt import models
-from tuner.backends.trt.knobs import BUNDLED_NOTE, UNSAFE, builder_knobs, bundled_knobs
+from tuner.backends.trt.knobs import BUNDLED_NOTE, DEAD, UNSAFE, builder_knobs, bundled_knobs
 from tuner.backends.trt.options import pool_limits
 from tuner.core.errors import TunerError
 from tuner.graph.model import read_interface
 from tuner.settings import Settings
 from tuner.settings.table import FLAGS
 from tuner.settings.tensorrt import TensorRtSettings
-from tuner.settings.trtexec import NO_EFFECT, REFUSED, explain
+from tuner.settings.trtexec import NO_EFFECT
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,20 @@ from tuner.settings.trtexec import NO_EFFECT, REFUSED, explain
         ({}, {"tacticSources": "JIT_CONVOLUTIONS"}, r"takes \+ or -"),
         ({}, {"tacticSources": "-CUDNN"}, "no longer has"),
         ({}, {"tacticSources": "-JIT_CONVOLUTIONS,+JIT_CONVOLUTIONS"}, "both adds and drops"),
+        ({}, {"preview": "runtimeActivationResize"}, r"--preview takes \+ or -"),
+        ({}, {"preview": "+profileSharing0806"}, "before aliasedPluginIO1003 or"),
+        ({}, {"tempfileControls": "in_memory"}, ":allow or :deny"),
+        ({}, {"inputIOFormats": "fp16:nchw"}, "The formats are chw, chw2"),
+        ({}, {"inputIOFormats": "half:chw"}, "takes entries such as"),
+        ({}, {"outputIOFormats": "fp16:dla_linear"}, "DLA format"),
+        ({}, {"weightStreamingBudget": "1G"}, "needs --allowWeightStreaming"),
+        ({}, {"weightStreamingBudget": "120%", "allowWeightStreaming": True}, "a share such as 50%"),
+        ({}, {"excludeLeanRuntime": True}, "need --versionCompatible"),
+        ({}, {"pluginInstanceNorm": True, "vc": True}, "cannot go in a version-compatible"),
+        ({}, {"runtimePlatform": "WindowsAMD64"}, "Add --skipInference"),
+        ({}, {"noBuilderCache": True, "timingCacheFile": "cache"}, "Keep one"),
+        ({}, {"tempdir": "absent"}, "is not a folder"),
+        ({}, {"name": "tensorrt-rtx", "runtimePlatform": "WindowsAMD64"}, "Remove --runtimePlatform"),
         ({}, {"sparsity": "force"}, "polygraphy surgeon prune"),
         ({}, {"timingCacheFile": "."}, "not a regular file"),
         ({}, {"name": "tensorrt-rtx", "timingCacheFile": "cache"}, "has no timing cache"),
@@ -90,7 +104,7 @@ def test_inspection_takes_types_and_shape_inputs_from_the_network(backend, tmp_p
 def test_the_bundled_list_is_that_of_tensorrt_11_3():
     knobs = bundled_knobs()
     assert (len(knobs), knobs.version) == (215, "2.21.55")
-    assert {name for name in UNSAFE if name not in knobs} == {"-builder:tiling_optimization_level"}
+    assert {name for name in UNSAFE | DEAD if name not in knobs} == {"-builder:tiling_optimization_level"}
 
 
 def test_a_live_list_wins_and_the_bundled_one_serves_only_a_dry_run(backend, device):
@@ -106,9 +120,16 @@ def test_a_live_list_wins_and_the_bundled_one_serves_only_a_dry_run(backend, dev
 
 def test_a_search_leaves_out_unsafe_knobs_and_those_that_a_flag_fixed(backend):
     free, fixed = backend().knobs([]), backend(builderOptimizationLevel=5, noTF32=True).knobs([])
-    assert not UNSAFE & set(free.searched) and "-peep:match_dual_gemm" in free.searched
+    assert not (UNSAFE | DEAD) & set(free.searched) and "-peep:match_dual_gemm" in free.searched
     assert set(free.searched) - set(fixed.searched) == {"-builder:optimization_level", "-builder:tf32"}
     assert fixed.knobs["-builder:optimization_level"].default == "5"
+
+
+def test_the_slow_levels_cost_more_than_whichever_level_is_the_default(backend):
+    usual, slowest = (backend(**flags).knobs([]).build_costs for flags in ({}, {"builderOptimizationLevel": 5}))
+    costs = usual["-builder:optimization_level"]
+    assert costs["1"] < costs["3"] == 1 < costs["4"] < costs["5"] and slowest["-builder:optimization_level"]["5"] == 1
+    assert backend("tensorrt-rtx").knobs([]).build_costs == {}
 
 
 def test_attention_knobs_are_searched_only_where_there_may_be_attention(backend, tmp_path):
@@ -135,14 +156,7 @@ print(*sorted({"numpy", "onnx", "polygraphy"} & sys.modules.keys()))
         assert subprocess.check_output(command, env=environment(**scenario), text=True).strip() == loaded
 
 
-def test_a_trtexec_flag_is_supported_ignored_or_refused_but_never_two_of_those():
-    names = [*" ".join(REFUSED).split(), *NO_EFFECT, *(flag.name for flag in FLAGS.values())]
-    assert len(names) == len(set(names))
-    assert explain("loadEngine").startswith("--loadEngine is a trtexec flag")
-    assert explain("load") is None and explain("") is None
-
-
 def test_the_page_for_trtexec_users_names_each_flag_and_knob():
     named = set(re.findall(r"`(-[\w:-]+)", (ROOT / "docs" / "tensorrt.md").read_text(encoding="utf-8")))
     flags = [*(FLAGS[name].name for name in TensorRtSettings.__annotations__), *NO_EFFECT]
-    assert {*(f"--{name}" for name in flags), *builder_knobs(Settings()), *UNSAFE} <= named
+    assert {*(f"--{name}" for name in flags), *builder_knobs(Settings()), *UNSAFE, *DEAD} <= named

@@ -5,50 +5,22 @@ import enum
 import functools
 import importlib
 import inspect
-import re
 
 import pytest
 
 from tests.standins.trt_setup import simulated
 from tests.tuner.backends.trt import models
+from tests.tuner.backends.trt.real_bindings import differences, public
 from tuner.backends.trt.backend import TensorRtBackend
 from tuner.backends.trt.gpu import Gpu
 from tuner.core.errors import EngineError
 from tuner.settings import Settings
 
 
-def public(thing):
-    return [name for name in dir(thing) if not name.startswith("_")]
-
-
-def real_parameters(function):
-    """The parameter names of each overload, from a pybind11 or Cython docstring."""
-    signatures = re.findall(rf"^(?:\d+\. )?{function.__name__}\((.*)\)", function.__doc__, re.MULTILINE)
-    lists = [re.sub(r"\[.*?\]|<.*?>", "", signature).split(",") for signature in signatures]
-    return [[re.split("[:=]", item)[0].split()[-1] for item in items if item.strip()] for items in lists]
-
-
-def differences(ours, real, path):
-    if isinstance(ours, enum.Enum | int) and not isinstance(ours, bool) and not hasattr(real, "fget"):
-        return [] if int(ours) == int(real) else [f"{path} is {int(real)}"]
-    if inspect.isfunction(ours):
-        names = list(inspect.signature(ours).parameters)
-        return [] if names in real_parameters(real) else [f"{path} takes {real_parameters(real)}"]
-    if not inspect.isclass(ours) and not inspect.ismodule(ours):
-        return []
-    found = []
-    for name in ours.__members__ if isinstance(ours, enum.EnumMeta) else public(ours):
-        member = getattr(ours, name)
-        if not inspect.ismodule(member):
-            is_real = hasattr(real, name)
-            found += differences(member, getattr(real, name), f"{path}.{name}") if is_real else [f"{path}.{name}"]
-    return found
-
-
 @pytest.mark.parametrize(
     ("ours", "real"),
     [
-        ("tensorrt", "tensorrt_rtx"),
+        ("pynvml", "pynvml"),
         ("tensorrt_rtx", "tensorrt_rtx"),
         ("cuda.bindings.runtime", "cuda.bindings.runtime"),
     ],
@@ -57,7 +29,7 @@ def test_every_name_value_and_parameter_is_real(ours, real):
     real = pytest.importorskip(real)
     with simulated():
         standin = importlib.import_module(ours)
-    assert standin is not real and len(public(standin)) > 25
+    assert standin is not real and len(public(standin)) > 5
     assert differences(standin, real, ours) == []
 
 
@@ -103,6 +75,8 @@ def test_the_real_cuda_bindings_take_the_arguments_of_every_call_that_we_make(mo
             engine.run(inputs)
             engine.time(inputs, 2)
         assert backend.device_state()
+        with contextlib.closing(TensorRtBackend(Settings(use_managed_memory=True)).load(plan)) as engine:
+            engine.run(inputs)
         with pytest.raises(EngineError, match="cudaSetDevice failed"):
             Gpu(0).call("cudaSetDevice", 7)
     assert called == set(functions)

@@ -10,6 +10,7 @@ _COPY_MS = 0.05
 
 cudaEventDefault = 0
 cudaEventBlockingSync = 1
+cudaMemAttachGlobal = 1
 
 
 class cudaError_t(enum.IntEnum):
@@ -38,6 +39,7 @@ class cudaStreamCaptureMode(enum.IntEnum):
 
 class cudaDeviceProp:
     name = b""
+    persistingL2CacheMaxSize = property(lambda self: 1 << 20)
 
 
 class _Handle:
@@ -157,6 +159,12 @@ def cudaMalloc(size):
 
 
 @_call(results=1, waits=True)
+def cudaMallocManaged(size, flags):
+    _require(size and flags == cudaMemAttachGlobal, _E.cudaErrorInvalidValue)
+    return _DEVICE.allocate(size)
+
+
+@_call(results=1, waits=True)
 def cudaMallocHost(size):
     return _DEVICE.allocate_host(size) if size else 0
 
@@ -227,8 +235,8 @@ def cudaStreamEndCapture(stream):
     stream = _find(stream, _gpu.Stream)
     captured, stream.captured = stream.captured, None
     _require(captured is not None, _E.cudaErrorIllegalState)
-    _require(not stream.capture_is_broken, _E.cudaErrorStreamCaptureInvalidated)
-    return _Handle(_Graph(captured))
+    _require(not stream.capture_is_broken and _DEVICE.scenario.graphs != "fail", _E.cudaErrorStreamCaptureInvalidated)
+    return _Handle(_Graph([] if _DEVICE.scenario.graphs == "are empty" else captured))
 
 
 @_call(results=1)
@@ -277,6 +285,8 @@ def cudaEventElapsedTime(start, end):
     start, end = _find(start, _Event), _find(end, _Event)
     _require(start.stream and end.stream, _E.cudaErrorInvalidResourceHandle)
     _require(start.is_done and end.is_done, _E.cudaErrorNotReady)
+    if not _DEVICE.scenario.events_work:
+        return 0.002
     if tick := _DEVICE.scenario.tick_ms:
         return (end.stamp // tick - start.stamp // tick) * tick
     return end.stamp - start.stamp

@@ -1,0 +1,129 @@
+"""Starting each route from the default route's timing and compilation cache, where a probe has shown that safe.
+
+Everything here is kept in the user's cache folder, and losing it costs only time.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tuner.backends.options import BackendOptions
+from tuner.backends.trt.gpu import Gpu
+from tuner.backends.trt.identity import digest
+from tuner.backends.trt.library import Library, build_variables
+from tuner.core.errors import TunerError
+from tuner.core.files import check_writable, replacing, write_text
+from tuner.core.own_packages import HOME
+from tuner.core.plain import from_plain, to_json
+
+MAX_CACHE_AGE_SECONDS = 24 * 3600
+MAX_PROBE_SECONDS = 600
+_VERDICT = "probe.json"
+_PROBE = (
+    "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)];"
+    "from tuner.backends.trt.cache_probe import main; main()"
+)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the probe found on this machine."""
+
+    is_safe: bool
+    reason: str
+
+
+def platform_folder(library: Library, gpu: Gpu) -> Path:
+    """One for each TensorRT, GPU model, driver and set of variables that change a build."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(home, "tuner", digest([library.trt.__version__, gpu.model, gpu.driver, build_variables()])[:16])
+
+
+def read_verdict(folder: Path) -> Verdict | None:
+    try:
+        return from_plain(json.loads((folder / _VERDICT).read_bytes()), Verdict)
+    except (OSError, ValueError):
+        return None
+
+
+def write_verdict(folder: Path, verdict: Verdict) -> None:
+    write_text(folder / _VERDICT, to_json(verdict))
+
+
+def sharing_folder(library: Library, gpu: Gpu | None, settings: BackendOptions) -> Path | None:
+    """Where routes keep the cache that they share, if they may."""
+    if gpu is None or not _could_share(library, settings):
+        return None
+    verdict = read_verdict(folder := platform_folder(library, gpu))
+    return folder if verdict and verdict.is_safe else None
+
+
+def probe_once(library: Library, gpu: Gpu | None, settings: BackendOptions) -> tuple[str, ...]:
+    """The note on sharing. Only the default search is sure to be long enough to repay the probe."""
+    if gpu is None or not _could_share(library, settings):
+        return ()
+    folder = platform_folder(library, gpu)
+    if not read_verdict(folder) and not settings.expression:
+        try:
+            check_writable(folder / _VERDICT, "the cache folder")
+            _probe_apart(settings, folder)
+        except (TunerError, OSError):
+            return (f"Routes share no timing cache, since {folder.parent} cannot be written. Set XDG_CACHE_HOME.",)
+    if not (verdict := read_verdict(folder)):
+        return ()
+    if verdict.is_safe:
+        return ("Routes start from the default route's timing cache, which a probe has shown to be safe here.",)
+    return (f"Routes share no timing cache, so they build more slowly: {verdict.reason}.",)
+
+
+def _could_share(library: Library, settings: BackendOptions) -> bool:
+    is_single = settings.skip_inference or settings.set_build_route is not None
+    has_cache_flag = settings.timing_cache_file or settings.no_builder_cache or settings.error_on_timing_cache_miss
+    return not (library.edition.is_rtx or is_single or has_cache_flag)
+
+
+def _probe_apart(settings: BackendOptions, folder: Path) -> None:
+    """In a process of its own, so that a builder that crashes or hangs on it does not end the sweep."""
+    command = [sys.executable, "-c", _PROBE, str(HOME)]
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        subprocess.run(command, input=to_json(settings), text=True, timeout=MAX_PROBE_SECONDS, check=False)
+    if not read_verdict(folder):
+        write_verdict(folder, Verdict(False, "the probe did not finish. `tuner doctor` tries it again"))
+
+
+class DefaultRoutesCache:
+    """The default route builds with an empty cache and writes it. Other routes only read it.
+
+    So no timing outlives its sweep by long, no route inherits from another, and the file does not grow.
+    """
+
+    def __init__(self, library: Library, config: Any, folder: Path, key: str, is_default: bool) -> None:
+        self._path = folder / f"{key[:32]}.timings"
+        data = b""
+        with contextlib.suppress(OSError):
+            if not is_default and not _is_old(self._path):
+                data = self._path.read_bytes()
+        with library.logging() as log:
+            self._cache = config.create_timing_cache(data)
+            is_usable = self._cache is not None and config.set_timing_cache(self._cache, ignore_mismatch=False)
+        # Where an expression fixes values there is no default route, so the first one stands in for it.
+        self._writes = is_usable and (not data or bool(log.errors))
+
+    def save(self) -> tuple[str, ...]:
+        with contextlib.suppress(OSError, TunerError):
+            if self._writes:
+                with replacing(self._path) as partial:
+                    partial.write_bytes(self._cache.serialize())
+                for path in filter(_is_old, self._path.parents[1].glob("*/*.timings")):
+                    path.unlink()
+        return ()
+
+
+def _is_old(path: Path) -> bool:
+    return time.time() - path.stat().st_mtime > MAX_CACHE_AGE_SECONDS
