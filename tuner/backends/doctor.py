@@ -1,0 +1,38 @@
+"""The assumptions about TensorRT that `tuner doctor` tries, and what came of each."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tuner.backends.protocol import Backend
+
+ASSUMPTIONS = {
+    "set-up": "TensorRT starts on this GPU",
+    "outputs": "an engine gives right outputs",
+    "route": "a route is applied",
+    "bad value": "a bad value in a route is seen",
+    "cache key": "a shared timing cache hides no knob",
+    "graph capture": "a run can be captured in a CUDA graph",
+    "event timing": "CUDA events time a run",
+    "aliasing": "an input can be updated in place",
+    "inspector": "the inspector and the profiler name ONNX nodes",
+    "clocks": "NVML reports on the GPU",
+}
+"""The rest are tried only if the first holds."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """After a warning the tuner copes, at some cost. After a failure its results cannot be trusted."""
+
+    status: Literal["ok", "warning", "failed", "skipped"]
+    detail: str
+
+
+def try_assumption(name: str, backend: Backend, folder: Path) -> Finding:
+    """In a worker, with a TensorRT back end and an empty folder."""
+    from tuner.backends.trt.assumptions import examine
+    from tuner.backends.trt.backend import TensorRtBackend
+
+    assert isinstance(backend, TensorRtBackend)
+    return examine(name, backend, folder)

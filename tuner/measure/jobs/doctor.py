@@ -1,0 +1,11 @@
+"""Trying one of the assumptions that `tuner doctor` reports on."""
+
+from tuner.backends.doctor import Finding, try_assumption
+from tuner.core.plain import Plain, from_plain
+from tuner.execution.worker import JobContext
+from tuner.measure.messages import Setup
+
+
+def run(request: Plain, place: JobContext) -> Finding:
+    _, backend = from_plain(request["setup"], Setup).open(place)
+    return try_assumption(request["assumption"], backend, place.scratch)
