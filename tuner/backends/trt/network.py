@@ -91,7 +91,8 @@ def parse(library: Library, settings: BackendOptions, model: Path) -> Parsed:
 def unknown_rank_error(library: Library, name: str) -> TunerError:
     return TunerError(
         f"The input {name!r} has an unknown rank, so {library.edition.title} takes it for a scalar. Give it a shape in "
-        f"the model: `polygraphy surgeon sanitize IN.onnx --override-input-shapes '{name}:[-1,64]' -o OUT.onnx`."
+        "the model, as with onnx-graphsurgeon installed: "
+        f"`polygraphy surgeon sanitize IN.onnx --override-input-shapes '{name}:[-1,64]' -o OUT.onnx`."
     )
 
 

@@ -39,7 +39,7 @@ def kv_cache(folder: Path) -> ProbeModel:
     """TensorRT updates it in place. The second sample is wrong if the first has left its mark."""
     past = np.arange(256, dtype=np.float32).reshape(1, 2, 8, 16)
     new = np.full((1, 2, 1, 16), -1, np.float32)
-    samples = []
+    samples: list[tuple[Tensors, Tensors]] = []
     for position in (2, 5):
         present = past.copy()
         present[:, :, position : position + 1] = new
