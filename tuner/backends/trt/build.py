@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from routes import Knobs
 from tuner.backends.families import BUILDER, PRECISION, native_route
 from tuner.backends.options import BackendOptions
 from tuner.backends.protocol import Built
 from tuner.backends.trt import knobs, route_proof
-from tuner.backends.trt.cache_sharing import DefaultRoutesCache, sharing_folder
+from tuner.backends.trt.cache_sharing import SweepCache, sharing_folder
 from tuner.backends.trt.compiling import compile_plan
 from tuner.backends.trt.configuration import configure, mark_network
 from tuner.backends.trt.gpu import Gpu
@@ -45,21 +46,33 @@ def build_engine(
     # A listed default may not be what the compiler would choose for this GPU and layer if it were left alone.
     sent = route if settings.expression else changes
 
-    cache: SharedTimingCache | DefaultRoutesCache | None = None
+    cache: SharedTimingCache | SweepCache | None = None
     if settings.timing_cache_file:
         cache = SharedTimingCache(library, config, settings.timing_cache_file)
     elif folder := sharing_folder(library, gpu, settings):
-        # A cache holds the best tactic that was tried, so it would hide a setting that has more of them tried.
         tensors = [(tensor.name, str(tensor.shape)) for tensor in (*parsed.inputs, *parsed.outputs)]
-        limits = settings.mem_pool_size, settings.tactic_sources, settings.hardware_compatibility_level
-        key = digest([tensors, profiles, choices, config.flags, limits])
-        is_recast = any(value != "keep" for name, value in route.items() if name.startswith(PRECISION))
-        cache = DefaultRoutesCache(library, config, folder, key, is_default=not (is_recast or native_route(changes)))
+        folder /= digest([tensors, profiles])[:16]
+        cache = SweepCache(config, folder, _settings_key(settings, choices, config), _route_key(settings, changes))
 
     notes = compile_plan(library, parsed, config, sent, path, route_proof.excused_options(sent, native))
     if cache:
         notes += cache.save()
     return Built(path, identify(library, settings, path, model, profiles, config.flags), notes)
+
+
+def _settings_key(settings: BackendOptions, choices: Mapping[str, str], config: Any) -> str:
+    """A cache holds the best tactic that was tried, so it would hide a setting that changes which are tried."""
+    limits = settings.mem_pool_size, settings.tactic_sources, settings.hardware_compatibility_level
+    tried = {name: value for name, value in choices.items() if name != knobs.AUX_STREAMS.name}
+    return digest([tried, config.flags, limits])[:16]
+
+
+def _route_key(settings: BackendOptions, changes: Mapping[str, str]) -> str | None:
+    """None for the default. `changes` still holds the defaults of our own knobs."""
+    defaults = {name: knob.default for name, knob in knobs.builder_knobs(settings).items()}
+    defaults |= {name: "keep" for name in changes if name.startswith(PRECISION)}
+    tokens = sorted(f"{name}={value}" for name, value in changes.items() if value != defaults.get(name))
+    return digest(tokens)[:16] if tokens else None
 
 
 def _builder_choices(settings: BackendOptions, route: Mapping[str, str]) -> dict[str, str]:

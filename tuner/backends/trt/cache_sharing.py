@@ -1,4 +1,4 @@
-"""Starting each route from the default route's timing and compilation cache, where a probe has shown that safe.
+"""Sharing a timing and compilation cache between routes, where a probe has shown that safe.
 
 Everything here is kept in the user's cache folder, and losing it costs only time.
 """
@@ -6,6 +6,7 @@ Everything here is kept in the user's cache folder, and losing it costs only tim
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -22,7 +23,8 @@ from tuner.core.files import check_writable, replacing, write_text
 from tuner.core.own_packages import HOME
 from tuner.core.plain import from_plain, to_json
 
-MAX_CACHE_AGE_SECONDS = 24 * 3600
+MAX_IDLE_SECONDS = 24 * 3600
+MAX_CACHE_BYTES = 256 << 20
 MAX_PROBE_SECONDS = 600
 _VERDICT = "probe.json"
 _PROBE = (
@@ -78,7 +80,7 @@ def probe_once(library: Library, gpu: Gpu | None, settings: BackendOptions) -> t
     if not (verdict := read_verdict(folder)):
         return ()
     if verdict.is_safe:
-        return ("Routes start from the default route's timing cache, which a probe has shown to be safe here.",)
+        return ("Routes share a timing cache, which a probe has shown to be safe here.",)
     return (f"Routes share no timing cache, so they build more slowly: {verdict.reason}.",)
 
 
@@ -97,33 +99,34 @@ def _probe_apart(settings: BackendOptions, folder: Path) -> None:
         write_verdict(folder, Verdict(False, "the probe did not finish. `tuner doctor` tries it again"))
 
 
-class DefaultRoutesCache:
-    """The default route builds with an empty cache and writes it. Other routes only read it.
+class SweepCache:
+    """The cache that the routes of one model share, in a folder of its own.
 
-    So no timing outlives its sweep by long, no route inherits from another, and the file does not grow.
+    The default route empties the folder, so that no timing outlives its sweep. A route that has been built from the
+    cache before starts afresh, since a rebuild is meant to show whether its kernels were only lucky.
     """
 
-    def __init__(self, library: Library, config: Any, folder: Path, key: str, is_default: bool) -> None:
-        self._path = folder / f"{key[:32]}.timings"
+    def __init__(self, config: Any, folder: Path, settings_key: str, route_key: str | None) -> None:
+        """`route_key` is None for the default route."""
+        self._path, self._mark = folder / f"{settings_key}.timings", folder / f"{route_key or 'default'}.built"
+        self._cache: Any = None
         data = b""
         with contextlib.suppress(OSError):
-            if not is_default and not _is_old(self._path):
-                data = self._path.read_bytes()
-        with library.logging() as log:
-            self._cache = config.create_timing_cache(data)
-            is_usable = self._cache is not None and config.set_timing_cache(self._cache, ignore_mismatch=False)
-        # Where an expression fixes values there is no default route, so the first one stands in for it.
-        self._writes = is_usable and (not data or bool(log.errors))
+            for other in {mark.parent for mark in folder.parents[1].glob("*/*/*.built")}:
+                if (other == folder and route_key is None) or time.time() - other.stat().st_mtime > MAX_IDLE_SECONDS:
+                    shutil.rmtree(other, ignore_errors=True)
+            if self._mark.exists():
+                return
+            data = self._path.read_bytes()
+        cache = config.create_timing_cache(data)
+        if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False) and len(data) < MAX_CACHE_BYTES:
+            self._cache = cache
 
     def save(self) -> tuple[str, ...]:
+        """Of two workers that save at once, one's timings are lost, which costs only time."""
         with contextlib.suppress(OSError, TunerError):
-            if self._writes:
+            if self._cache is not None:
                 with replacing(self._path) as partial:
                     partial.write_bytes(self._cache.serialize())
-                for path in filter(_is_old, self._path.parents[1].glob("*/*.timings")):
-                    path.unlink()
+            self._mark.touch()
         return ()
-
-
-def _is_old(path: Path) -> bool:
-    return time.time() - path.stat().st_mtime > MAX_CACHE_AGE_SECONDS

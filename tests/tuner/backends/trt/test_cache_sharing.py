@@ -32,14 +32,23 @@ def cache_files():
     return list(Path(os.environ["XDG_CACHE_HOME"]).rglob("*.timings"))
 
 
-def test_nothing_is_shared_before_the_probe_and_the_defaults_cache_after_it(build, verdict):
+def test_nothing_is_shared_before_the_probe_and_every_routes_timings_after_it(build, verdict):
     build()
     assert not is_cached(build("-copy_ppg=off")) and not cache_files()
     assert verdict().is_safe
-    assert not is_cached(build()) and not is_cached(build("-copy_ppg=on"))
+    build()
     build("-tactic:splitk=off")
-    for route in ("-copy_ppg=off", "-precision:a=fp16"):
-        assert plan_header(build(route).engine)["cached_timings"] == [""]
+    for route in ("-precision:a=fp16", "-builder:max_aux_streams=2"):
+        assert plan_header(build(route).engine)["cached_timings"] == ["", "-tactic:splitk=off"]
+
+
+def test_a_rebuild_starts_afresh_and_the_default_route_forgets_earlier_sweeps(build, verdict):
+    verdict()
+    build()
+    assert [is_cached(build("-copy_ppg=off")) for _ in range(2)] == [True, False]
+    build("-builder:optimization_level=1")
+    assert not is_cached(build("-copy_ppg=on -builder:tf32=on -precision:a=keep")) and len(cache_files()) == 1
+    assert plan_header(build("-copy_ppg=off").engine)["cached_timings"] == [""]
 
 
 @pytest.mark.parametrize(
@@ -84,12 +93,12 @@ def test_other_builder_settings_and_single_builds_start_afresh(build, verdict, r
     assert not is_cached(build(f"-copy_ppg=off {route}", **flags))
 
 
-@pytest.mark.parametrize("spoil", [lambda path: path.write_bytes(b"junk"), lambda path: os.utime(path, (0, 0))])
+@pytest.mark.parametrize("spoil", [lambda path: path.write_bytes(b"junk"), lambda path: os.utime(path.parent, (0, 0))])
 def test_a_damaged_or_old_cache_is_replaced(build, verdict, spoil):
     verdict()
     build()
     spoil(*cache_files())
-    assert [is_cached(build("-copy_ppg=off")) for _ in range(2)] == [False, True]
+    assert [is_cached(build(route)) for route in ("-copy_ppg=off", "-reshape_ppg=off")] == [False, True]
 
 
 class Scripted:
@@ -136,7 +145,7 @@ def test_a_default_sweep_probes_once_and_then_shares(simulate, tune, tmp_path):
         counts.append(sum(build["node"].startswith("probe") for build in builds))
     assert counts[0] == counts[1] > 0
     own = {(build["route"], build["has_cache"]) for build in builds if build["node"] == "dense"}
-    assert own == {("", False), ("-tactic:splitk=off", True)}
+    assert {("", False), ("-tactic:splitk=off", True)} <= own
 
 
 def test_a_probe_that_crashes_costs_a_note_and_no_sweep(simulate, tmp_path):
