@@ -113,6 +113,11 @@ def list_knobs(
         names = [name for name in native if word in name]
         if names and models and not any(_may_hold(model, operators) for model in models):
             left_out.update(names)
+    if models and SPARSITY.name in knobs.keys() - left_out:
+        from tuner.backends.trt.sparsity import may_have_sparse_weights
+
+        # Other variants are conversions of the first, and have its zeros.
+        left_out.update(() if may_have_sparse_weights(models[0]) else [SPARSITY.name])
     searched = default_space(Knobs(knob for name, knob in knobs.items() if name not in left_out))
     if LEVEL.name not in knobs:
         return KnobList(knobs, searched, notes)

@@ -4,7 +4,9 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from tests.conftest import ROOT
 from tests.standins.trt_setup import environment
@@ -140,6 +142,22 @@ def test_attention_knobs_are_searched_only_where_there_may_be_attention(backend,
         assert "-mha_fusion:v2" in backend().knobs([dense, models.single(tmp_path / "other.onnx", operator)]).searched
 
 
+@pytest.mark.parametrize("stored", ["inside", "outside", "constant"])
+def test_sparse_kernels_are_searched_only_where_weights_are_sparse(backend, stored, tmp_path):
+    found = []
+    for kept in ([1, 1, 1, 1], [1, 0, 0, 1]):
+        weights = {"w": (models.WEIGHTS * np.tile(kept, 4)[:, None]).astype(np.float16)}
+        nodes, tensor = [models.node("MatMul", ["x", "w"], ["y"])], ("float16", [4, 16])
+        if stored == "constant":
+            nodes.insert(0, models.node("Constant", [], ["w"], value=numpy_helper.from_array(weights.pop("w"))))
+        path = tmp_path / str(sum(kept)) / "model.json"
+        model = models.save(
+            path.with_suffix(".onnx"), nodes, {"x": tensor}, {"y": tensor}, weights, stored == "outside"
+        )
+        found.append("-builder:sparsity" in backend().knobs([model.rename(path)]).searched)
+    assert found == [False, True]
+
+
 def test_listing_knobs_and_loading_an_engine_stay_light(build):
     script = """
 import sys, pathlib
@@ -148,7 +166,7 @@ from tuner.settings import Settings
 if sys.argv[1:]:
     Backend(Settings()).load(pathlib.Path(sys.argv[1]))
 else:
-    Backend(Settings(dry_run=True)).knobs([pathlib.Path(sys.executable)])
+    Backend(Settings(dry_run=True)).knobs([])
 print(*sorted({"numpy", "onnx", "polygraphy"} & sys.modules.keys()))
 """
     for arguments, scenario, loaded in (([], {"driver": 0}, ""), ([build().engine], {}, "numpy")):
