@@ -16,9 +16,9 @@ def may_have_sparse_weights(path: Path) -> bool:
     tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
     attributes = [attribute for graph in graphs for node in graph for attribute in node.attributes.values()]
     tensors += [each.as_tensor() for each in attributes if each.type == ir.AttributeType.TENSOR and not each.is_ref()]
-    return any(_is_sparse(tensor) for tensor in tensors if tensor is not None and len(tensor.shape) > 1 and tensor.size)
+    return any(_is_sparse(weight) for weight in tensors if weight is not None and len(weight.shape) > 1 and weight.size)
 
 
-def _is_sparse(tensor: ir.TensorProtocol) -> bool:
-    sample = tensor.numpy().reshape(-1)[:_SAMPLED_ELEMENTS]
+def _is_sparse(weight: ir.TensorProtocol) -> bool:
+    sample = weight.numpy().reshape(-1)[:_SAMPLED_ELEMENTS]
     return bool(np.mean(sample == 0) >= _MIN_ZERO_SHARE)
