@@ -4,6 +4,7 @@ import contextlib
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 from routes import Knobs
@@ -163,6 +164,35 @@ def test_two_engines_are_timed_in_turn(backend, engine, model, tmp_path):
         assert_outputs(other.run(inputs), expected)
 
 
+def test_streams_are_timed_and_leave_the_engine_sound(engine):
+    inputs, expected = models.dense_sample()
+    assert all(0 < engine.time_streams(inputs, 5, streams) < 10_000 for streams in (1, 3, 2))
+    with pytest.raises(EngineError):
+        engine.time_streams({}, 5, 3)
+    assert_outputs(engine.run(inputs), expected)
+
+
+def test_a_profile_gives_the_models_products_to_timed_layers(backend, model, tmp_path):
+    parsed = onnx.load(model)
+    for number, node in enumerate(parsed.graph.node):
+        node.name = f"/block/{node.op_type}.{number}"
+    onnx.save(parsed, model)
+    engine, (inputs, _) = build(backend, model, tmp_path / "built").engine, models.dense_sample()
+    layers = backend.profile(engine, model, inputs, 3)
+    attributed = {name for layer in layers for name in layer.nodes}
+    products = {node.name for node in parsed.graph.node if node.op_type in ("MatMul", "Gemm")}
+    assert products and products <= attributed <= {node.name for node in parsed.graph.node}
+    assert all(layer.kind and layer.time_ms >= 0 for layer in layers)
+    assert [layer.kind for layer in backend.profile(engine, None, inputs, 1)] == [layer.kind for layer in layers]
+    with pytest.raises(EngineError):
+        backend.profile(engine, model, {}, 1)
+
+
+def test_a_device_gives_its_clock_or_nothing(name, backend):
+    state = backend.device_state()
+    assert state is None or (state.clock_mhz > 0 and not BACKENDS[name].on_cpu)
+
+
 @pytest.mark.parametrize("content", [None, b"", b"hello world"])
 def test_a_missing_or_damaged_engine_is_an_engine_error(backend, content, tmp_path):
     path = tmp_path / f"engine{backend.engine_suffix}"
@@ -170,3 +200,5 @@ def test_a_missing_or_damaged_engine_is_an_engine_error(backend, content, tmp_pa
         path.write_bytes(content)
     with pytest.raises(EngineError):
         backend.load(path)
+    with pytest.raises(EngineError):
+        backend.profile(path, None, {}, 1)
