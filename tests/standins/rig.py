@@ -19,7 +19,9 @@ THREE_KNOBS = {"-a": ["off", "on"], "-b": ["off", "on"], "-c": ["off", "on"]}
 
 def write_doubler(path, doc=""):
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["batch", 4]) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Add", ["x", "x"], ["y"])], "doubler", [x], [y], doc_string=doc)
+    graph = helper.make_graph(
+        [helper.make_node("Add", ["x", "x"], ["y"], "double")], "doubler", [x], [y], doc_string=doc
+    )
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), path)
 
 
@@ -53,7 +55,9 @@ class Rig:
 
     def sweep(self, *flags):
         """The words of a quick `tuner run` on the model."""
-        return ["run", f"--model={self.model}", f"--tuningCacheFile={self.cache}", *QUICK, *flags]
+        given = {flag.partition("=")[0] for flag in flags}
+        quick = [flag for flag in QUICK if flag.partition("=")[0] not in given]
+        return ["run", f"--model={self.model}", f"--tuningCacheFile={self.cache}", *quick, *flags]
 
     def start(self, *words, **options):
         """The command as a real process."""

@@ -6,10 +6,13 @@ The script is JSON in the file that $SCRIPTED_BACKEND names. Each worker reads i
     rules          a list; one applies to the routes that have all the values in its "when", and may give
                    "time" (a factor), "error" (added to y), "build" and "run" (the name of a mishap below)
                    "only_where_x_starts" limits the error to one sample; "time_at_batch" is {"8": factor}
+                   factors for "size", "time_in_streams", "time_when_hot" (after 300 ms with no pause) and
+                   "stall" (one run in twenty); "lucky_once" (a route's first build); "tactic" names its one layer's;
+                   "pair" is a mishap for when it is timed beside another engine
     inert          knobs that leave the engine as it is
     base_ms, noise (per run), build_noise (per build), build_seconds, engine_bytes
     fits           how many engines fit on the device at once
-    version, device, driver, environment
+    version, device, driver, environment; device_state is [MHz, throttle reasons, other processes]
 """
 
 import errno
@@ -18,6 +21,7 @@ import math
 import os
 import random
 import signal
+import statistics
 import subprocess
 import sys
 import time
@@ -29,16 +33,25 @@ import numpy as np
 from routes.knobs import Knob, Knobs
 from tuner.backends import BACKENDS
 from tuner.backends.ort.precision import precision_traits
-from tuner.backends.protocol import Built, Inspection, KnobList, Platform
+from tuner.backends.protocol import Built, DeviceState, Inspection, KnobList, Layer, Platform
 from tuner.core.errors import BuildError, DeviceMemoryError, EngineError
 
 VARIABLE = "SCRIPTED_BACKEND"
-REGISTRATION = replace(BACKENDS["onnxruntime"], factory=f"{__name__}:ScriptedBackend", preload=(__name__,))
+REGISTRATION = replace(
+    BACKENDS["onnxruntime"],
+    factory=f"{__name__}:ScriptedBackend",
+    preload=(__name__,),
+    is_engine=lambda path: path.read_bytes().startswith(b"[{"),
+)
 
 
 def _log(name, text):
     with Path(os.environ[VARIABLE]).with_name(name).open("a") as log:
         print(text, file=log)
+
+
+def _logged(name):
+    return Path(os.environ[VARIABLE]).with_name(name).read_text().splitlines()
 
 
 def _hang():
@@ -83,6 +96,7 @@ class ScriptedBackend:
         self.script = json.loads(Path(os.environ[VARIABLE]).read_text())
         self.precision = precision_traits(settings)
         self.loaded = 0
+        self.last = None
 
     def describe(self):
         get = self.script.get
@@ -97,13 +111,18 @@ class ScriptedBackend:
 
     def build(self, model, route, profiles, folder):
         values = {name: route.get(name, listed[0]) for name, listed in self.script["knobs"].items()}
-        _log("builds.log", " ".join(f"{name}={value}" for name, value in route.items()))
+        spelled = " ".join(f"{name}={value}" for name, value in route.items())
+        _log("builds.log", spelled)
         time.sleep(self.script.get("build_seconds", 0))
+        luck = random.SystemRandom().gauss(0, self.script.get("build_noise", 0)) + 0.0
         for rule in self.rules(values):
             MISHAPS.get(rule.get("build"), bool)()
+            if "lucky_once" in rule and _logged("builds.log").count(spelled) == 1:
+                luck += math.log(rule["lucky_once"])
         values = {name: value for name, value in values.items() if name not in self.script.get("inert", ())}
-        identity = json.dumps([values, random.SystemRandom().gauss(0, self.script.get("build_noise", 0)) + 0.0])
-        (folder / "engine.onnx").write_text(identity.ljust(self.script.get("engine_bytes", 0)))
+        identity = json.dumps([values, luck])
+        size = self.script.get("engine_bytes", 0) * math.prod(rule.get("size", 1) for rule in self.rules(values))
+        (folder / "engine.onnx").write_text(identity.ljust(round(size)))
         return Built(folder / "engine.onnx", identity.replace(" ", ""))
 
     def load(self, engine):
@@ -111,6 +130,15 @@ class ScriptedBackend:
             raise DeviceMemoryError("out of device memory")
         self.loaded += 1
         return ScriptedEngine(self, *json.loads(engine.read_text()))
+
+    def profile(self, engine, model, inputs, runs):
+        loaded = ScriptedEngine(self, *json.loads(engine.read_text()))
+        tactic = next((rule["tactic"] for rule in loaded.rules if "tactic" in rule), "")
+        return [Layer(("double",), "Add", tactic, loaded.milliseconds)]
+
+    def device_state(self):
+        state = self.script.get("device_state")
+        return state and DeviceState(state[0], tuple(state[1]), state[2])
 
     def rules(self, values):
         return [rule for rule in self.script.get("rules", ()) if rule.get("when", {}).items() <= values.items()]
@@ -137,7 +165,23 @@ class ScriptedEngine:
         batch = str(len(inputs["x"]))
         factor = math.prod(rule.get("time_at_batch", {}).get(batch, 1) for rule in self.rules)
         noise = self.backend.script.get("noise", 0)
-        return [self.milliseconds * factor * random.lognormvariate(0, noise) for _ in range(runs)]
+        for rule in self.rules if self.backend.loaded > 1 else ():
+            MISHAPS.get(rule.get("pair"), bool)()
+        if self.backend.last is not self:
+            self.backend.last, self.busy_ms = self, 0.0
+        times = []
+        for _ in range(runs):
+            stall = self.product("stall") if random.random() < 0.05 else 1
+            heat = self.product("time_when_hot") if self.busy_ms > 300 else 1
+            times.append(self.milliseconds * factor * stall * heat * random.lognormvariate(0, noise))
+            self.busy_ms += times[-1]
+        return times
+
+    def time_streams(self, inputs, runs, streams):
+        return statistics.fmean(self.time(inputs, runs)) * self.product("time_in_streams")
+
+    def product(self, key):
+        return math.prod(rule.get(key, 1) for rule in self.rules)
 
     def close(self):
         self.backend.loaded -= 1

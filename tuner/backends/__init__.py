@@ -3,11 +3,14 @@
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from tuner.backends.options import BackendOptions
 from tuner.backends.ort.options import THREADING
 from tuner.backends.ort.usage import snippet
 from tuner.backends.protocol import Backend
+from tuner.core.files import starts_with
+from tuner.graph.sniffing import is_onnx_file
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Registration:
     """The knobs whose effect depends on what else the device is doing."""
     usage: Callable[[str, Mapping[str, str]], str] | None = None
     """Gives the code that opens an engine of a route without this package."""
+    is_engine: Callable[[Path], bool] = lambda path: False
+    """Whether a file is one of its engines, which alone a path from a cache may replace."""
 
     def open(self, settings: BackendOptions) -> Backend:
         backend: Backend = pkgutil.resolve_name(self.factory)(settings)
@@ -36,11 +41,27 @@ class Registration:
         return next((f"{name}={value}" for name, value in changes.items() if name in self.load_knobs), None)
 
 
+def _is_plan(path: Path) -> bool:
+    return starts_with(path, b"ftrt", b"ptrt", b"vtrt")
+
+
+def _is_tuned_graph(path: Path) -> bool:
+    """A model of the user's own is not an engine. An engine ends with its route, as metadata."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - (1 << 20)))
+        return b"tuner.route" in file.read() and is_onnx_file(path)
+
+
 _ORT, _TRT = "tuner.backends.ort.backend", "tuner.backends.trt.backend"
 BACKENDS = {
-    "tensorrt": Registration(f"{_TRT}:TensorRtBackend", builds_vary=True),
-    "tensorrt-rtx": Registration(f"{_TRT}:TensorRtRtxBackend"),
+    "tensorrt": Registration(f"{_TRT}:TensorRtBackend", builds_vary=True, is_engine=_is_plan),
+    "tensorrt-rtx": Registration(f"{_TRT}:TensorRtRtxBackend", is_engine=_is_plan),
     "onnxruntime": Registration(
-        f"{_ORT}:OnnxRuntimeBackend", (_ORT,), on_cpu=True, load_knobs=THREADING, usage=snippet
+        f"{_ORT}:OnnxRuntimeBackend",
+        (_ORT,),
+        on_cpu=True,
+        load_knobs=THREADING,
+        usage=snippet,
+        is_engine=_is_tuned_graph,
     ),
 }

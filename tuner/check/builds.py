@@ -43,12 +43,12 @@ class MeasuredBuilder:
         self._longest_seconds = max(self._longest_seconds, outcome.seconds)
         self._slowest_ms = max(self._slowest_ms, result.timing.default_ms * max(1.0, result.timing.ratio))
         engine = folder / result.engine, FileSet(str(folder), outcome.files)
-        return Build(engine, result.identity, result.accuracy.overall)
+        return Build(engine, result.identity, result.accuracy.overall, result.engine_bytes)
 
     def block(self, engine: EngineFiles, against: EngineFiles | None) -> list[Pair]:
         self._measurer.progress.begin("Timing")
         self._measurer.pace()
-        pairs = pairs_per_block(self._effort, self._slowest_ms)
+        pairs = pairs_per_block(self._effort, self._measurer.sample_ms(self._slowest_ms))
         result = self._measurer.block(engine, against, pairs, self._time_limit, seed=self._next_job())
         if result.error:
             raise EngineError(result.error[:2000])

@@ -14,6 +14,7 @@ CODES: dict[str, Verdict] = {
     "crashed": "regression",
     "timed-out": "regression",
     "inaccurate": "regression",
+    "too-large": "regression",
     "speedup-fell": "regression",
     "slower-than-shipped": "regression",
     "default-caught-up": "pass",
@@ -76,6 +77,10 @@ class CheckResult:
     builds: int = 0
     seconds: float = 0.0
     retune: Retuned | None = None
+    engine_bytes: int | None = None
+    engine: str | None = None
+    """Where --saveEngine has put the engine that was checked."""
+    notes: list[str] = field(default_factory=list)
 
     @property
     def verdict(self) -> Verdict:

@@ -9,6 +9,7 @@ from tuner.check.findings import CheckResult
 from tuner.check.slowdown import LogRatio, Recorded, Slowdown, interval, measure_slowdown, read_blocks
 from tuner.check.timing_reasons import timing_reasons
 from tuner.core.errors import EngineError
+from tuner.core.text import megabytes
 from tuner.data.accuracy.result import Accuracy
 from tuner.measure.timing.confirm import BLOCKS
 from tuner.measure.timing.estimate import Pair
@@ -25,6 +26,7 @@ class Build(Generic[E]):
     engine: E
     identity: str
     accuracy: Accuracy
+    size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class RouteCheck(Generic[E]):
         self._default: Build[E] | None = None
         self._default_failure: Failure | None = None
         self._lapse: Failure | None = None
+        self.engine: E | None = None
+        """The route's first sound build, which has been checked and, where there is a figure to hold, timed."""
 
     def run(self, shipped: E | None = None, default_gives_references: bool = False) -> None:
         recorded, report = self._recorded, self._report
@@ -84,6 +88,8 @@ class RouteCheck(Generic[E]):
             if recorded.measured.speedup or (recorded.route.changes and default_gives_references):
                 self._build_first_default()
             route = _Series(self._sound_route(), self._sound_route, self._builder.discard)
+            self.engine = route.first.engine
+            self._check_size(route.first.size)
             if failure := self._default_failure:
                 unknown = "accuracy" if default_gives_references else "speed-up"
                 report.add("default-failed", f"The route's {unknown} is unknown: the default {_verb(failure)}")
@@ -94,6 +100,15 @@ class RouteCheck(Generic[E]):
             return
         if self._lapse:
             report.add("failed-once", f"Other builds were sound, but one {_verb(self._lapse)}")
+
+    def _check_size(self, size: int | None) -> None:
+        settings, recorded, report = self._recorded.settings, self._recorded.measured.engine_bytes, self._report
+        report.engine_bytes = size
+        if size and settings.max_engine_size and size > settings.max_engine_size:
+            limit = megabytes(settings.max_engine_size)
+            report.add("too-large", f"The engine takes {megabytes(size)}, above maxEngineSize = {limit}.")
+        elif size and recorded and settings.goal.of_size and size * (1 - report.tolerance) > recorded:
+            report.add("too-large", f"The engine took {megabytes(recorded)}, and now takes {megabytes(size)}.")
 
     def _time(self, route: _Series[E], shipped: E | None) -> None:
         measured, report = self._recorded.measured, self._report

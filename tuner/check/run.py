@@ -10,12 +10,12 @@ from routes import Knobs, RouteError
 from routes.errors import suggestion
 from routes.route import Route
 from tuner.check.builds import MeasuredBuilder
-from tuner.check.findings import CheckResult
+from tuner.check.findings import CheckResult, exit_code
 from tuner.check.retune import retune
 from tuner.check.route_check import RouteCheck
 from tuner.check.timing_reasons import allow_for_load
 from tuner.core.errors import TunerError
-from tuner.core.files import sha256
+from tuner.core.files import OverwriteGuard, sha256
 from tuner.core.progress import Progress
 from tuner.data.samples.plan import DEFAULT_ROUTE
 from tuner.execution.protocol import FileSet
@@ -24,7 +24,9 @@ from tuner.measure.options import input_paths
 from tuner.measure.service import EngineFiles, open_measurer
 from tuner.settings.forms import Given
 from tuner.settings.gathering import resolve_backend
+from tuner.settings.paths import code_to_load
 from tuner.store.route_file import RouteFile, read_route, with_driver
+from tuner.sweep.delivery import deliver
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,12 @@ class Options:
     """Settings for this invocation, which a rewritten route file does not keep."""
     retune: bool = False
     update: bool = False
+    strict: bool = False
 
 
-def check_file(path: Path, against: Path | None, options: Options, progress: Progress) -> CheckResult:
+def check_file(
+    path: Path, against: Path | None, save: Path | None, options: Options, progress: Progress
+) -> CheckResult:
     """An expected error becomes a reason in the report, so that other files are still checked."""
     started = time.monotonic()
     report = CheckResult(str(path), options.tolerance, against=str(against) if against else None)
@@ -48,7 +53,9 @@ def check_file(path: Path, against: Path | None, options: Options, progress: Pro
         recorded = read_route(path)
         report.backend, report.route = recorded.settings.backend, str(recorded.route)
         report.recorded_speedup, report.rule = recorded.measured.speedup, recorded.gate.describe()
-        knobs = _examine(recorded, _shipped(against) if against else None, options, report, progress)
+        for code in code_to_load(recorded.settings):
+            progress.say(f"From the route file: it loads {code}")
+        knobs = _examine(recorded, _shipped(against) if against else None, save, options, report, progress)
         is_stale = any(why.verdict == "regression" or why.code == "default-caught-up" for why in report.reasons)
         if options.retune and is_stale:
             step = "retune-failed"
@@ -68,9 +75,14 @@ def files_read(path: Path) -> list[Path]:
 
 
 def _examine(
-    recorded: RouteFile, shipped: EngineFiles | None, options: Options, report: CheckResult, progress: Progress
+    recorded: RouteFile,
+    shipped: EngineFiles | None,
+    save: Path | None,
+    options: Options,
+    report: CheckResult,
+    progress: Progress,
 ) -> Knobs:
-    settings = replace(recorded.settings, **options.overrides)
+    settings = replace(recorded.settings, save_engine=save, **options.overrides)
     # Preparation calibrates, and lists the knobs that calibration brings, only where an expression calls for it.
     settings = replace(settings, tune_build_routes=f"{settings.tune_build_routes or ''}\n{recorded.route}")
     report.backend = resolve_backend(settings)[0]
@@ -78,7 +90,15 @@ def _examine(
         tempfile.TemporaryDirectory(prefix="tuner-") as work,
         open_measurer(replace(settings, backend=report.backend), Path(work).resolve(), progress) as measurer,
     ):
+        if save:
+            guard = OverwriteGuard()
+            guard.protect(
+                (Path(each.folder, name) for each in measurer.files.values() for name in each.hashes), "an input"
+            )
+            guard.claim("--saveEngine", save)
         measurer.prepare()
+        if not recorded.revision and len(measurer.mix) > 1:
+            measurer.time_only(0)  # as the recorded speed-up was
         now = with_driver(measurer.fingerprint(), measurer.prepared.platform.driver)
         report.changed = fingerprint.changes(recorded.fingerprint, now)
         for name, value in dict.fromkeys((*recorded.route.items(), *recorded.default.items())):
@@ -90,9 +110,13 @@ def _examine(
                 recorded, default=default, route=default.with_changes(_spelled(recorded.route, measurer.knobs))
             )
             builder = MeasuredBuilder(measurer, recorded.measured.trial_seconds)
-            RouteCheck(current, builder, report).run(shipped, DEFAULT_ROUTE in measurer.prepared.plan.reference)
+            check = RouteCheck(current, builder, report)
+            check.run(shipped, DEFAULT_ROUTE in measurer.prepared.plan.reference)
             report.cpu_load, knob = measurer.load, measurer.settings.traits.load_knob(current.route.changes)
             report.reasons = allow_for_load(report.reasons, knob, report.cpu_load)
+            if save and check.engine and exit_code([report], options.strict) == 0:
+                deliver(check.engine, save)
+                report.engine = str(save)
         return measurer.knobs
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import zip_longest
 from pathlib import Path
 
 import click
@@ -30,6 +31,7 @@ def _tolerance(context: click.Context, parameter: click.Parameter, text: str) ->
 @click.argument("files", metavar="ROUTE_FILE...", nargs=-1, required=True, type=_FILE)
 @click.option("--tolerance", default="5%", callback=_tolerance, metavar="SHARE", help="The fall allowed. Default: 5%.")
 @click.option("--against", multiple=True, type=_FILE, metavar="ENGINE", help="The engine last shipped. One per file.")
+@click.option("--saveEngine", "save", multiple=True, type=_FILE, metavar="FILE", help="Keep an engine that passes.")
 @click.option("--strict", is_flag=True, help="Exit with 1 where the check cannot tell.")
 @click.option("--retune", is_flag=True, help="After a regression, run a short search from the recorded route.")
 @click.option("--update", is_flag=True, help="Rewrite the route file with what --retune finds.")
@@ -45,6 +47,7 @@ def command(
     files: tuple[Path, ...],
     tolerance: float,
     against: tuple[Path, ...],
+    save: tuple[Path, ...],
     strict: bool,
     retune: bool,
     update: bool,
@@ -64,15 +67,15 @@ def command(
     for name, given in {"update": update, **{name: flags[name] for name in ("maxTrials", "tuningTimeOut")}}.items():
         if given and not retune:
             raise TunerError(f"--{name} is for the search that follows a regression. Give --retune too.")
-    if against and len(against) != len(files):
-        raise TunerError(f"Give --against once for each route file, in their order: {len(files)}, not {len(against)}.")
+    for flag, paths in {"--against": against, "--saveEngine": save}.items():
+        if paths and len(paths) != len(files):
+            raise TunerError(f"Give {flag} once for each route file, in their order: {len(files)}, not {len(paths)}.")
     overrides = read_given({name: value for name, value in flags.items() if value}, relative_to(Path.cwd()), "--")
-    options = Options(tolerance, overrides, retune, update)
-    _check_outputs({"--junit": junit, "--markdown": markdown}, files, against, update)
+    options = Options(tolerance, overrides, retune, update, strict)
+    _check_outputs({"--junit": junit, "--markdown": markdown}, files, against, save, update)
 
     with closing(open_progress()) as progress:
-        shipped: Sequence[Path | None] = against or [None] * len(files)
-        reports = [check_file(path, engine, options, progress) for path, engine in zip(files, shipped, strict=True)]
+        reports = [check_file(*paths, options, progress) for paths in zip_longest(files, against, save)]
     click.echo(check_report.as_json(reports) if as_json else check_report.as_text(reports))
     for reason in (reason for report in reports for reason in report.reasons if reason.verdict == "error"):
         click.echo(f"error: {printable(reason.message)}", err=True)
@@ -84,13 +87,16 @@ def command(
 
 
 def _check_outputs(
-    outputs: dict[str, Path | None], files: Sequence[Path], against: Sequence[Path], update: bool
+    outputs: dict[str, Path | None], files: Sequence[Path], against: Sequence[Path], save: Sequence[Path], update: bool
 ) -> None:
     from tuner.check.run import files_read
     from tuner.reports.destinations import check_reports
 
     guard = OverwriteGuard()
     guard.protect([*against, *(path for file in files for path in files_read(file))], "an input")
+    for path in save:
+        guard.claim("--saveEngine", path)
+        check_writable(path, "--saveEngine")
     check_reports({flag: path for flag, path in outputs.items() if path}, guard)
     for file in files if update else ():
         if file.is_file():

@@ -1,8 +1,10 @@
 """The `tuner` command: finds the subcommand, and turns expected errors into a line and an exit code."""
 
+import io
 import pkgutil
 import signal
 import sys
+from typing import Any
 
 import click
 
@@ -51,7 +53,10 @@ def execute(arguments: list[str]) -> int:
     try:
         return group.main(arguments, prog_name="tuner", standalone_mode=False) or 0
     except click.ClickException as error:
-        error.show()
+        if isinstance(error, click.exceptions.NoArgsIsHelpError):
+            error.show()
+        else:
+            click.UsageError(printable(error.format_message()), getattr(error, "ctx", None)).show()
         return BAD_INPUT
     except (click.Abort, KeyboardInterrupt):
         return INTERRUPTED
@@ -59,7 +64,7 @@ def execute(arguments: list[str]) -> int:
         message = str(error)
     except OSError as error:
         message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}."
-    click.echo("error: " + printable(message, keep="\n"), err=True)
+    click.echo("error: " + printable(message), err=True)
     return BAD_INPUT
 
 
@@ -78,9 +83,21 @@ def _stop_on_signals() -> None:
         signal.signal(each, stop)
 
 
+class _Output(io.FileIO):
+    """Standard output. A reader that has gone, as `head` does, changes neither the work nor the exit code."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
 def main() -> None:
+    if sys.stdout is not None:
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(_Output(1, "w", closefd=False)), sys.stdout.encoding)
     for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
+        if isinstance(stream, io.TextIOWrapper):
             # A terminal that cannot show ε must not cost the user a result.
             stream.reconfigure(errors="backslashreplace")
     _stop_on_signals()

@@ -1,7 +1,9 @@
 """`tuner run`."""
 
+import os
 import sys
-from contextlib import closing
+from collections.abc import Collection
+from contextlib import closing, suppress
 
 import click
 
@@ -22,7 +24,7 @@ _SECTIONS = {
     "saveEngine": "Results",
     "shapes": "Shapes and samples",
     "accuracyAlgorithm": "Accuracy",
-    "warmUp": "Timing",
+    "objective": "Objective and timing",
     "devices": "Many devices",
     "tunePrecision": "Precision",
     "device": "TensorRT",
@@ -93,10 +95,17 @@ def command(words: list[str]) -> int:
             from tuner.sweep.run import run_sweep
 
             summary = summarise(run_sweep(given, progress))
-            text = to_json(summary, indent=2) if settings.json else summary_text(summary)
+            text = to_json(summary, indent=2) if settings.json else summary_text(summary, _shown(progress))
             code = 1 if summary.verdict == "failed" else 0
     click.echo(text)
     return code
+
+
+def _shown(progress: Progress) -> Collection[str]:
+    """The notes that the summary's reader has seen already, as its progress went to the same place."""
+    with suppress(OSError):
+        return progress.notes if os.path.samestat(os.fstat(1), os.fstat(2)) else ()
+    return ()
 
 
 def _dry_run(settings: Settings, progress: Progress) -> str:

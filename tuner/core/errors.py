@@ -20,6 +20,10 @@ class DeviceMemoryError(EngineError):
     """An engine does not fit on the device beside what is already there."""
 
 
+class OutOfTimeError(TunerError):
+    """--tuningTimeOut has ended a step. A sweep says what it knows so far."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """' Did you mean X?' for the nearest known words, or nothing."""
     spellings = {name.lower(): name for name in known}

@@ -1,15 +1,20 @@
 """Reading text as people save it, hashing, and writing so that a crash leaves the old file or the new one."""
 
+import fcntl
+import glob
 import hashlib
 import json
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tuner.core.errors import TunerError
+
+_PARTIAL = ".tuner-partial"
 
 
 def read_text(path: Path, what: str, limit: int = 4 << 20) -> str:
@@ -36,6 +41,11 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def starts_with(path: Path, *marks: bytes) -> bool:
+    with path.open("rb") as file:
+        return file.read(max(map(len, marks))).startswith(marks)
+
+
 def sync(path: Path) -> None:
     """Flush a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
@@ -49,20 +59,35 @@ def sync(path: Path) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path that replaces `path` once the block has written it whole."""
     target = path.resolve()
-    partial = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.partial")
+    partial = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}{_PARTIAL}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        yield partial
-        sync(partial)
-        with suppress(OSError):  # there may be no old file, or no modes on this file system
-            shutil.copymode(target, partial)
-        os.replace(partial, target)
+        _remove_abandoned(target)
+        with partial.open("xb") as held:
+            with suppress(OSError):  # some file systems have no locks, and there nothing is taken for abandoned
+                fcntl.flock(held, fcntl.LOCK_EX)
+            yield partial
+            sync(partial)
+            with suppress(OSError):  # there may be no old file, or no modes on this file system
+                shutil.copymode(target, partial)
+            os.replace(partial, target)
         sync(target.parent)
     except OSError as error:
         raise write_error(path, error) from None
     finally:
         if os.path.lexists(partial):
             partial.unlink()
+
+
+def _remove_abandoned(target: Path) -> None:
+    """What a killed tuner left half written in that folder. A live one holds a lock on its file."""
+    unmarked = f".{glob.escape(target.name[:100])}.{'[0-9a-f]' * 8}.partial"  # as the first release named them
+    for path in (*target.parent.glob(f".*{_PARTIAL}"), *target.parent.glob(unmarked)):
+        with suppress(OSError):
+            if path.is_file():
+                with path.open("r+b") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -81,10 +106,9 @@ def check_writable(path: Path, flag: str) -> None:
     if os.path.lexists(target) and not target.is_file():
         raise TunerError(f"{flag} {path} is not a regular file. Give the name of a file.")
     folder = next(parent for parent in target.parents if parent.exists())
-    probe = folder / f".tuner-{secrets.token_hex(4)}.partial"
+    _remove_abandoned(target)
     try:
-        probe.touch(exist_ok=False)
-        probe.unlink()
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise TunerError(f"Cannot write {flag} {path}: {error.strerror}. Choose another path.") from None
 

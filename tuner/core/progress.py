@@ -40,7 +40,7 @@ class Progress:
     """Writes a line for each event, which suits a log."""
 
     def __init__(self) -> None:
-        self._notes: set[str] = set()
+        self.notes: set[str] = set()
         self.doing = ""
         self.since = self._last_line = time.monotonic()
 
@@ -51,8 +51,8 @@ class Progress:
 
     def note(self, text: str) -> None:
         """Said once, however often it comes up."""
-        if text not in self._notes:
-            self._notes.add(text)
+        if text not in self.notes:
+            self.notes.add(text)
             self.say(f"note: {text}")
 
     def begin(self, doing: str) -> None:

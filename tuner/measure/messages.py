@@ -10,9 +10,12 @@ from tuner.data.accuracy.result import Checked
 from tuner.data.samples.plan import SamplePlan
 from tuner.execution.worker import JobContext
 from tuner.measure.options import MeasureOptions
+from tuner.measure.timing.conditions import Conditions
 from tuner.measure.timing.cpu_load import CpuUse
 from tuner.measure.timing.estimate import Estimate, Pair
 
+Mix = tuple[tuple[int, float], ...]
+"""Samples, each with its share of the requests."""
 SAMPLES, PRECISION = "samples", "precision"
 """The folders that preparation fills."""
 
@@ -58,6 +61,7 @@ class JobInputs:
     setup: Setup
     plan: SamplePlan
     folder: str
+    mix: Mix
 
     def path(self, place: JobContext, part: str) -> Path:
         return place.locate(self.folder) / part
@@ -92,6 +96,8 @@ class TrialResult:
     method: str | None = None
     build_seconds: float | None = None
     load_seconds: float | None = None
+    engine_bytes: int | None = None
+    conditions: Conditions | None = None
     notes: tuple[str, ...] = ()
 
 
@@ -103,10 +109,12 @@ class BlockRequest:
     engine: str
     against: str | None
     pairs: int
-    samples: tuple[int, ...]
-    """The samples to time on."""
+    mixes: tuple[Mix, ...]
+    """Each is timed on its own."""
     check: bool = False
     seed: int = 0
+    turn_seconds: float | None = None
+    """For a sustained load: how long each engine runs without a pause."""
 
 
 @dataclass(frozen=True)
@@ -115,10 +123,22 @@ class BlockResult:
 
     error: str | None = None
     pairs: tuple[tuple[Pair, ...], ...] = ()
-    """For each sample. An engine with no other beside it gives one pair, of its own time twice."""
+    """For each mix. An engine with no other beside it gives one pair, of its own time twice."""
     accuracy: Checked | None = None
     method: str | None = None
     cpu_use: CpuUse = field(default_factory=CpuUse)
+    conditions: Conditions | None = None
+    was_stopped: bool = False
+    """It was killed, or ran out of time or memory, which an engine that has run before is not to blame for."""
+
+
+@dataclass(frozen=True)
+class ProfileRequest:
+    """Compare the layers of two engines, each given with its route."""
+
+    bench: JobInputs
+    default: tuple[str, dict[str, str]]
+    winner: tuple[str, dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -127,3 +147,8 @@ class ExportRequest:
 
     bench: JobInputs
     route: dict[str, str]
+
+
+def was_killed(reason: str | None) -> bool:
+    """Whether a job's process was ended from outside, as the kernel does when memory is short."""
+    return (reason or "").startswith("killed (SIGKILL")

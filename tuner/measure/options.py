@@ -1,5 +1,6 @@
 """What jobs read of the settings, and the files that those name."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from tuner.backends import BACKENDS, Registration
 from tuner.backends.options import BackendOptions
 from tuner.data.options import DataOptions, TensorFile
+from tuner.measure.objectives import OBJECTIVES, USUAL_STREAMS, Objective
 from tuner.measure.timing.pairing import TimingEffort
 
 
@@ -21,6 +23,8 @@ class MeasureOptions(BackendOptions, DataOptions):
     warm_up: float
     duration: float
     iterations: int
+    objective: str | None
+    inf_streams: int | None
     trial_time_out: float | None
     devices: tuple[int, ...]
     scheduler: str | None
@@ -31,8 +35,20 @@ class MeasureOptions(BackendOptions, DataOptions):
         return BACKENDS.get(self.backend) or Registration("")
 
     @property
+    def objective_name(self) -> str:
+        return self.objective or ("throughput" if (self.inf_streams or 1) > 1 else "latency")
+
+    @property
+    def goal(self) -> Objective:
+        return OBJECTIVES[self.objective_name]
+
+    @property
+    def streams(self) -> int:
+        return self.inf_streams or USUAL_STREAMS
+
+    @property
     def effort(self) -> TimingEffort:
-        return TimingEffort(self.warm_up, self.iterations, self.duration)
+        return TimingEffort(self.warm_up, math.ceil(self.iterations * self.goal.pair_share), self.duration)
 
 
 def input_paths(settings: MeasureOptions) -> dict[str, list[Path]]:

@@ -4,32 +4,38 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from routes import Knobs
-from tuner.core.errors import TunerError
+from routes.route import Route
+from tuner.core.errors import OutOfTimeError, TunerError
 from tuner.core.files import sha256
 from tuner.core.plain import Plain, from_plain, to_plain
 from tuner.core.progress import Progress
 from tuner.execution.local import LocalExecutor
 from tuner.execution.protocol import Executor, FileSet, FilesLost, Job, Outcome
 from tuner.measure import fingerprint
+from tuner.measure.layers import LayerChange
 from tuner.measure.messages import (
     BlockRequest,
     BlockResult,
     ExportRequest,
     JobInputs,
     KnobListing,
+    Mix,
     Prepared,
+    ProfileRequest,
     Setup,
     TrialRequest,
     TrialResult,
+    was_killed,
 )
 from tuner.measure.options import MeasureOptions, input_paths
+from tuner.measure.timing.conditions import Conditions, widest
 from tuner.measure.timing.cpu_load import CpuUse, busy_share
 
 T = TypeVar("T")
@@ -39,16 +45,18 @@ EngineFiles = tuple[Path, FileSet]
 
 _PRELOAD = ("tuner.measure.jobs.trial", "tuner.measure.jobs.block")
 _TICK_SECONDS = 0.25
+_SHARED_GPU = "Another process was using the GPU, which disturbs timings and the choice of kernels. See nvidia-smi."
 MIN_TIME_LIMIT, TIME_LIMIT_FACTOR = 60.0, 10
 FIRST_TIME_LIMIT = 6 * 3600.0
 """Until some route has run, there is nothing to derive a limit from."""
 
 
 @contextmanager
-def open_measurer(settings: S, work: Path, progress: Progress) -> Iterator["Measurer[S]"]:
+def open_measurer(settings: S, work: Path, progress: Progress, deadline: float = math.inf) -> Iterator["Measurer[S]"]:
     """`settings.backend` is no longer auto, and `work` is an empty folder that the service may fill."""
     with ExitStack() as stack:
         measurer = Measurer(settings, stack.enter_context(closing(LocalExecutor(work, progress.note))), work, progress)
+        measurer.deadline = deadline
         measurer.survey()
         if (settings.devices or settings.scheduler) and not settings.dry_run:
             from tuner.execution.cluster.opening import ClusterRequest, open_cluster
@@ -65,6 +73,7 @@ class Measurer(Generic[S]):
 
     prepared: Prepared
     knobs: Knobs
+    _bench: JobInputs
 
     def __init__(self, settings: S, executor: Executor, work: Path, progress: Progress) -> None:
         self.settings, self.executor, self.work, self.progress = settings, executor, work, progress
@@ -74,6 +83,23 @@ class Measurer(Generic[S]):
         self._has_required = False
         self._next_round_at = 0.0
         self._cpu_use: list[CpuUse] = []
+        self._out: dict[int, tuple[int, Job | None]] = {}
+        self.deadline = math.inf
+        """On the monotonic clock. Past it, whatever is under way ends with OutOfTimeError."""
+        self.conditions: Conditions | None = None
+        """During the blocks so far."""
+
+    @property
+    def mix(self) -> Mix:
+        return self._bench.mix
+
+    def time_only(self, sample: int) -> None:
+        """In place of the mix, to go on with figures that were taken on that sample alone."""
+        self._bench = replace(self._bench, mix=((sample, 1.0),))
+
+    def sample_ms(self, figure_ms: float) -> float:
+        """About how long one sample takes, of an engine that is timed at this figure."""
+        return figure_ms * self.settings.goal.runs(len(self.mix), self.settings.streams)
 
     @property
     def load(self) -> float | None:
@@ -92,7 +118,7 @@ class Measurer(Generic[S]):
 
     def pace(self) -> None:
         """Keep an engine's blocks apart, so that one bad moment of the machine's cannot touch them all."""
-        time.sleep(max(0.0, self._next_round_at - time.monotonic()))
+        time.sleep(max(0.0, min(self._next_round_at, self.deadline) - time.monotonic()))
         self._next_round_at = time.monotonic() + self.settings.duration
 
     def survey(self) -> None:
@@ -132,7 +158,9 @@ class Measurer(Generic[S]):
         self.knobs = listed_knobs(self.prepared.offer)
         self.require(self.fingerprint())
         self._trial_files[str(folder)] = FileSet(str(folder), outcome.files)
-        self._bench = JobInputs(self._trial_setup(), self.prepared.plan, str(folder))
+        self._bench = JobInputs(
+            self._trial_setup(), self.prepared.plan, str(folder), ((self.prepared.plan.timed, 1.0),)
+        )
         for note in self.prepared.notes:
             self.progress.note(note)
 
@@ -157,7 +185,10 @@ class Measurer(Generic[S]):
         self._check_files_unchanged()
         if outcome.state in ("crashed", "timed-out"):
             return TrialResult(outcome.state, outcome.error)
-        return self._answer(outcome, TrialResult)
+        result = self._answer(outcome, TrialResult)
+        if result.conditions and result.conditions.other_processes:
+            return replace(result, notes=(*result.notes, _SHARED_GPU))
+        return result
 
     def block(
         self,
@@ -165,23 +196,35 @@ class Measurer(Generic[S]):
         against: EngineFiles | None,
         pairs: int,
         time_limit: float | None,
-        samples: tuple[int, ...] = (),
+        *,
+        mixes: Sequence[Mix] = (),
         check: bool = False,
         seed: int = 0,
+        turn_seconds: float | None = None,
     ) -> BlockResult:
-        """Time an engine afresh, on the search's sample unless others are given."""
+        """Time an engine afresh, on the search's mix unless others are given."""
         other = str(against[0]) if against else None
-        request = BlockRequest(
-            self._bench, str(engine[0]), other, pairs, samples or (self._bench.plan.timed,), check, seed
-        )
+        timed = tuple(mixes or [self.mix])
+        request = BlockRequest(self._bench, str(engine[0]), other, pairs, timed, check, seed, turn_seconds)
         job = self._job("block:run", request, self._with(engine, against), time_limit)
         outcome = self.run(self._controlled(job, against))
         self.executor.discard(outcome)
         if outcome.state in ("crashed", "timed-out"):
-            return BlockResult(outcome.error)
+            is_short = outcome.state == "timed-out" or "out of memory" in (outcome.error or "")
+            return BlockResult(outcome.error, was_stopped=is_short or was_killed(outcome.error))
         result = self._answer(outcome, BlockResult)
         self._cpu_use.append(result.cpu_use)
+        self.conditions = widest(self.conditions, result.conditions)
         return result
+
+    def compare_layers(
+        self, default: tuple[EngineFiles, Route], winner: tuple[EngineFiles, Route], time_limit: float | None
+    ) -> tuple[LayerChange, ...]:
+        """Raises TunerError where the back end cannot profile them."""
+        request = ProfileRequest(self._bench, *((str(files[0]), dict(route)) for files, route in (default, winner)))
+        outcome = self.run(self._job("profile:run", request, self._with(default[0], winner[0]), time_limit))
+        self.executor.discard(outcome)
+        return self._answer(outcome, tuple[LayerChange, ...])
 
     def export(self, route: Mapping[str, str]) -> EngineFiles:
         """The ONNX model that a route is built from."""
@@ -194,16 +237,35 @@ class Measurer(Generic[S]):
         assert self.settings.model
         return self.settings.model, self.files[str(self.settings.model)]
 
+    def submit(self, job: Job) -> int:
+        ticket = self.executor.submit(job)
+        self._out[ticket] = ticket, job
+        return ticket
+
     def next_outcome(self) -> tuple[int, Outcome] | None:
-        """The next job to end, or None after a moment."""
-        ended = self.executor.wait(_TICK_SECONDS)
+        """The next job to end, or None after a moment. A job that is killed from outside gets a second try."""
+        if (left := self.deadline - time.monotonic()) <= 0:
+            self.cancel()
+            raise OutOfTimeError(f"--tuningTimeOut ran out at this step: {self.progress.doing}. Give it more time.")
+        ended = self.executor.wait(min(_TICK_SECONDS, left))
         if ended is None:
             self.progress.tick()
-        return ended
+            return None
+        (ticket, retry), outcome = self._out.pop(ended[0]), ended[1]
+        if retry and was_killed(outcome.error):
+            self.progress.say(f"A worker was {outcome.error}. Trying again.")
+            self.executor.discard(outcome)
+            self._out[self.executor.submit(retry)] = ticket, None
+            return None
+        return ticket, outcome
+
+    def cancel(self) -> None:
+        self.executor.cancel()
+        self._out.clear()
 
     def run(self, job: Job) -> Outcome:
         """Run one job while no other is out."""
-        self.executor.submit(job)
+        self.submit(job)
         while (ended := self.next_outcome()) is None:
             pass
         return ended[1]
@@ -228,7 +290,7 @@ class Measurer(Generic[S]):
         """A failure counts against a route only on a worker where the default's engine still runs."""
         if against is None:
             return job
-        request = BlockRequest(self._bench, str(against[0]), None, 1, (self._bench.plan.timed,))
+        request = BlockRequest(self._bench, str(against[0]), None, 1, (self.mix,))
         return replace(job, control=self._job("block:run", request, self._with(against), job.time_limit))
 
     def _setup(self) -> Setup:

@@ -104,6 +104,9 @@ def _rows(report: CheckResult) -> list[tuple[str, str]]:
     if report.cpu_load:
         load = f"Other programs took {report.cpu_load:.0%} of the CPU, which can inflate a speed-up and hide a fall."
         rows.append(("Load", load))
+    if report.engine:
+        rows.append(("Engine", report.engine))
+    rows += [("Note", note) for note in report.notes]
     if report.retune:
         rows.append(("Retuned", _retuned(report.retune)))
         rows += [("Note", note) for note in report.retune.notes]

@@ -31,7 +31,10 @@ def group_failures(routes: Iterable[Ranked]) -> list[FailureGroup]:
     for each in sorted(routes, key=lambda each: each.trial.iter):
         if not each.passes:
             parts = _NUMBER.split(" ".join((each.reason or "").split()))
-            groups[each.status if each.status in FAILURES else "inaccurate", tuple(parts[::2])].append((each, parts))
+            groups[
+                each.status if each.status in FAILURES else "inaccurate" if each.fits else "too-large",
+                tuple(parts[::2]),
+            ].append((each, parts))
     found = [_group(status, members) for (status, _), members in groups.items()]
     return sorted(found, key=lambda group: -group.count)
 

@@ -11,13 +11,13 @@ import jinja2
 from markupsafe import Markup
 
 from tuner.core.files import write_text
-from tuner.core.text import printable, shorten
+from tuner.core.text import megabytes, printable, shorten
 from tuner.reports import charts
 from tuner.reports.axes import LinearAxis
 from tuner.reports.ranking import Ranked
 from tuner.reports.report import SweepReport
 from tuner.reports.report_text import DRIFT, figure, first_few
-from tuner.reports.summary_text import headline
+from tuner.reports.summary_text import alternative_text, brief_shapes, headline
 
 _FIRST_CHANGES = 4
 _COMMENT = re.compile(r"(?<!\S)#.*")  # on one line, it would seem to take in the terms after it
@@ -32,7 +32,14 @@ def write_page(report: SweepReport, path: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(figure=figure, first_few=first_few, shorten=shorten)
+    environment.filters.update(
+        figure=figure,
+        first_few=first_few,
+        shorten=shorten,
+        megabytes=megabytes,
+        brief_shapes=brief_shapes,
+        alternative=alternative_text,
+    )
     style, script = _asset("page.css"), _asset("page.js")
     settings = report.history.settings
     changes = [printable("=".join(change)) for change in report.all_changes]
@@ -64,7 +71,8 @@ def _rows(report: SweepReport, changes: list[str]) -> Iterator[tuple[Ranked, Mar
     for rank, (each, places) in enumerate(report.places.items(), 1):
         trial, rest = each.trial, places[_FIRST_CHANGES:]
         figures = (figure(each.speedup, ".3f", "×"), figure(trial.gpu_time, ".4g"), figure(each.worst, ".3g"))
-        cells = "</td><td>".join((str(rank), str(trial.iter), *figures, figure(trial.build_time, ".1f")))
+        size = figure(trial.engine_bytes and trial.engine_bytes / 2**20, ".4g")
+        cells = "</td><td>".join((str(rank), str(trial.iter), *figures, size, figure(trial.build_time, ".1f")))
         named = " ".join(codes[place] for place in places[:_FIRST_CHANGES]) or "the default"
         if rest:
             named += f' <button data-rest="{" ".join(map(numerals.__getitem__, rest))}">and {len(rest)} more</button>'
@@ -87,7 +95,10 @@ def _environment(report: SweepReport) -> list[tuple[str, str]]:
         "search": header.searching_algorithm,
         "timed shapes": header.timed_shapes,
         "timing": report.summary.method,
+        "objective": report.summary.objective,
+        "GPU while confirming": report.summary.conditions and report.summary.conditions.describe(),
         "references": header.reference,
+        "code that continuing loads": "; ".join(report.code),
         **hashes,
         "engine": report.summary.engine,
         "cache": report.summary.cache,

@@ -20,6 +20,8 @@ class Ranked:
     """In the order that routes were first built, from 1."""
     status: Status
     passes: bool
+    fits: bool
+    """Within --maxEngineSize."""
     speedup: float | None
     """As the search measured it. None where the default has no time."""
     speed: float | None
@@ -43,7 +45,7 @@ def rank(history: History) -> list[Ranked]:
 
 def pareto_front(routes: Iterable[Ranked]) -> list[Ranked]:
     """From the most accurate to the fastest."""
-    points = [(each.worst, -each.speed, each) for each in routes if each.speed and each.worst is not None]
+    points = [(each.worst, -each.speed, each) for each in routes if each.speed and each.worst is not None and each.fits]
     front: list[Ranked] = []
     fastest = 0.0
     for _, negated, each in sorted((point for point in points if point[0] < math.inf), key=lambda point: point[:2]):
@@ -69,6 +71,7 @@ def _ranked(history: History, entry: Entry, position: int, one_rule: bool) -> Ra
         position=position,
         status=history.status(entry),
         passes=passes,
+        fits=history.size_share(trial) <= 1,
         speedup=speedup,
         speed=speedup or (1 / trial.ratio if trial.ratio else None),
         loss=loss,

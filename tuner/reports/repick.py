@@ -1,9 +1,9 @@
 """Judging a sweep's routes under another ε or algorithm, with no build."""
 
-import shlex
 from dataclasses import replace
 
 from tuner.core.errors import TunerError
+from tuner.core.text import shell_command
 from tuner.data.accuracy.gate import CUSTOM, check_settings
 from tuner.store.history import History
 from tuner.store.trtexec import one_algorithm_error
@@ -35,7 +35,7 @@ def confirm_command(history: History) -> str:
     settings = history.settings
     words = ["--accuracyAlgorithm", settings.accuracy_algorithm] if settings.accuracy_algorithm else []
     words += ["--accuracyThreshold", repr(settings.accuracy_threshold), "--maxTrials", str(len(history.entries))]
-    return f"{resume_command(history.path, settings)} {shlex.join(words)}"
+    return f"{resume_command(history.path, settings)} {shell_command(words)}"
 
 
 def _check_recorded(history: History, algorithm: str) -> None:

@@ -1,8 +1,7 @@
 """All that `tuner report` knows of a sweep. The text, the JSON, the page and the table are views of it."""
 
 import math
-from dataclasses import dataclass, replace
-from decimal import ROUND_CEILING, Context, Decimal
+from dataclasses import replace
 from functools import cached_property
 
 from routes.effects import Effect, knob_effects
@@ -11,19 +10,9 @@ from tuner.reports.failures import group_failures
 from tuner.reports.ranking import Ranked, has_one_rule, pareto_front, rank
 from tuner.reports.repick import confirm_command, has_losses
 from tuner.reports.summary import summarise
+from tuner.settings.paths import code_to_load
 from tuner.store.history import History
 from tuner.sweep.resuming import continuation_of, resume_command
-
-MAX_OFFERS = 5
-_WORTH_OFFERING = 1.02
-
-
-@dataclass(frozen=True)
-class Offer:
-    """What a looser ε would buy."""
-
-    epsilon: float
-    route: Ranked
 
 
 class SweepReport:
@@ -31,12 +20,13 @@ class SweepReport:
 
     def __init__(self, history: History, picked_again: bool = False) -> None:
         self.history, self.picked_again = history, picked_again
-        self.summary = summarise(history)
+        self.routes = rank(history)
+        self.front = pareto_front(self.routes)
+        self.summary = summarise(history, self.front)
+        self.code = code_to_load(history.settings)
         if history.is_foreign and (continuation := continuation_of(history.path)).is_file():
             note = f"This sweep was continued in {continuation}, which has the later results."
             self.summary = replace(self.summary, notes=(*self.summary.notes, note))
-        self.routes = rank(history)
-        self.front = pareto_front(self.routes)
         self.failures = group_failures(self.routes)
         picked = None if self.summary.route is None else history.baseline.derive(self.summary.route)
         self.pick = next((each for each in self.routes if picked is not None and each.route == picked), None)
@@ -80,16 +70,31 @@ class SweepReport:
         return ["=".join(self.all_changes[place]) for place in self.places[route]]
 
     @property
-    def offers(self) -> list[Offer]:
-        """Routes on the front that miss ε and are clearly faster than any that is more accurate."""
-        offers: dict[float, Offer] = {}
-        best = max((each.speed or 0.0 for each in self.routes if each.passes), default=0.0)
-        for each in self.front if self.has_one_rule else ():
-            if not each.passes and each.speed and each.worst and each.speed > best * _WORTH_OFFERING:
-                epsilon = float(Context(2, ROUND_CEILING).plus(Decimal(repr(each.worst))))
-                offers[epsilon], best = Offer(epsilon, each), each.speed
-        found = list(offers.values())
-        return found if len(found) <= MAX_OFFERS else [*found[: MAX_OFFERS - 1], found[-1]]
+    def gain_label(self) -> str:
+        return "Smaller by" if self.history.settings.goal.of_size else "Speed-up"
+
+    @property
+    def why_not_first(self) -> str | None:
+        """Why the pick is not the route that leads the ranking."""
+        history, result, pick = self.history, self.history.result, self.pick
+        if pick is None or result is None or (first := self.routes[0]) is pick or not first.passes:
+            return None
+        lead = f"Trial {first.trial.iter} leads the ranking"
+        fresh = next((finalist for finalist in result.finalists if finalist.iter == first.trial.iter), None)
+        if first.trial.identity and first.trial.identity == pick.trial.identity:
+            return f"{lead}, and is the same engine as the pick."
+        if result.verdict == "unconfirmed":
+            return f"{lead}, but no gain has been confirmed."
+        if result.under_load and (knob := history.settings.traits.load_knob(first.route.changes)):
+            return f"{lead}, but the machine was busy, and {knob} may win only then."
+        if fresh:
+            low, high = fresh.interval
+            simpler = ", and the pick has fewer changes" * (len(pick.route.changes) < len(first.route.changes))
+            timed = f"{lead}, but timed afresh it gave {fresh.speedup:.3f}× ({low:.3f} to {high:.3f})"
+            return f"{timed}{simpler}." if pick.route.changes else f"{timed}, which is no confirmed gain."
+        if pick.route.changes and pick.route.changes.items() < first.route.changes.items():
+            return f"{lead}. The pick is that route without the changes whose absence did not show."
+        return f"{lead}, by less than the search's timings can tell, and the pick has fewer changes."
 
     def fields(self) -> Plain:
         """For --json."""
@@ -102,6 +107,7 @@ class SweepReport:
                 "changes": " ".join(map("=".join, each.route.changes.items())),
                 "speedup": each.speedup,
                 "time_ms": each.trial.gpu_time,
+                "engine_bytes": each.trial.engine_bytes,
                 "loss": each.loss,
                 "pareto": each in front,
             }
@@ -110,4 +116,4 @@ class SweepReport:
         unchecked = {} if self.rule else {"algorithm": None, "epsilon": None}
         step = self.next_step
         added = {"ranking": ranking, "failures": self.failures, "next_command": step[1] if step else None}
-        return {**to_plain(self.summary), **unchecked, **added}
+        return {**to_plain(self.summary), **unchecked, **added, "why_not_first": self.why_not_first, "code": self.code}

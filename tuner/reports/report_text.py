@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tuner.core.text import printable, shorten
+from tuner.core.text import megabytes, printable, shorten
 from tuner.reports.failures import FailureGroup
 from tuner.reports.ranking import Ranked
 from tuner.reports.report import SweepReport
@@ -16,8 +16,9 @@ DRIFT = "Times drift with the machine. Speed-ups come from paired runs, so compa
 def report_text(report: SweepReport) -> str:
     again = [f"Picked again from the recorded losses, under {report.rule}."] if report.picked_again else []
     step = [f"{report.next_step[0]}:", f"  {report.next_step[1]}"] if report.next_step else []
+    code = [f"Continuing this sweep would load {each}." for each in report.code]
     summary = summary_text(replace(report.summary, reasons={})).split("\n")
-    blocks = [again, summary, _ranking(report), _offers(report), _failures(report.failures), step]
+    blocks = [again, summary, _ranking(report), _failures(report.failures), code, step]
     return "\n\n".join("\n".join(printable(line) for line in block) for block in blocks if block)
 
 
@@ -37,34 +38,26 @@ def _ranking(report: SweepReport) -> list[str]:
     shown = ran[:MAX_ROUTES]
     if report.pick and report.pick not in shown:
         shown.append(report.pick)
-    rows = [("Trial", "Speed-up", "Time", "Loss" if report.has_one_rule else "Loss/ε", "Status", "Changes")]
+    rows = [
+        ("Trial", report.gain_label, "Time", "Size", "Loss" if report.has_one_rule else "Loss/ε", "Status", "Changes")
+    ]
     rows += [
         (
             f"{'* ' * (each is report.pick)}{each.trial.iter}",
             figure(each.speedup, ".3f", "×"),
             figure(each.trial.gpu_time, ".4g", " ms"),
+            megabytes(each.trial.engine_bytes) if each.trial.engine_bytes else "",
             figure(each.worst, ".3g"),
-            each.status if each.passes else "inaccurate",
+            each.status if each.passes else "inaccurate" if each.fits else "too-large",
             _changes(report, each),
         )
         for each in shown
     ]
     more = [f"  and {len(ran) - len(shown):,} more, which --html, --csv and --json list"] * (len(ran) > len(shown))
     drift = [] if report.history.is_foreign else [f"  {DRIFT}"]
+    why = [f"  {report.why_not_first}"] if report.why_not_first else []
     heading = f"Routes, as the search timed them{' (* is the pick)' * bool(report.pick)}:"
-    return [heading, *_table(rows, 4), *more, *drift]
-
-
-def _offers(report: SweepReport) -> list[str]:
-    rows = [
-        (
-            f"ε = {offer.epsilon:g}",
-            figure(offer.route.speedup, ".2f", "×") or figure(offer.route.trial.gpu_time, ".4g", " ms"),
-            _changes(report, offer.route),
-        )
-        for offer in report.offers
-    ]
-    return ["What a looser --accuracyThreshold would admit:", *_table(rows, 0)] if rows else []
+    return [heading, *_table(rows, 5), *more, *why, *drift]
 
 
 def _failures(groups: list[FailureGroup]) -> list[str]:

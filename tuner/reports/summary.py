@@ -1,12 +1,17 @@
 """The outcome of a sweep: the fields that --json prints and `tune` returns."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from routes.effects import contributions
 from tuner.backends.families import describe, native_route
 from tuner.core.files import sha256
+from tuner.measure.layers import LayerChange
+from tuner.measure.timing.conditions import Conditions
+from tuner.reports.alternatives import Alternative, alternatives
+from tuner.reports.ranking import Ranked, has_one_rule, pareto_front, rank
 from tuner.store.folder import CacheFolder
 from tuner.store.history import Entry, History
 from tuner.store.rows import STATUSES, Result, Verdict
@@ -64,15 +69,29 @@ class Summary:
     method: str | None
     complete: bool
     notes: tuple[str, ...]
+    objective: str
+    gain: float | None
+    """The default's objective over the winner's. That is the speed-up, unless the objective is size."""
+    gain_interval: tuple[float, float] | None
+    engine_bytes: int | None
+    default_engine_bytes: int | None
+    alternatives: tuple[Alternative, ...]
+    layers: tuple[LayerChange, ...]
+    sustained_speedup: float | None
+    conditions: Conditions | None
+    reproducible: bool
 
 
-def summarise(history: History) -> Summary:
+def summarise(history: History, front: Sequence[Ranked] | None = None) -> Summary:
+    """`front` saves finding the Pareto front again."""
+    front = pareto_front(rank(history)) if front is None else front
     result = history.result or _provisional(history)
     winner = None if result.winner is None else history.by_iter[result.winner]
     confirmed = result.confirmed
     rival = None if confirmed else max(result.finalists, key=lambda finalist: finalist.speedup, default=None)
     counts = Counter(map(history.status, history.entries.values()))
     reasons = Counter(filter(None, map(history.reason, history.entries.values())))
+    size_gain = history.speedup(winner) if winner and result.verdict == "smaller" else None
     return Summary(
         verdict=result.verdict,
         backend=history.settings.backend,
@@ -91,13 +110,23 @@ def summarise(history: History) -> Summary:
         shapes=result.shapes,
         engine=_engine(history, winner) if winner else None,
         cache=None if history.is_temporary else str(history.path),
-        trials={status: counts[status] for status in STATUSES},
-        contributions=_contributions(history, winner) if winner else {},
+        trials={status: counts[status] for status in STATUSES if counts[status] or status != "too-large"},
+        contributions=_contributions(history, winner) if winner and result.reproducible else {},
         rival=Rival(describe(history.by_iter[rival.iter].route), rival.speedup, rival.interval) if rival else None,
         reasons=dict(reasons.most_common(MAX_REASONS)),
         method=result.method,
         complete=result.complete,
         notes=history.all_notes,
+        objective=history.settings.objective_name,
+        gain=size_gain or result.speedup,
+        gain_interval=(size_gain, size_gain) if size_gain else confirmed.interval if confirmed else None,
+        engine_bytes=_engine_bytes(history, winner),
+        default_engine_bytes=_engine_bytes(history, history.default),
+        alternatives=tuple(alternatives(front, history.gate.epsilon)) if has_one_rule(history.gate) else (),
+        layers=result.layers,
+        sustained_speedup=result.sustained_speedup,
+        conditions=result.conditions,
+        reproducible=result.reproducible,
     )
 
 
@@ -126,8 +155,18 @@ def _engine(history: History, winner: Entry) -> str | None:
     return str(kept) if kept.is_file() else None
 
 
+def _engine_bytes(history: History, entry: Entry | None) -> int | None:
+    """The first release did not record it, but its engines may be at hand."""
+    if entry is None or entry.trial.engine_bytes:
+        return entry.trial.engine_bytes if entry else None
+    folder = CacheFolder(history.path).engine_folder(entry.trial)
+    with suppress(OSError):
+        return sum((folder / name).stat().st_size for name in entry.trial.engine_files) or None
+    return None
+
+
 def _contributions(history: History, winner: Entry) -> dict[str, Contribution]:
-    if not winner.route.changes:
+    if not winner.route.changes or history.passing_default is None:
         return {}
     found = contributions(winner.route, map(history.search_result, history.entries.values()))
     return {name: Contribution(winner.route[name], each.speedup, each.measured) for name, each in found.items()}

@@ -1,12 +1,16 @@
 """The summary in words."""
 
-import shlex
+from collections.abc import Collection, Mapping
 
 from tuner.backends import BACKENDS
-from tuner.core.text import printable, shorten
+from tuner.core.lists import split_pairs
+from tuner.core.text import megabytes, printable, shell_command, shorten
+from tuner.measure.layers import LayerChange
+from tuner.measure.objectives import OBJECTIVES
+from tuner.reports.alternatives import Alternative
 from tuner.reports.summary import Summary
 
-_MAX_OUTPUTS = 6
+_MAX_OUTPUTS, _MAX_LAYERS = 4, 3
 _MAX_CHANGES = 30
 
 
@@ -14,24 +18,33 @@ def headline(summary: Summary) -> str:
     """One sentence for the verdict."""
     if summary.speedup and summary.interval:
         low, high = summary.interval
-        return f"Faster: {summary.speedup:.3f}× the default's speed (95% interval {low:.3f} to {high:.3f})."
+        speed = OBJECTIVES[summary.objective].speed_label
+        figure = f"{summary.speedup:.3f}× the default's {speed} (95% interval {low:.3f} to {high:.3f})."
+        if summary.verdict == "smaller" and summary.gain:
+            return f"Smaller: {1 / summary.gain:.1%} of the default's size, at {figure}"
+        return f"Faster: {figure}"
+    better, best = ("smaller", "smallest") if OBJECTIVES[summary.objective].of_size else ("faster", "fastest")
     if summary.verdict == "unconfirmed" and summary.changes:
         estimate = f", about {summary.estimate:.2f}× in the search," if summary.estimate else ""
         return f"Unconfirmed: the best route so far{estimate} has not been timed afresh."
     return {
-        "keep-default": "Keep the default: no route is confirmed faster.",
-        "no-baseline": "No baseline: the default fails or misses ε. This is the fastest route that passes.",
+        "keep-default": f"Keep the default: no route is confirmed {better}.",
+        "no-baseline": f"No baseline: the default fails or misses a limit. This is the {best} route that passes.",
         "unconfirmed": "Unconfirmed: no speed-up is claimed, so the default stands for now.",
         "built": "Built the route that was asked for.",
         "failed": "Failed: no route passes, so no engine was written.",
     }.get(summary.verdict, summary.verdict)
 
 
-def summary_text(summary: Summary) -> str:
-    rows = _route_rows(summary) + _figure_rows(summary) + _file_rows(summary)
+def summary_text(summary: Summary, shown: Collection[str] = ()) -> str:
+    """`shown` are the notes that the reader has just seen."""
+    rows = _route_rows(summary) + _figure_rows(summary) + _detail_rows(summary) + _file_rows(summary)
+    notes = [f"note: {note}" for note in summary.notes if note not in shown]
+    if hidden := len(summary.notes) - len(notes):
+        notes.append(f"See also the {f'{hidden} notes' if hidden > 1 else 'note'} above.")
     lines = [headline(summary), ""]
     lines += [f"  {label:<10}{text}" for label, text in rows]
-    for block in ([f"note: {note}" for note in summary.notes], _advice(summary), _usage(summary)):
+    for block in (notes, _advice(summary), _usage(summary)):
         lines += ["", *block] if block else []
     return "\n".join(map(printable, lines))
 
@@ -60,19 +73,59 @@ def _figure_rows(summary: Summary) -> list[tuple[str, str]]:
     rows = []
     if summary.time_ms is not None:
         against = f", against {summary.default_time_ms:.4g} ms" if summary.changes and summary.default_time_ms else ""
-        rows.append(("Time", f"{summary.time_ms:.4g} ms{against}" + (f" ({summary.method})" if summary.method else "")))
+        time = f"{summary.time_ms:.4g} ms {OBJECTIVES[summary.objective].time_label}".rstrip()
+        rows.append(("Time", f"{time}{against}" + (f" ({summary.method})" if summary.method else "")))
+    if summary.sustained_speedup:
+        rows.append(("Sustained", f"{summary.sustained_speedup:.3f}× with each engine running without a pause"))
+    if summary.conditions:
+        rows.append(("GPU", summary.conditions.describe()))
+    if summary.engine_bytes:
+        other = summary.default_engine_bytes if summary.changes else None
+        rows.append(("Size", megabytes(summary.engine_bytes) + (f", against {megabytes(other)}" if other else "")))
     if rival := summary.rival:
         low, high = rival.interval
         rows.append(("Closest", f"{shorten(rival.changes, 200)}: {rival.speedup:.3f}× ({low:.3f} to {high:.3f})"))
     if len(summary.shapes) > 1:
-        rows += _labelled("Shapes", [f"{speedup:.2f}× at {shapes}" for shapes, speedup in summary.shapes.items()])
+        rows += _labelled("Shapes", [f"{gain:.2f}× at {shapes}" for shapes, gain in brief_shapes(summary.shapes)])
     if summary.loss:
-        losses = [f"{name} {loss:.3g}" for name, loss in summary.loss.items()]
+        losses = [f"{shorten(name, 40)} {loss:.3g}" for name, loss in summary.loss.items()]
         more = f" and {len(losses) - _MAX_OUTPUTS} more" if len(losses) > _MAX_OUTPUTS else ""
         rows.append(("Loss", ", ".join(losses[:_MAX_OUTPUTS]) + more))
     if summary.reference:
         rows.append(("Rule", f"{summary.algorithm} ≤ {summary.epsilon:.3g}, with references from {summary.reference}"))
     return rows
+
+
+def brief_shapes(by_shapes: Mapping[str, float]) -> list[tuple[str, float]]:
+    """Each list of shapes cut down to the inputs that tell the lists apart, less those that only follow another."""
+    parsed = [dict(split_pairs(shapes)) for shapes in by_shapes]
+    columns: dict[tuple[str | None, ...], str | None] = {}
+    for name in parsed[0] if parsed else ():
+        if len(set(column := tuple(each.get(name) for each in parsed))) > 1:
+            columns.setdefault(column, name)
+    names = list(columns.values())[:_MAX_OUTPUTS]
+    texts = (",".join(f"{name}:{each.get(name)}" for name in names) for each in parsed)
+    return [(text or shapes, figure) for text, (shapes, figure) in zip(texts, by_shapes.items(), strict=True)]
+
+
+def _detail_rows(summary: Summary) -> list[tuple[str, str]]:
+    layers = [shorten(layer_text(change), 160) for change in summary.layers[:_MAX_LAYERS]]
+    others = [f"{each.epsilon:g} would give {alternative_text(each)}" for each in summary.alternatives]
+    return _labelled("Layers", layers) + _labelled("Other ε", others)
+
+
+def layer_text(change: LayerChange) -> str:
+    is_timed = change.before_ms is not None and change.after_ms is not None
+    times = f"{change.before_ms:.3g} → {change.after_ms:.3g} ms: " if is_timed else ""
+    places = f" in {change.places} places" if change.places > 1 else ""
+    where = f", {'such as ' * (change.places > 1)}at {change.nodes[0]}" if change.nodes else ""
+    return f"{times}{shorten(change.before, 50)} → {shorten(change.after, 50)}{places}{where}"
+
+
+def alternative_text(each: Alternative) -> str:
+    gain = f"about {each.estimate:.2f}×" if each.estimate else f"about {each.time_ms or 0:.4g} ms"
+    size = f", at {megabytes(each.engine_bytes)}" if each.engine_bytes else ""
+    return f"{gain}{size}: trial {each.iter}, {shorten(each.changes, 60)}"
 
 
 def _file_rows(summary: Summary) -> list[tuple[str, str]]:
@@ -84,8 +137,8 @@ def _file_rows(summary: Summary) -> list[tuple[str, str]]:
 def _advice(summary: Summary) -> list[str]:
     if summary.cache is None:
         return [] if summary.engine or summary.verdict == "failed" else ["To keep the engine, give --saveEngine."]
-    resume = shlex.join(["tuner", "run", "--continue", "--tuningCacheFile", summary.cache])
-    if summary.rival and summary.verdict == "unconfirmed":
+    resume = shell_command(["tuner", "run", "--continue", "--tuningCacheFile", summary.cache])
+    if summary.verdict == "unconfirmed" and summary.estimate is None and summary.route is not None:
         return [f"To time it again, once the machine is quiet: {resume}"]
     if summary.verdict == "failed" and summary.trials["inaccurate"] == 0:
         return [f"To try again, once the cause is mended: {resume} --retryFailed"]

@@ -24,6 +24,10 @@ class Flag:
     help: str
     role: Role
 
+    @property
+    def is_stored(self) -> bool:
+        return self.role is not Role.ONCE
+
 
 def flag(name: str, kind: Kind, help: str, default: Any = None, role: Role = Role.SWEEP) -> Any:
     default = False if isinstance(kind, Switch) else default

@@ -12,7 +12,7 @@ from tuner.settings.flag import Role
 from tuner.settings.kinds import Locate, Spell
 from tuner.settings.table import FLAGS, Settings
 
-ALIASES = {"onnx": "model", "plugins": "static_plugins", "vc": "version_compatible"}
+ALIASES = {"onnx": "model", "plugins": "static_plugins", "vc": "version_compatible", "streams": "inf_streams"}
 _FIELDS = {fold(name): name for name in FLAGS} | {fold(flag.name): name for name, flag in FLAGS.items()} | ALIASES
 _DEFAULTS = Settings()
 

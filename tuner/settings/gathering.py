@@ -92,6 +92,8 @@ def check_combination(settings: Settings) -> None:
     for name, needed, message in _NEEDS:
         if is_set(name) and not is_set(needed):
             raise TunerError(message)
+    if (settings.inf_streams or 1) > 1 and settings.objective_name != "throughput":
+        raise TunerError(f"--infStreams is for --objective throughput, not {settings.objective}. Drop one of the two.")
     check_settings(settings)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -72,6 +73,8 @@ class Number(Kind):
     """Whether -1 turns the setting off, as in trtexec."""
 
     def read(self, value: Any, locate: Locate) -> float | None:
+        if self.whole and re.fullmatch(r"[1-9]\d{0,2}(\.\d{3})+", text := as_text(value).strip()):
+            raise TunerError(f"takes a whole number, and {text} can be read two ways. Write it with no dots.")
         try:
             number = float(as_text(value).lower().replace(".inf", "inf"))  # YAML's spelling
         except (ValueError, OverflowError):
@@ -82,6 +85,26 @@ class Number(Kind):
             span = f"from {self.least:g} to {self.most:g}" if self.most < 1e15 else f"of {self.least:g} or more"
             raise TunerError(f"takes a {'whole ' * self.whole}number {span}, not {value!r}.")
         return int(number) if self.whole else number
+
+
+@dataclass
+class Size(Kind):
+    """A number of bytes. As in trtexec, a bare number is in MiB."""
+
+    metavar: str = "SIZE"
+
+    def read(self, value: Any, locate: Locate) -> int | None:
+        text = as_text(value).strip()
+        if text == "-1":
+            return None
+        match = re.fullmatch(r"(\d{1,15}(?:\.\d{1,15})?)\s*(?:([KMG])(iB|B)?|(B))?", text, re.IGNORECASE)
+        if not match or not float(match[1]):
+            raise TunerError(f"takes a size such as 50 (MiB), 1.5G or 40MB, not {value!r}.")
+        base = 1000 if (match[3] or "").upper() == "B" else 1024
+        return int(float(match[1]) * base ** "BKMG".index((match[2] or match[4] or "M").upper())) or 1
+
+    def write(self, value: int, spell: Spell) -> str:
+        return f"{value}B"
 
 
 @dataclass

@@ -37,3 +37,11 @@ def follow_move(settings: Settings, old: Path, new: Path) -> Settings:
     }
     moved = map_paths(settings, lambda path: beside(path) if path in followed else path)
     return replace(moved, **outputs)
+
+
+def code_to_load(settings: Settings) -> list[str]:
+    """Whatever these settings make a worker execute, so that a file from somebody else can be seen to ask for it."""
+    code = [f"the plugin {path}" for path in dict.fromkeys(input_paths(settings).get("plugins", ()))]
+    if function := settings.accuracy_function:
+        code.append(f"the accuracy function {function.file or function.module}:{function.function}")
+    return code + ["the host code inside each engine"] * bool(settings.version_compatible)

@@ -35,7 +35,8 @@ class Settings(DataSettings, PrecisionSettings, TimingSettings, TensorRtSettings
     backend: str = flag("backend", Choice(BACKEND_NAMES), "auto takes TensorRT where it is installed.", "auto")
 
     tune_build_routes: str | None = flag("tuneBuildRoutes", _EXPRESSION, "The routes to search: '-a=[on|off] -b=2'.")
-    tune_build_route_file: Path | None = flag("tuneBuildRouteFile", _FILE, "Read that expression from a file.")
+    tune_build_route_file: Path | None = flag("tuneBuildRouteFile", _FILE, "Read that expression from a file.",
+                                              role=_ONCE)
     tuning_search: str | None = flag("tuningSearch", _SEARCH, "Default: fast with an expression, else adaptive.")
     set_build_route: str | None = flag("setBuildRoute", Joined("ROUTE"), "Build and check this one route.")
     skip_inference: bool = flag("skipInference", _ON, "Build one route without running it.")

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from tuner.measure.objectives import OBJECTIVES
 from tuner.settings.flag import Role, flag
-from tuner.settings.kinds import Devices, Joined, Number
+from tuner.settings.kinds import Choice, Devices, Joined, Number, Size
 
 _ONCE = Role.ONCE
 
@@ -11,8 +12,13 @@ _ONCE = Role.ONCE
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
 class TimingSettings:
-    """Effort and devices."""
+    """The objective, the effort and the devices."""
 
+    objective: str | None = flag("objective", Choice(OBJECTIVES.keys()), "What to improve. Default: latency.")
+    inf_streams: int | None = flag("infStreams", Number(whole=True, least=1, most=256),
+                                   "Requests under way at once, for throughput. Default: 4.")
+    max_engine_size: int | None = flag("maxEngineSize", Size(), "Reject larger engines: 50 (MiB), 1.5G.",
+                                       role=Role.ADJUSTABLE)
     warm_up: float = flag("warmUp", Number("MS"), "Run each engine this long before timing. Default: 200.", 200.0)
     duration: float = flag("duration", Number("SECONDS"), "Time a contender for at least this long. Default: 1.", 1.0)
     iterations: int = flag("iterations", Number(whole=True, least=1, most=1e6),

@@ -1,9 +1,16 @@
-"""The folder beside a cache: its lock, the engines worth keeping, and a running sweep's working files."""
+"""The folder beside a cache: its lock, the engines worth keeping, and a running sweep's working files.
+
+It may have come from somebody else, or be a link to a folder with other things in it. So only what has the names and
+the contents that we give it is ever deleted.
+"""
 
 import contextlib
+import hashlib
 import itertools
+import os
 import re
 import shutil
+import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +20,9 @@ from tuner.core.files import sha256, write_error
 from tuner.execution.protocol import FileSet
 from tuner.store.rows import Trial
 
-_ENGINE = re.compile(r"iter(\d+)")
+_ENGINE_FOLDER = re.compile(r"iter(0|[1-9][0-9]*)")
+_ENGINE_FILE = re.compile(r"engine\.\w+|[0-9a-f]{16,}\.\w+")
+_WORK = ".tuner-work"
 
 
 class CacheFolder:
@@ -21,15 +30,20 @@ class CacheFolder:
 
     def __init__(self, cache: Path) -> None:
         self.cache = cache
-        self.path = cache.with_name(cache.name + ".engines")
-        self.work = self.path / "work"
+        self.root = cache.with_name(cache.name + ".engines")
+        own = f"tuner-{hashlib.sha256(os.fsencode(cache)).hexdigest()[:16]}"
+        # A link may lead to another sweep's engines, which look just like ours.
+        self.path = self.root / own if self.root.is_symlink() else self.root
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Hold the cache for this process, with an empty working folder. The lock dies with its owner."""
+    def claimed(self) -> Iterator[Path]:
+        """Hold the cache for this process, and yield an empty working folder. The lock dies with its owner."""
         import filelock
 
-        lock = filelock.FileLock(self.path / "lock")
+        lock_file = self.path / "lock"
+        if self.path.is_symlink() or lock_file.is_symlink() or (lock_file.exists() and lock_file.stat().st_size):
+            raise TunerError(f"{lock_file} is not the tuner's own. Move it, or give another --tuningCacheFile.")
+        lock = filelock.FileLock(lock_file)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(timeout=0)
@@ -41,18 +55,28 @@ class CacheFolder:
             raise write_error(self.cache, error) from None
         try:
             self._clear_work()
-            self.work.mkdir(exist_ok=True)
-            yield
+            yield Path(tempfile.mkdtemp(_WORK, "", self.path))
         finally:
             self._clear_work()
             with contextlib.suppress(OSError):
-                if not self.stored():
-                    (self.path / "lock").unlink()
+                if not self._stored():
+                    lock_file.unlink()
                     self.path.rmdir()
             lock.release()
 
     def engine_folder(self, trial: Trial) -> Path:
-        return self.path / f"iter{trial.iter}"
+        own = self.path / f"iter{trial.iter}"
+        # The first release kept engines straight behind a link. They are read there, and left there.
+        return own if own.exists() else self.root / own.name
+
+    def make_room(self, trial: Trial) -> Path:
+        """Where that trial's engine is to go. Nothing is there."""
+        folder = self.path / f"iter{trial.iter}"
+        if _is_ours(folder):
+            shutil.rmtree(folder)
+        if os.path.lexists(folder):
+            raise TunerError(f"{folder} is not the tuner's own, and is in the way. Move it, and --continue.")
+        return folder
 
     def engine(self, trial: Trial) -> Path:
         return self.engine_folder(trial) / (trial.engine or "")
@@ -60,34 +84,45 @@ class CacheFolder:
     def file_set(self, trial: Trial) -> FileSet:
         return FileSet(str(self.engine_folder(trial)), trial.engine_files)
 
-    def stored(self) -> dict[int, Path]:
-        """Engine folders, by trial."""
-        found = ((_ENGINE.fullmatch(path.name), path) for path in self.path.iterdir())
-        return {int(match[1]): path for match, path in found if match}
+    def numbers(self) -> list[int]:
+        """The trials whose engines may be here."""
+        names = {path.name for folder in {self.root, self.path} for path in folder.iterdir()}
+        return sorted(int(match[1]) for match in map(_ENGINE_FOLDER.fullmatch, names) if match)
 
     def holds(self, trial: Trial) -> bool:
         """Whether the very files of that trial are here."""
-        folder = self.engine_folder(trial)
+        folder, files = self.engine_folder(trial), trial.engine_files
         try:
-            return bool(trial.engine) and all(sha256(folder / name) == sha for name, sha in trial.engine_files.items())
+            is_whole = trial.engine in files and all(map(_ENGINE_FILE.fullmatch, files)) and _is_ours(folder)
+            return is_whole and all(sha256(folder / name) == sha for name, sha in files.items())
         except OSError:
             return False
 
     def keep_only(self, trials: Collection[int]) -> None:
-        for number, path in self.stored().items():
+        for number, path in self._stored().items():
             if number not in trials:
                 shutil.rmtree(path, ignore_errors=True)
 
     def set_aside(self) -> Path:
         """Move the cache and its engines to the first free numbered name."""
         names = (self.cache.with_name(f"{self.cache.stem}.{n}{self.cache.suffix}") for n in itertools.count(1))
-        aside = next(CacheFolder(name) for name in names if not name.exists())
-        aside.path.mkdir(exist_ok=True)
-        aside.keep_only(())
-        for path in self.stored().values():
-            path.rename(aside.path / path.name)
+        aside = next(each for each in map(CacheFolder, names) if not any(map(os.path.lexists, (each.cache, each.root))))
+        aside.path.mkdir()
+        for path in self._stored().values():
+            shutil.move(path, aside.path / path.name)
         self.cache.rename(aside.cache)
         return aside.cache
 
+    def _stored(self) -> dict[int, Path]:
+        folders = {number: self.path / f"iter{number}" for number in self.numbers()}
+        return {number: folder for number, folder in folders.items() if _is_ours(folder)}
+
     def _clear_work(self) -> None:
-        shutil.rmtree(self.work, ignore_errors=True)
+        for folder in self.path.glob(f"*{_WORK}"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_ours(folder: Path) -> bool:
+    if folder.is_symlink() or not folder.is_dir():
+        return False
+    return all(_ENGINE_FILE.fullmatch(path.name) and path.is_file() for path in folder.iterdir())

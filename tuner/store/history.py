@@ -8,13 +8,16 @@ from msgspec import structs
 
 from routes.route import Route
 from tuner.core.plain import Plain
+from tuner.core.text import megabytes
 from tuner.data.accuracy.gate import FLOOR, REDUCED_PRECISION_FLOOR, Gate, make_gate
 from tuner.data.accuracy.result import Accuracy
 from tuner.settings import Settings
-from tuner.settings.forms import read_settings
+from tuner.settings.forms import field_of, read_settings
 from tuner.settings.paths import follow_move
-from tuner.store.rows import FAILURES, Adjusted, Header, HealthCheck, Prior, Result, Row, Status, Trial
+from tuner.settings.table import FLAGS
+from tuner.store.rows import FAILURES, Adjusted, Header, HealthCheck, Prior, Rebuild, Result, Row, Status, Trial
 
+_RULES = ("accuracy_algorithm", "accuracy_threshold", "max_engine_size")
 SearchResult = tuple[Route, float | None, float]
 
 
@@ -53,6 +56,8 @@ class History:
         """The route that every ratio is to: the first that ran."""
         self.failures_in_a_row: list[Entry] = []
         self.prior: list[SearchResult] = []
+        self.rebuilds: dict[int, list[float | None]] = {}
+        """The ratios of further builds, by the trial that they repeat."""
         self.result: Result | None = None
         """None once anything has happened that could change it."""
         self.notes = dict.fromkeys(header.notes)
@@ -79,10 +84,17 @@ class History:
                 self.told.pop(entry.route, None)
             self.failures_in_a_row = []
             self.result = None
+        elif isinstance(row, Rebuild):
+            self.rebuilds.setdefault(row.of, []).append(row.ratio)
         elif isinstance(row, Result):
             named = [finalist.iter for finalist in row.finalists] + ([] if row.winner is None else [row.winner])
             if not all(number in self.by_iter for number in named):
                 raise ValueError("it names a trial that is not there")
+            winner = None if row.winner is None else self.by_iter[row.winner]
+            if (winner is None) != (row.verdict == "failed") or (winner and winner.failed):
+                raise ValueError("its verdict and its winner disagree")
+            if (row.verdict in ("faster", "smaller")) != bool(row.confirmed):
+                raise ValueError("its verdict and its timings disagree")
             self.result = row
 
     def add(self, route: Route, trial: Trial) -> Entry:
@@ -111,12 +123,9 @@ class History:
         return entry
 
     def adjust(self, settings: Settings) -> None:
-        """Go on under other settings. Another ε or algorithm judges every route again."""
+        """Go on under other settings. Another ε, algorithm or size limit judges every route again."""
         old, self.settings = self.settings, settings
-        if (old.accuracy_algorithm, old.accuracy_threshold) != (
-            settings.accuracy_algorithm,
-            settings.accuracy_threshold,
-        ):
+        if any(getattr(old, name) != getattr(settings, name) for name in _RULES):
             self._gate = self.result = None
 
     @property
@@ -152,8 +161,13 @@ class History:
         who = "This route's" if self.settings.set_build_route is not None else "The default route's"
         return (f"{who} own relL2 is {epsilon / 2:.3g}, and no ε was given to hold it to. Give --accuracyThreshold.",)
 
+    def size_share(self, trial: Trial) -> float:
+        """Of --maxEngineSize."""
+        limit = self.settings.max_engine_size
+        return (trial.engine_bytes or 0) / limit if limit else 0.0
+
     def passes(self, entry: Entry) -> bool:
-        if entry.failed:
+        if entry.failed or self.size_share(entry.trial) > 1:
             return False
         if entry.trial.accuracy:
             return self.gate.passes(entry.trial.accuracy.overall)
@@ -163,10 +177,13 @@ class History:
         """Under today's ε, which may not be the one that the row was written under."""
         if entry.failed or entry.trial.status == "duplicate":
             return entry.trial.status
-        return "ok" if self.passes(entry) else "inaccurate"
+        return "ok" if self.passes(entry) else "too-large" if self.size_share(entry.trial) > 1 else "inaccurate"
 
     def reason(self, entry: Entry) -> str | None:
         """Why a route cannot win."""
+        if self.size_share(entry.trial) > 1:
+            size, limit = (megabytes(each or 0) for each in (entry.trial.engine_bytes, self.settings.max_engine_size))
+            return f"its engine takes {size}, above --maxEngineSize = {limit}"
         if entry.trial.accuracy and not entry.failed:
             return self.gate.why(entry.trial.accuracy.overall)
         return None if self.passes(entry) else entry.trial.error_message or f"misses {self.gate.describe()}"
@@ -187,7 +204,8 @@ class History:
         if entry.failed:
             return entry.route, None, 0.0
         share = self.gate.share(checked.searched or checked.overall) if checked else self._unchecked_share(entry.trial)
-        return entry.route, entry.trial.ratio, share
+        is_large = self.size_share(entry.trial) > 1
+        return entry.route, entry.trial.ratio, max(share, self.size_share(entry.trial)) if is_large else share
 
     def _unchecked_share(self, trial: Trial) -> float:
         """trtexec records one algorithm's losses, so its own judgement stands unless only ε has changed."""
@@ -199,4 +217,6 @@ class History:
         return math.inf if trial.status == "inaccurate" else 0.0
 
     def _settings(self, plain: Plain, folder: str) -> Settings:
+        if foreign := [key for key in plain if (name := field_of(key)) and not FLAGS[name].is_stored]:
+            raise ValueError(f"it holds the setting {foreign[0]!r}, which the tuner never stores. Remove it")
         return follow_move(read_settings(plain, Path("/", folder)), Path("/", folder), self.path.parent)

@@ -24,7 +24,7 @@ from tuner.settings.paths import OUTPUTS
 from tuner.settings.table import FLAGS
 from tuner.settings.yaml_file import read_yaml
 from tuner.store.history import Entry, History
-from tuner.store.rows import Duration, Ratio
+from tuner.store.rows import REVISION, Bytes, Duration, Ratio, Result
 
 FORMAT_VERSION = 1
 
@@ -44,7 +44,7 @@ Epsilon = Annotated[float, Meta(ge=0)]
 class Measured(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the sweep found of the route."""
 
-    verdict: Literal["faster", "keep-default", "no-baseline", "unconfirmed", "built"]
+    verdict: Literal["faster", "smaller", "keep-default", "no-baseline", "unconfirmed", "built"]
     speedup: Ratio | None = None
     interval: tuple[float, float] | None = None
     error: Annotated[float, Meta(ge=0, le=1000)] = 0.0
@@ -56,6 +56,7 @@ class Measured(Struct, frozen=True, kw_only=True, omit_defaults=True):
     time_ms: Duration | None = None
     default_time_ms: Duration | None = None
     trial_seconds: Duration | None = None
+    engine_bytes: Bytes | None = None
     loss: dict[str, float] = {}
 
 
@@ -70,6 +71,7 @@ class _Document(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The file's keys."""
 
     format_version: int
+    revision: int = 0
     route: str | None
     default_route: str | None
     settings: dict[str, Any]
@@ -89,6 +91,8 @@ class RouteFile:
     derived_epsilon: DerivedEpsilon | None
     measured: Measured
     fingerprint: dict[str, str]
+    revision: int = REVISION
+    """As in a cache's header."""
 
     @property
     def gate(self) -> Gate:
@@ -107,7 +111,13 @@ def with_driver(fingerprint: dict[str, str], driver: str | None) -> dict[str, st
 def save_route(history: History, space: Space, path: Path) -> None:
     """`history` has a result with a winner."""
     assert history.result and history.result.winner is not None
-    winner, gate = history.by_iter[history.result.winner], history.gate
+    result, gate = history.result, history.gate
+    if not result.reproducible and history.default:
+        time_ms = result.default_time_ms
+        result = Result(
+            verdict="keep-default", winner=history.default.trial.iter, time_ms=time_ms, default_time_ms=time_ms
+        )
+    winner = history.by_iter[result.winner or 0]
     # Knobs that stayed at their defaults are left out: they may be hundreds, and nothing is lost when one goes.
     default = Route({name: value for name, value in space.baseline.items() if name not in space.choices})
     settings = _portable(history.settings)
@@ -119,13 +129,15 @@ def save_route(history: History, space: Space, path: Path) -> None:
         )
     fingerprint = with_driver(history.header.fingerprint, history.header.driver)
     route = default.with_changes(winner.route.changes)
-    write_route(RouteFile(route, default, settings, derived, _measured(history, winner), fingerprint), path)
+    measured = _measured(history, result, winner)
+    write_route(RouteFile(route, default, settings, derived, measured, fingerprint, history.header.revision), path)
 
 
 def write_route(recorded: RouteFile, path: Path) -> None:
     folder = _folder_of(path)
     document = _Document(
         format_version=FORMAT_VERSION,
+        revision=recorded.revision,
         route=str(recorded.route),
         default_route=str(recorded.default),
         settings=write_settings(recorded.settings, lambda file: _relative(file, folder)),
@@ -134,6 +146,13 @@ def write_route(recorded: RouteFile, path: Path) -> None:
         fingerprint=recorded.fingerprint,
     )
     write_text(path, _HEADING + yaml.safe_dump(to_plain(document), sort_keys=False, width=1 << 20))
+
+
+def is_route_file(path: Path) -> bool:
+    try:
+        return {"formatversion", "route", "measured"} <= set(map(fold, read_yaml(path, "route file")))
+    except TunerError:
+        return False
 
 
 def read_route(path: Path) -> RouteFile:
@@ -182,7 +201,9 @@ def _from_document(document: _Document, folder: Path) -> RouteFile:
     check_combination(settings)
     default = Route.parse(document.default_route or "")
     route = default.derive(document.route or "")
-    return RouteFile(route, default, settings, document.derived_epsilon, document.measured, document.fingerprint)
+    return RouteFile(
+        route, default, settings, document.derived_epsilon, document.measured, document.fingerprint, document.revision
+    )
 
 
 def _portable(settings: Settings) -> Settings:
@@ -190,10 +211,9 @@ def _portable(settings: Settings) -> Settings:
     return replace(settings, **unset)
 
 
-def _measured(history: History, winner: Entry) -> Measured:
-    result = history.result
-    assert result and result.verdict != "failed"
-    confirmed = result.confirmed
+def _measured(history: History, result: Result, winner: Entry) -> Measured:
+    assert result.verdict != "failed"
+    confirmed = result.confirmed if result.verdict == "faster" else None
     close = {
         entry.trial.identity
         for entry in history.entries.values()
@@ -209,6 +229,7 @@ def _measured(history: History, winner: Entry) -> Measured:
         time_ms=result.time_ms and _rounded(result.time_ms),
         default_time_ms=result.default_time_ms and _rounded(result.default_time_ms),
         trial_seconds=winner.trial.trial_time and round(winner.trial.trial_time, 2),
+        engine_bytes=winner.trial.engine_bytes,
         loss={name: _rounded(loss) for name, loss in (history.loss(winner) or {}).items()},
     )
 

@@ -5,16 +5,20 @@ from typing import Annotated, Any, Literal, get_args
 from msgspec import Meta, Struct
 
 from tuner.data.accuracy.result import Checked
+from tuner.measure.layers import LayerChange
+from tuner.measure.timing.conditions import Conditions
 
 FORMAT_VERSION = 1
+REVISION = 1
 
-Status = Literal["ok", "inaccurate", "duplicate", "build-failed", "crashed", "timed-out"]
+Status = Literal["ok", "inaccurate", "duplicate", "build-failed", "crashed", "timed-out", "too-large"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 FAILURES = ("build-failed", "crashed", "timed-out")
-Verdict = Literal["faster", "keep-default", "no-baseline", "unconfirmed", "built", "failed"]
+Verdict = Literal["faster", "smaller", "keep-default", "no-baseline", "unconfirmed", "built", "failed"]
 
 Index = Annotated[int, Meta(ge=0, le=10**12)]
 Ratio = Annotated[float, Meta(ge=1e-30, le=1e30)]
+Bytes = Annotated[int, Meta(ge=1, le=10**15)]
 Duration = Annotated[float, Meta(ge=0, le=1e30)]
 FileName = Annotated[str, Meta(pattern=r"^(?!\.\.?$)[^/\x00]+$")]
 
@@ -44,6 +48,8 @@ class Header(Row, tag="header", frozen=True, kw_only=True):
     reference: str | None = None
     reduced_precision: bool = False
     timed_shapes: str = ""
+    revision: Index = 0
+    """0 where only the sample at `timed_shapes` was timed, with the first release's knobs and precision rewrites."""
     notes: tuple[str, ...] = ()
 
 
@@ -58,12 +64,13 @@ class Trial(Row, tag="trial", frozen=True, kw_only=True):
     gpu_time: Duration | None = None
     status: Status
     ratio: Ratio | None = None
-    """Its time over that of the sweep's first working route, which is the default unless that failed."""
+    """Its objective over that of the sweep's first working route, which is the default unless that failed."""
     ratio_error: float | None = None
     default_time: Duration | None = None
     build_time: Duration | None = None
     load_time: Duration | None = None
     trial_time: Duration | None = None
+    engine_bytes: Bytes | None = None
     engine_hash: str | None = None
     engine: FileName | None = None
     engine_files: dict[FileName, str] = {}
@@ -72,6 +79,7 @@ class Trial(Row, tag="trial", frozen=True, kw_only=True):
     accuracy: Checked | None = None
     method: str | None = None
     notes: tuple[str, ...] = ()
+    conditions: Conditions | None = None
     imported: bool = False
     """trtexec measured it, with no pairing."""
 
@@ -94,6 +102,14 @@ class HealthCheck(Row, tag="health-check", frozen=True, kw_only=True):
     """The default was tried again after a run of failures. If it failed too, those trials do not count."""
 
     passed: bool
+
+
+class Rebuild(Row, tag="rebuild", frozen=True, kw_only=True):
+    """Another build of a route, made only to learn how builds vary. Its engine is not kept."""
+
+    of: Index
+    ratio: Ratio | None
+    """None where it failed or missed ε."""
 
 
 class Confirmed(Struct, frozen=True):
@@ -121,6 +137,11 @@ class Result(Row, tag="result", frozen=True, kw_only=True):
     """False where a budget ended the search."""
     under_load: bool = False
     """Other programs took much of the CPU while the winner's speed-up was timed."""
+    sustained_speedup: Ratio | None = None
+    conditions: Conditions | None = None
+    layers: tuple[LayerChange, ...] = ()
+    reproducible: bool = True
+    """False where other builds of the winner's route did no better than the default's."""
     notes: tuple[str, ...] = ()
 
     @property
@@ -134,5 +155,5 @@ class Result(Row, tag="result", frozen=True, kw_only=True):
 
 
 LATER_ROWS: dict[str, type[Row]] = {
-    str(row.__struct_config__.tag): row for row in (Trial, Adjusted, Prior, HealthCheck, Result)
+    str(row.__struct_config__.tag): row for row in (Trial, Adjusted, Prior, HealthCheck, Rebuild, Result)
 }

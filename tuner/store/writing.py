@@ -15,7 +15,7 @@ from tuner.settings.arguments import write_arguments
 from tuner.settings.flag import Role
 from tuner.settings.forms import write_settings
 from tuner.store.history import History
-from tuner.store.rows import FORMAT_VERSION, Header, Row
+from tuner.store.rows import FORMAT_VERSION, REVISION, Header, Row
 
 TRTEXEC_ALGORITHMS = {"l0": "L0", "l1": "L1", "l2": "L2", "lInf": "LInf", "cos": "Cosine", "relL2": "RelL2"}
 
@@ -58,6 +58,7 @@ def make_header(
         reference=None if settings.skip_inference else plan.reference,
         reduced_precision=prepared.reduced_precision,
         timed_shapes=plan.samples[plan.timed].shapes if plan.samples else "",
+        revision=REVISION,
         notes=prepared.notes,
     )
 

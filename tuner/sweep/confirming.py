@@ -1,14 +1,29 @@
-"""From a finished search to a verdict, on fresh timings alone."""
+"""Timing the finalists afresh. Nothing that the search measured goes into a verdict."""
 
 import statistics
+import time
+from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
 from tuner.backends.families import describe
-from tuner.measure.messages import BlockResult
-from tuner.measure.timing.confirm import BLOCKS, Decision, Finalist, confirm, pairs_per_block, second_choice
+from tuner.measure.messages import BlockResult, was_killed
+from tuner.measure.service import Measurer
+from tuner.measure.timing.confirm import (
+    BLOCKS,
+    FASTER,
+    Decision,
+    Finalist,
+    confirm,
+    pairs_per_block,
+    second_choice,
+    summarise,
+    sustained_speedup,
+)
 from tuner.measure.timing.estimate import Pair, estimate
 from tuner.measure.timing.pairing import SAMPLE_MS
+from tuner.settings import Settings
 from tuner.store.history import Entry
 from tuner.store.rows import Confirmed, Result, Verdict
 from tuner.sweep.shortlist import FINALISTS, depends_on_load, replayed_shortlist
@@ -17,47 +32,48 @@ from tuner.sweep.trials import Trials
 
 MAX_OTHER_SHAPES = 8
 _MAX_REBUILDS = 2 * FINALISTS
+_SUSTAINED_PAIRS, _TURN_DURATIONS = 4, 2
 
 
-class _Disqualified(Exception):
+class DisqualifiedError(Exception):
     """A finalist has failed on a second look. The cache says so, and the finalists are chosen again."""
 
 
-def seconds_to_confirm(trials: Trials) -> float:
-    history, effort = trials.history, trials.measurer.settings.effort
+class StoppedError(Exception):
+    """A block was cut short again and again, for a reason that says nothing of the engines."""
+
+
+def seconds_to_confirm(trials: Trials, finalists: int | None = None) -> float:
+    history, measurer = trials.history, trials.measurer
     if history.anchor is None:
         return 0.0
-    anchor = history.entries[history.anchor].trial
-    default_ms = trials.usual_ms or anchor.gpu_time or 0.0
-    timing = 2 * (effort.warm_up_ms + (pairs_per_block(effort, default_ms) + 1) * max(default_ms, SAMPLE_MS)) / 1000
+    anchor, settings = history.entries[history.anchor].trial, measurer.settings
+    effort, default_ms = settings.effort, trials.usual_ms or anchor.gpu_time or 0.0
+    sample_ms = max(measurer.sample_ms(default_ms), SAMPLE_MS)
+    timing = 2 * (effort.warm_up_ms + (pairs_per_block(effort, sample_ms) + 1) * sample_ms) / 1000
     block = 0.1 + 2 * (anchor.load_time or 0.0) + timing
-    samples = trials.measurer.prepared.plan.samples
+    samples = measurer.prepared.plan.samples
     checks = len(samples) * default_ms / 1000
-    other_shapes = min(MAX_OTHER_SHAPES, len({sample.shapes for sample in samples}) - 1)
-    finalists = min(FINALISTS, len(trials.finalists) + 1)
-    return 1.2 * (
-        BLOCKS * max(effort.seconds, finalists * block) + finalists * checks + 2 * block + other_shapes * timing
-    )
+    finalists = finalists or min(FINALISTS, len(trials.finalists) + 1)
+    blocks = BLOCKS * max(effort.seconds, finalists * block) + finalists * checks + 2 * block
+    shapes = len(_shapes_to_time(measurer)) * timing / len(measurer.mix)
+    sustained = 0.0 if settings.traits.on_cpu else 2 * _SUSTAINED_PAIRS * _TURN_DURATIONS * effort.seconds
+    return 1.2 * (blocks + shapes + sustained)
 
 
-def decide(trials: Trials, is_single: bool) -> Result:
-    history = trials.history
-    if is_single:
-        if history.passing_default is None:
-            return Result(verdict="failed")
-        built = trials.at_hand(history.baseline)
-        if not history.passes(built):
-            return Result(verdict="failed")
-        return Result(verdict="built", winner=built.trial.iter, time_ms=built.trial.gpu_time, method=built.trial.method)
-    while any(history.passes(entry) for entry in history.entries.values()):
-        try:
-            return _Confirmation(trials).run()
-        except _Disqualified:
-            continue
-    return Result(verdict="failed")
+def _shapes_to_time(measurer: Measurer[Settings]) -> list[int]:
+    """A sample of each shape at which the winner is timed on its own: those of the mix, then a spread of the rest."""
+    samples, mix = measurer.prepared.plan.samples, [sample for sample, _ in measurer.mix]
+    first_with = {sample.shapes: at for at, sample in reversed(list(enumerate(samples)))}
+    mixed = {samples[at].shapes for at in mix}
+    rest = sorted(at for shapes, at in first_with.items() if shapes not in mixed)
+    chosen = mix if len(mix) > 1 else []
+    if len(rest) > (room := max(0, MAX_OTHER_SHAPES - len(chosen))):
+        rest = [rest[at * (len(rest) - 1) // max(1, room - 1)] for at in range(room)]
+    return chosen + rest
 
 
-class _Confirmation:
+class Confirmation:
     """One round of fresh timings of the finalists."""
 
     def __init__(self, trials: Trials) -> None:
@@ -67,15 +83,21 @@ class _Confirmation:
         assert self._history.anchor is not None
         self._reference = self._default or self._history.entries[self._history.anchor]
         self._finalists = trials.finalists
+        # Better one finalist confirmed than three that the deadline cuts short.
+        left = self._measurer.deadline - time.monotonic()
+        while len(self._finalists) > 1 and seconds_to_confirm(trials, len(self._finalists)) > left:
+            self._finalists.pop()
         default_ms = trials.usual_ms or self._reference.trial.gpu_time or 0.0
-        self._pairs = pairs_per_block(self._measurer.settings.effort, default_ms)
+        self._pairs = pairs_per_block(self._measurer.settings.effort, self._measurer.sample_ms(default_ms))
         self._methods: dict[Entry, str | None] = {}
 
     def run(self) -> Result:
         if not self._finalists and self._default is None:
-            raise _Disqualified
+            raise DisqualifiedError
         if not self._finalists:
             return self._alone(self._reference, "keep-default")
+        if self._measurer.settings.goal.of_size:
+            return self._smallest()
         if self._default is None and len(self._finalists) == 1:
             return self._alone(self._finalists[0], "no-baseline")
         count = len(self._finalists)
@@ -88,13 +110,49 @@ class _Confirmation:
         if decision.verdict == "faster" and self._wins_by_load(self._finalists[decision.pick]):
             calm = [at for at, entry in enumerate(self._finalists) if not self._wins_by_load(entry)]
             decision = second_choice(finalists, decision, calm, usual_ms)
-        return self._result(decision)
+        if decision.verdict != "faster" or self._default is None or self._measurer.settings.traits.on_cpu:
+            return self._result(decision)
+        return self._under_sustained_load(finalists, decision, usual_ms)
+
+    def _smallest(self) -> Result:
+        """A size is exact. The winner is checked again, and timed so that the user sees what it costs or saves."""
+        close = [entry for entry in self._finalists if entry.ratio <= FASTER * self._finalists[0].ratio]
+        self._finalists = [pick := min(close, key=lambda entry: len(entry.route.changes))]
+        if self._default is None:
+            return self._alone(pick, "no-baseline")
+        found = summarise([self._time_block(block, 0) for block in range(BLOCKS)])
+        return Result(
+            verdict="smaller",
+            winner=pick.trial.iter,
+            finalists=(Confirmed(pick.trial.iter, found.speedup, (found.low, found.high), found.error),),
+            time_ms=found.default_ms / found.speedup,
+            default_time_ms=found.default_ms,
+            method=self._methods[pick],
+        )
+
+    def _under_sustained_load(self, finalists: list[Finalist], decision: Decision, usual_ms: float | None) -> Result:
+        """Turns of milliseconds leave a GPU cool. An engine that draws more power may lose once it is capped."""
+        rest, notes = set(range(len(finalists))), []
+        while decision.pick in rest:
+            rest.remove(decision.pick)
+            entry, paired = self._finalists[decision.pick], decision.findings[decision.pick]
+            self._measurer.progress.begin(f"Timing under sustained load: {describe(entry.route)}")
+            speedup, high = sustained_speedup(self._block(entry, self._reference, is_sustained=True).pairs[0])
+            if high < paired.low / FASTER:
+                figures = f"{speedup:.2f}× under sustained load, against {paired.speedup:.2f}× in short turns"
+                notes.append(f"Trial {entry.trial.iter} gives {figures}.")
+            if speedup > FASTER or high >= paired.low:
+                result = self._result(decision)
+                return replace(result, sustained_speedup=speedup, notes=(*result.notes, *notes))
+            decision = second_choice(finalists, decision, rest, usual_ms)
+        return replace(self._result(Decision("keep-default", decision.pick, decision.findings)), notes=tuple(notes))
 
     def _restore_engines(self) -> None:
         history, trials = self._history, self._trials
         assert history.anchor is not None
         trials.at_hand(history.anchor)
         if history.passing_default:
+            trials.verify(history.passing_default)  # it is delivered where no finalist is confirmed
             trials.at_hand(history.baseline)
         rebuilds = 0
         while missing := [entry for entry in replayed_shortlist(history) if not trials.has_engine(entry)]:
@@ -111,12 +169,30 @@ class _Confirmation:
         return list(self._block(entry, self._reference, check=block == 0, seed=block).pairs[0])
 
     def _block(
-        self, entry: Entry, against: Entry | None, check: bool = False, seed: int = 0, samples: tuple[int, ...] = ()
+        self,
+        entry: Entry,
+        against: Entry | None,
+        check: bool = False,
+        seed: int = 0,
+        samples: Sequence[int] = (),
+        is_sustained: bool = False,
     ) -> BlockResult:
         trials, history = self._trials, self._history
-        limit = trials.time_limit and trials.time_limit * (1 + len(samples))
-        other = trials.engine(against) if against else None
-        result = self._measurer.block(trials.engine(entry), other, self._pairs, limit, samples, check, seed)
+        turn = _TURN_DURATIONS * self._measurer.settings.duration if is_sustained else None
+        limit = trials.time_limit and trials.time_limit * (1 + len(samples)) + 2 * _SUSTAINED_PAIRS * (turn or 0)
+        block = partial(
+            self._measurer.block,
+            trials.engine(entry),
+            trials.engine(against) if against else None,
+            _SUSTAINED_PAIRS if is_sustained else self._pairs,
+            limit,
+            mixes=[((sample, 1.0),) for sample in samples],
+            check=check,
+            seed=seed,
+            turn_seconds=turn,
+        )
+        if (result := block()).was_stopped and (result := block()).was_stopped:
+            raise StoppedError(f"was {result.error}" if was_killed(result.error) else f"failed: {result.error}")
         again = replace(entry.trial, iter=history.next_iter, build_route=str(entry.route), twin=None)
         if result.error:
             if entry is self._reference:
@@ -127,10 +203,11 @@ class _Confirmation:
             again = judged(history, entry.route, again, result.accuracy)
         else:
             self._methods[entry] = result.method
+            trials.checked.update([entry] * check)
             return result
         self._measurer.progress.note(f"Trial {entry.trial.iter} failed on a second look: {again.error_message}")
         trials.replace(again)
-        raise _Disqualified
+        raise DisqualifiedError
 
     def _alone(self, entry: Entry, verdict: Verdict) -> Result:
         self._measurer.progress.begin(f"Confirming {describe(entry.route)}")
@@ -156,6 +233,7 @@ class _Confirmation:
             time_ms=finding.default_ms,
             default_time_ms=finding.default_ms,
             method=self._methods[pick],
+            conditions=self._measurer.conditions,
         )
         if decision.verdict != "faster":
             doubt = f"{describe(pick.route)} could not be confirmed: {decision.doubt}."
@@ -165,7 +243,8 @@ class _Confirmation:
             advice = "If you deploy under such load, name that knob in --tuneBuildRoutes."
             return replace(result, verdict="unconfirmed", notes=(f"{load[0]} {advice}",))
         shapes, warnings = self._other_shapes(pick)
-        shapes = {self._history.header.timed_shapes: finding.speedup} | shapes
+        if len(self._measurer.mix) == 1:
+            shapes = {self._history.header.timed_shapes: finding.speedup} | shapes
         result = replace(result, winner=pick.trial.iter, time_ms=time_ms, shapes=shapes)
         return replace(result, under_load=bool(load), notes=load + warnings)
 
@@ -181,15 +260,11 @@ class _Confirmation:
 
     def _other_shapes(self, winner: Entry) -> tuple[dict[str, float], tuple[str, ...]]:
         plan = self._measurer.prepared.plan
-        first_with = {sample.shapes: at for at, sample in reversed(list(enumerate(plan.samples)))}
-        del first_with[plan.samples[plan.timed].shapes]
-        samples = sorted(first_with.values())
-        if len(samples) > MAX_OTHER_SHAPES:
-            samples = [samples[at * (len(samples) - 1) // (MAX_OTHER_SHAPES - 1)] for at in range(MAX_OTHER_SHAPES)]
+        samples = _shapes_to_time(self._measurer)
         if not samples:
             return {}, ()
         self._measurer.progress.begin("Timing the winner at the other shapes")
-        timed = self._block(winner, self._reference, samples=tuple(samples)).pairs
+        timed = self._block(winner, self._reference, samples=samples).pairs
         found = {plan.samples[at].shapes: estimate(pairs) for at, pairs in zip(samples, timed, strict=True)}
         warnings = tuple(
             f"The winner is slower than the default at {shapes}: {1 / each.ratio:.2f}×."

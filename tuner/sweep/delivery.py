@@ -1,16 +1,21 @@
 """Writing a model or an engine where the user asked, and refusing beforehand a place that cannot take it."""
 
+import glob
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from tuner.core.errors import TunerError
 from tuner.core.files import OverwriteGuard, check_writable, replacing, sha256
+from tuner.core.progress import Progress
 from tuner.execution.protocol import FileSet
+from tuner.graph.sniffing import is_onnx_file
 from tuner.settings import Settings
-from tuner.settings.paths import output_paths
+from tuner.settings.paths import code_to_load, output_paths
 from tuner.store.folder import CacheFolder
+from tuner.store.route_file import is_route_file
 
 
 def deliver(files: tuple[Path, FileSet], destination: Path) -> None:
@@ -38,11 +43,36 @@ def check_outputs(settings: Settings, cache: Path, inputs: Mapping[str, FileSet]
     size = sum(Path(model.folder, name).stat().st_size for name in model.hashes) if model else 0
     for flag, path in {"--tuningCacheFile": cache, **output_paths(settings)}.items():
         guard.claim(flag, path)
-        if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(CacheFolder(cache).path)):
+        if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(CacheFolder(cache).root)):
             raise TunerError(f"{flag} {path} is in the cache's own folder, which is tidied. Choose another path.")
         check_writable(path, flag)
         # The cache's folder holds at least the default's engine and a candidate's.
         _check_room(path, flag, {"--tuningCacheFile": 2 * size, "--saveEngine": size, "--saveModel": size}.get(flag, 0))
+
+
+def announce_stored(settings: Settings, given: Collection[str], progress: Progress) -> None:
+    """Show what a cache asks for that this command did not, and refuse to let it replace a file of another kind."""
+    unasked = replace(settings, **{name: getattr(Settings(), name) for name in given})
+    if unasked.model:
+        progress.say(f"From the cache: it reads {unasked.model}")
+    for code in code_to_load(unasked):
+        progress.say(f"From the cache: it loads {code}")
+    for flag, path in output_paths(unasked).items():
+        progress.say(f"From the cache: it writes {flag} {path}")
+    engines = [unasked.save_engine] if unasked.save_engine else []
+    if engines and settings.save_all_engines:
+        engines += engines[0].parent.glob(f"{glob.escape(engines[0].name)}.iter[0-9]*")
+    stored: list[tuple[str, Path | None, str, Callable[[Path], bool]]] = [
+        *(("--saveEngine", path, "an engine", settings.traits.is_engine) for path in engines),
+        ("--saveModel", unasked.save_model, "an ONNX model", is_onnx_file),
+        ("--saveRoute", unasked.save_route, "a route file", is_route_file),
+    ]
+    for flag, file, kind, is_of_kind in stored:
+        if file and file.is_file() and file.stat().st_size and not is_of_kind(file):
+            raise TunerError(
+                f"The cache's {flag} would replace {file}, which is not {kind}. "
+                f"Give {flag} yourself, with that path if you mean it."
+            )
 
 
 def _check_room(path: Path, flag: str, needed: int) -> None:

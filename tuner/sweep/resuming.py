@@ -1,11 +1,11 @@
 """Deciding what an existing cache means for this invocation: resume it, set it aside, or refuse."""
 
-import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from routes.route import Route
 from tuner.core.errors import TunerError
+from tuner.core.text import shell_command
 from tuner.measure import fingerprint
 from tuner.settings import Settings
 from tuner.settings.flag import Role
@@ -148,4 +148,4 @@ def resume_command(path: Path, settings: Settings) -> str:
     place = [f"--devices={','.join(map(str, settings.devices))}"] if settings.devices else []
     place += [f"--scheduler={settings.scheduler}"] if settings.scheduler else []
     retry = ["--retryFailed"] if settings.retry_failed else []
-    return shlex.join(["tuner", "run", "--continue", "--tuningCacheFile", str(path), *place, *retry])
+    return shell_command(["tuner", "run", "--continue", "--tuningCacheFile", str(path), *place, *retry])

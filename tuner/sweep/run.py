@@ -1,5 +1,6 @@
 """One invocation of `tuner run`, from what the user gave to the history that holds its verdict."""
 
+import math
 import tempfile
 import time
 from dataclasses import replace
@@ -22,11 +23,13 @@ from tuner.store.history import History
 from tuner.store.route_file import save_route
 from tuner.store.rows import Adjusted, Prior
 from tuner.sweep import resuming
-from tuner.sweep.confirming import decide
-from tuner.sweep.delivery import check_outputs, deliver
+from tuner.sweep.delivery import announce_stored, check_outputs, deliver
 from tuner.sweep.searching import SearchLoop
 from tuner.sweep.space import check_size, is_single, plan_search, search_name
 from tuner.sweep.trials import Trials
+from tuner.sweep.verdict import decide, decide_single
+
+_DELIVERY_SHARE, _DELIVERY_SECONDS = 0.1, 15.0
 
 
 def run_sweep(given: Given, progress: Progress, prior: Prior | None = None) -> History:
@@ -72,10 +75,12 @@ class _Invocation:
     def run(self) -> History:
         if self._folder.cache.is_dir():
             raise TunerError(f"--tuningCacheFile {self._folder.cache} is a folder. Give the name of a file.")
-        with self._folder.claimed():
+        with self._folder.claimed() as work:
             earlier = resuming.find_existing(self._folder.cache, self._asked, self._foreign)
             settings = self._settings(earlier.resumed or earlier.imported)
-            with open_measurer(settings, self._folder.work, self._progress) as measurer:
+            if earlier.resumed or earlier.imported:
+                announce_stored(settings, self._given, self._progress)
+            with open_measurer(settings, work, self._progress, self._deadline(settings, _DELIVERY_SHARE)) as measurer:
                 check_outputs(settings, self._folder.cache, measurer.files)
                 history, space = (
                     self._resume(measurer, earlier.resumed) if earlier.resumed else self._start(measurer, earlier)
@@ -94,6 +99,11 @@ class _Invocation:
             self._progress.say(f"Interrupted. To resume: {resuming.resume_command(self._folder.cache, self._asked)}")
         else:
             self._progress.say("Interrupted before the first build. Run the same command again.")
+
+    def _deadline(self, settings: Settings, spare: float = 0.0) -> float:
+        """Less a share of the limit, up to some seconds. A limit of 0 cannot hold, and means one trial."""
+        limit = settings.tuning_time_out
+        return self._started + limit - min(spare * limit, _DELIVERY_SECONDS) if limit else math.inf
 
     def _settings(self, earlier: History | None) -> Settings:
         settings = resuming.resumed_settings(earlier, self._given) if earlier else self._asked
@@ -153,12 +163,14 @@ class _Invocation:
     def _finish(self, trials: Trials, space: Space) -> None:
         history, settings = trials.history, trials.measurer.settings
         # Routes that share a baseline compare and hash without being spelled out.
-        is_complete = SearchLoop(trials, replace(space, baseline=history.baseline), self._started).run()
+        is_complete = SearchLoop(trials, replace(space, baseline=history.baseline)).run()
+        if self._must_decide(trials):
+            decided = decide_single(trials) if is_single(settings) else decide(trials)
+            complete = is_single(settings) or (is_complete and decided.complete)
+            writing.append(history, structs.replace(decided, complete=complete))
+        trials.measurer.deadline = self._deadline(settings)
         result = history.result
-        winner = history.by_iter[result.winner] if result and result.winner is not None else None
-        if result is None or result.verdict == "unconfirmed" or (winner and not trials.has_engine(winner)):
-            result = structs.replace(decide(trials, is_single(settings)), complete=is_complete or is_single(settings))
-            writing.append(history, result)
+        assert result
         if result.winner is None:
             return
         winner = history.by_iter[result.winner]
@@ -169,3 +181,14 @@ class _Invocation:
             deliver(trials.measurer.export(winner.route), settings.save_model)
         if settings.save_route:
             save_route(history, space, settings.save_route)
+
+    @staticmethod
+    def _must_decide(trials: Trials) -> bool:
+        result = trials.history.result
+        if result is None or result.verdict == "unconfirmed" or not (result.reproducible or result.complete):
+            return True
+        if result.winner is None:
+            return False
+        winner = trials.history.by_iter[result.winner]
+        trials.verify(winner)
+        return not (trials.history.result and trials.has_engine(winner) and trials.history.passes(winner))

@@ -11,6 +11,7 @@ from routes.route import Route
 from routes.searches.base import Search
 from routes.space import Space
 from tuner.backends.families import describe
+from tuner.core.errors import OutOfTimeError
 from tuner.core.progress import SweepState, TrialLine
 from tuner.store.history import Entry, History
 from tuner.sweep.confirming import seconds_to_confirm
@@ -18,6 +19,8 @@ from tuner.sweep.trials import Trials
 
 FAILURES_BEFORE_HEALTH_CHECK = 3
 _MAX_FAILURES_BETWEEN_CHECKS = 24
+_RESTART_SECONDS = 2.0
+"""A trial that is cut short takes its fork server with it."""
 
 
 def trial_line(history: History, entry: Entry) -> TrialLine:
@@ -29,15 +32,13 @@ def trial_line(history: History, entry: Entry) -> TrialLine:
 class SearchLoop:
     """Keeps the executor supplied with the routes that the search asks for."""
 
-    def __init__(self, trials: Trials, space: Space, started: float) -> None:
-        """`started` is when this invocation did, on the monotonic clock."""
+    def __init__(self, trials: Trials, space: Space) -> None:
         self._trials, self._history, self._measurer = trials, trials.history, trials.measurer
         settings = self._measurer.settings
         self._name, self._space = self._history.header.searching_algorithm, space
         self._plans_by_budget = make_search(self._name, space).budget is not None
         self._search = self._replayed(settings.max_trials)
         self._total = min(self._search.most_builds, self._search.budget or self._search.most_builds)
-        self._deadline = None if settings.tuning_time_out is None else started + settings.tuning_time_out
         retries = [entry.route for entry in self._history.entries.values() if entry.failed and settings.retry_failed]
         self._waiting = deque(retries if self._history.default else [self._history.baseline, *retries])
         self._out: dict[int, tuple[Route, float]] = {}
@@ -46,6 +47,14 @@ class SearchLoop:
 
     def run(self) -> bool:
         """Whether the search had nothing more to ask, as opposed to running out of budget."""
+        try:
+            return self._run()
+        except OutOfTimeError:
+            if not self._history.entries:
+                raise
+            return False
+
+    def _run(self) -> bool:
         while True:
             # Failures come back first, so they bunch where many routes are out, and a check idles every worker.
             must_check = len(self._history.failures_in_a_row) >= self._patience + self._measurer.executor.slots() - 1
@@ -56,7 +65,7 @@ class SearchLoop:
                 if not self._out:
                     return self._is_complete()
                 if self._time_left() <= 0:
-                    self._measurer.executor.cancel()
+                    self._measurer.cancel()
                     return False
                 self._collect()
 
@@ -71,7 +80,7 @@ class SearchLoop:
         if asked is None:
             return False
         route = self._history.baseline.with_changes(asked)
-        self._out[self._measurer.executor.submit(self._trials.job(route))] = route, time.monotonic()
+        self._out[self._measurer.submit(self._trials.job(route))] = route, time.monotonic()
         others = f" and {len(self._out) - 1} more" if len(self._out) > 1 else ""
         self._measurer.progress.begin(f"Trying {describe(route)}{others}")
         return True
@@ -116,11 +125,14 @@ class SearchLoop:
             search.tell(route, ratio, share, stderr=entry.trial.ratio_error, same_as=same_as)
 
     def _time_left(self) -> float:
-        """For searching. The first trial of an invocation always ends, so that retrying one command gets somewhere."""
+        """For searching. The first trial of an invocation may take it all, so that a retry gets somewhere."""
         budget = self._measurer.settings.tuning_time_out
-        if self._deadline is None or budget is None or not self._durations:
-            return float("inf")
-        return self._deadline - time.monotonic() - min(seconds_to_confirm(self._trials), budget / 2)
+        if budget is None or not self._durations:
+            return math.inf
+        if not budget:
+            return -math.inf
+        reserved = min(seconds_to_confirm(self._trials) + _RESTART_SECONDS, budget / 2)
+        return self._measurer.deadline - time.monotonic() - reserved
 
     def _is_complete(self) -> bool:
         is_spent = self._search.budget is not None and len(self._history.entries) >= self._search.budget

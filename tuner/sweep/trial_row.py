@@ -40,10 +40,19 @@ def trial_row(history: History, route: Route, result: TrialResult, outcome: Outc
             default_time=timing.default_ms,
             accuracy=result.accuracy,
             method=result.method,
+            conditions=result.conditions,
         )
+        if history.settings.goal.of_size and result.engine_bytes:
+            anchor = (
+                None
+                if history.anchor is None or history.anchor == route
+                else history.entries[history.anchor].trial.engine_bytes
+            )
+            row = replace(row, ratio=result.engine_bytes / (anchor or result.engine_bytes), ratio_error=0.0)
     row = replace(
         row,
         engine=result.engine,
+        engine_bytes=result.engine_bytes or None,
         engine_hash=outcome.files[result.engine or ""],
         engine_files=outcome.files,
         identity=result.identity,

@@ -1,6 +1,5 @@
 """Running routes and recording them: the engine is on the disk before its row, and losers go only after it."""
 
-import shutil
 import statistics
 from collections import deque
 
@@ -14,7 +13,7 @@ from tuner.measure.service import EngineFiles, Measurer
 from tuner.settings import Settings
 from tuner.store.folder import CacheFolder
 from tuner.store.history import Entry, History
-from tuner.store.rows import HealthCheck, Trial
+from tuner.store.rows import HealthCheck, Rebuild, Trial
 from tuner.store.writing import append
 from tuner.sweep.delivery import deliver
 from tuner.sweep.shortlist import shortlist
@@ -26,8 +25,13 @@ class Trials:
 
     def __init__(self, measurer: Measurer[Settings], history: History, folder: CacheFolder) -> None:
         self.measurer, self.history, self.folder = measurer, history, folder
-        stored = (history.by_iter.get(number) for number in sorted(folder.stored()))
+        stored = (history.by_iter.get(number) for number in folder.numbers())
         self._kept = [entry for entry in stored if entry and self._is_current(entry) and folder.holds(entry.trial)]
+        if history.settings.max_engine_size:
+            self._kept = [entry for entry in self._kept if entry.trial.engine_bytes]
+        self._first_own = history.next_iter
+        self.checked: set[Entry] = set()
+        """The earlier invocations' engines whose outputs have passed in this one."""
         self._default_times: deque[float] = deque(maxlen=101)
         self._prune()
 
@@ -60,10 +64,42 @@ class Trials:
         self.measurer.progress.note(f"The engine of trial {entry.trial.iter} is not at hand, so it is built again.")
         return self.run(route)
 
+    def is_sound(self, entry: Entry) -> bool:
+        """Whether this invocation has built or checked the engine. Files beside a cache may be anyone's."""
+        return entry.trial.iter >= self._first_own or entry in self.checked
+
+    def verify(self, entry: Entry) -> None:
+        """Forget an engine that was found beside the cache, unless it loads here and its outputs pass."""
+        if self.is_sound(entry) or not self.has_engine(entry):
+            return
+        if not self.measurer.settings.skip_inference:
+            self.measurer.progress.begin("Checking the stored engine")
+            anchor = self.history.anchor
+            against = None if anchor is None or entry.route == anchor else self.engine(self.at_hand(anchor))
+            result = self.measurer.block(self.engine(entry), against, 1, self.time_limit, check=True)
+            if result.accuracy and self.history.gate.passes(result.accuracy.overall):
+                self.checked.add(entry)
+                return
+        self._kept = [kept for kept in self._kept if kept is not entry]
+
+    def rebuild(self, entry: Entry) -> None:
+        """Build a route once more, only to record how fast that build is."""
+        assert self.history.anchor is not None
+        against, seed = self.engine(self.history.entries[self.history.anchor]), len(self.history.rebuilds)
+        job = self.measurer.trial_job(entry.route, against, self.time_limit, usual_ms=self.usual_ms, seed=seed)
+        outcome = self.measurer.run(job)
+        self.measurer.executor.discard(outcome)
+        result = self.measurer.trial_result(outcome)
+        is_sound = result.accuracy and self.history.gate.passes(result.accuracy.overall)
+        ratio = result.timing.ratio if result.timing and is_sound else None
+        append(self.history, Rebuild(of=entry.trial.iter, ratio=ratio))
+
     def job(self, route: Route) -> Job:
         """While no other job is out, this may first have to restore the engine that routes are timed beside."""
         history = self.history
         anchor = history.anchor
+        if anchor is not None and (first := history.entries.get(anchor)) and history.passes(first):
+            self.verify(first)
         against = None if anchor is None or route == anchor else self.engine(self.at_hand(anchor))
         known = "" if route in history.entries else f" {' '.join(history.by_identity)} "
         seed = self.measurer.settings.seed + history.next_iter
@@ -85,14 +121,14 @@ class Trials:
             if result.accuracy:
                 self._check_reference(route)
             trial = trial_row(self.history, route, result, outcome)
-            self._store_engine(Entry(route, trial), outcome)
+            is_stored = self._store_engine(Entry(route, trial), outcome)
         except FilesLost:
             return None
         finally:
             self.measurer.executor.discard(outcome)
         append(self.history, trial)
         entry = self.history.entries[route]
-        if self.folder.engine_folder(trial).exists():
+        if is_stored:
             self._kept.append(entry)
         self._prune()
         if result.timing:
@@ -124,7 +160,7 @@ class Trials:
             append(self.history, HealthCheck(passed=False))
         again = f", and the {blamed} route{'s' * (blamed > 1)} that just failed will run again" if blamed else ""
         return TunerError(
-            f"The default worked before and now fails: {reason}\n"
+            f"The default worked before and now fails: {reason}. "
             f"That points to the machine, not the routes. Once it is mended, --continue{again}."
         )
 
@@ -138,22 +174,22 @@ class Trials:
                 "--continue --retryFailed."
             )
 
-    def _store_engine(self, entry: Entry, outcome: Outcome) -> None:
+    def _store_engine(self, entry: Entry, outcome: Outcome) -> bool:
         history, settings = self.history, self.measurer.settings
         if entry.failed:
-            return
+            return False
         is_reference = history.anchor is None or entry.route in (history.anchor, history.baseline)
         others = [kept for kept in self._kept if kept.route != entry.route]
         if not (is_reference or settings.save_all_engines or entry in shortlist(history, [*others, entry])):
-            return
-        folder = self.folder.engine_folder(entry.trial)
-        shutil.rmtree(folder, ignore_errors=True)
+            return False
+        folder = self.folder.make_room(entry.trial)
         self.measurer.executor.fetch(outcome, folder)
         sync(folder)
         sync(self.folder.path)
         if settings.save_all_engines and settings.save_engine:
             name = f"{settings.save_engine.name}.iter{entry.trial.iter}"
             deliver(self.engine(entry), settings.save_engine.with_name(name))
+        return True
 
     def _is_current(self, entry: Entry) -> bool:
         return self.history.entries.get(entry.route) is entry

@@ -1,5 +1,6 @@
 """`tuner check` as users run it, on the scripted back end."""
 
+from pathlib import Path
 import shutil
 from xml.etree import ElementTree
 
@@ -193,3 +194,18 @@ def test_bad_usage_is_refused_before_any_build(rig, cli, route, flags, words):
     ran = cli("check", route, *flags)
     assert (ran.code, rig.builds) == (2, [])
     assert words in ran.err
+
+
+def test_a_check_delivers_the_engine_that_it_checked_but_only_if_it_passes(rig, cli):
+    rig.script(on("-a", time=0.5))
+    cli(*rig.sweep("--tuneBuildRoutes=-a=*", "--saveRoute=route.yaml"))
+    [checked] = cli("check", "route.yaml", "--saveEngine=out/ship.onnx", "--json").json["files"]
+    assert (checked["verdict"], checked["engine"]) == ("pass", "out/ship.onnx")
+    shipped = Path("out/ship.onnx").read_text()
+    assert '"-a": "on"' in shipped
+    rig.script(on("-a", time=0.5, error=1), engine_bytes=999)
+    assert (cli("check", "route.yaml", "--saveEngine=out/ship.onnx").code, Path("out/ship.onnx").read_text()) == (
+        1,
+        shipped,
+    )
+    assert "is also an input" in cli("check", "route.yaml", "--saveEngine=model.onnx").err

@@ -26,7 +26,7 @@ def test_under_an_epsilon_of_zero_no_loss_is_negligible():
 
 
 def test_one_epsilon_is_offered_once_with_the_fastest_route_that_it_admits(report):
-    assert [(offer.epsilon, offer.route.trial.iter) for offer in report.offers] == [(0.011, 3)]
+    assert [(offer.epsilon, offer.iter) for offer in report.summary.alternatives] == [(0.011, 3)]
 
 
 def test_best_so_far_leaves_out_routes_that_miss_epsilon(report):

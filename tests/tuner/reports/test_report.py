@@ -41,7 +41,10 @@ def test_the_text_names_changes_and_what_a_looser_epsilon_admits(cli, finished):
     assert lines[0].startswith("Faster: 1.240×")
     assert "* 1 1.250× 3.2 ms 0.001 ok -a=on" in lines
     assert "0 1.000× 4 ms 0 ok the default" in lines
-    assert [line for line in lines if line.startswith("ε =")] == ["ε = 0.031 2.00× -b=on", "ε = 0.2 2.50× -b=on -a=on"]
+    assert [line.removeprefix("Other ε ") for line in lines if "would give" in line] == [
+        "0.031 would give about 2.00×: trial 2, -b=on",
+        "0.2 would give about 2.50×: trial 4, -a=on -b=on",
+    ]
     assert not any("=off" in line for line in lines)
 
 

@@ -27,6 +27,7 @@ def test_it_has_a_row_for_each_route(cli, finished):
         "reason": "",
         "route": "'-a=on -b=off -c=off",
         "loss:y": "0.001",
+        "engine_bytes": "",
     }
     assert (rows[-1]["speedup"], rows[-1]["reason"]) == ("", "no tactic fits node 230")
 
@@ -42,6 +43,6 @@ def test_no_cell_starts_a_formula(cli, tmp_path, text, delimiter):
 
 
 def test_quotes_commas_and_line_ends_stay_in_their_cell(cli, tmp_path):
-    assert {len(row) for row in table(cli, hostile_cache(tmp_path))} == {10}
+    assert {len(row) for row in table(cli, hostile_cache(tmp_path))} == {11}
     rows = table(cli, write_cache(tmp_path / "c", [failed("", 'say "no", twice\r\nε')]))
     assert rows[1][7] == 'say "no", twice\\r\\nε'

@@ -169,3 +169,19 @@ def test_any_flags_give_settings_that_can_be_stored_or_one_of_our_errors(flags):
         assert str(error)
     else:
         assert read_settings(write_settings(found), Path("/")) == found
+
+
+@pytest.mark.parametrize(("text", "size"), [("50", 50 << 20), ("1.5G", 3 << 29), ("40MB", 40_000_000), ("2 kib", 2048)])
+def test_sizes_are_read_as_people_write_them(text, size):
+    assert read_settings({"maxEngineSize": text}, Path("/")).max_engine_size == size
+
+
+def test_a_dot_that_may_separate_thousands_is_not_taken_for_a_decimal_point():
+    assert [read_settings({"maxTrials": text}, Path("/")).max_trials for text in ("1e3", "10.0", 1000.0)] == [
+        1000,
+        10,
+        1000,
+    ]
+    for text in ("1.000", "12.000", "1.000.000"):
+        with pytest.raises(TunerError, match="can be read two ways"):
+            read_settings({"maxTrials": text}, Path("/"))

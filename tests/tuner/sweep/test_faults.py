@@ -147,13 +147,14 @@ def test_a_failed_delivery_is_an_error_and_spares_the_old_engine(rig, cli, monke
         Path(target).write_text("hal")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    Path("best.onnx").write_text("shipped")
+    shipped = '[{"-a": "shipped"}, 0]'
+    Path("best.onnx").write_text(shipped)
     with monkeypatch.context() as patch:
         patch.setattr(files.shutil, "copyfile", copy_half)
         ran = cli(*rig.sweep(ALL, "--saveEngine=best.onnx"))
-    assert (ran.code, Path("best.onnx").read_text(), list(rig.folder.glob(".*"))) == (2, "shipped", [])
+    assert (ran.code, Path("best.onnx").read_text(), list(rig.folder.glob(".*"))) == (2, shipped, [])
     assert cli("run", "--continue").code == 0
-    assert (Path("best.onnx").read_text() != "shipped", len(rig.builds)) == (True, 4)
+    assert (Path("best.onnx").read_text() != shipped, len(rig.builds)) == (True, 4)
 
 
 def test_a_model_that_changes_during_the_sweep_stops_it(rig, cli, monkeypatch):

@@ -2,11 +2,11 @@
 
 from contextlib import closing
 
-from tuner.core.errors import EngineError
+from tuner.core.errors import DeviceMemoryError, EngineError
 from tuner.core.plain import Plain, from_plain
 from tuner.execution.worker import JobContext
 from tuner.measure.jobs.engine_pair import EnginePair
-from tuner.measure.messages import BlockRequest, BlockResult
+from tuner.measure.messages import BlockRequest, BlockResult, Mix
 from tuner.measure.timing.cpu_load import cpu_use
 from tuner.measure.timing.estimate import Pair
 
@@ -16,20 +16,22 @@ def run(plain: Plain, place: JobContext) -> BlockResult:
     settings, backend = request.bench.setup.open(place)
     with closing(
         EnginePair(backend, settings, request.bench, place, place.locate(request.engine), request.against)
-    ) as stage:
+    ) as engines:
         try:
             place.begin("checking the outputs")
-            accuracy = stage.check() if request.check else None
+            accuracy = engines.check() if request.check else None
             place.begin("timing")
             before = cpu_use()
-            pairs = tuple(_time(stage, request, sample) for sample in request.samples)
+            pairs = tuple(_time(engines, request, mix) for mix in request.mixes)
         except EngineError as error:
-            return BlockResult(str(error))
-        return BlockResult(None, pairs, accuracy, stage.method, cpu_use().since(before))
+            return BlockResult(str(error), was_stopped=isinstance(error, DeviceMemoryError))
+        return BlockResult(None, pairs, accuracy, engines.method, cpu_use().since(before), engines.conditions)
 
 
-def _time(stage: EnginePair, request: BlockRequest, sample: int) -> tuple[Pair, ...]:
+def _time(engines: EnginePair, request: BlockRequest, mix: Mix) -> tuple[Pair, ...]:
     if request.against:
-        return tuple(stage.paired(sample, request.seed).take(request.pairs))
-    milliseconds = stage.time_alone(sample)
+        timer = engines.paired(mix, request.seed)
+        seconds = request.turn_seconds
+        return tuple(timer.take(request.pairs) if seconds is None else timer.take_sustained(request.pairs, seconds))
+    milliseconds = engines.time_alone(mix)
     return ((milliseconds, milliseconds),)

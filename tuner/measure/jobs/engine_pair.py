@@ -8,17 +8,20 @@ from typing import TypeVar
 
 from tuner.backends.protocol import Backend, Engine
 from tuner.core.errors import DeviceMemoryError
-from tuner.core.tensors import Runner, Tensors
+from tuner.core.tensors import Runner
 from tuner.data.accuracy.result import Checked
 from tuner.data.checking import check
 from tuner.data.samples.store import read_inputs
 from tuner.execution.worker import JobContext
-from tuner.measure.messages import SAMPLES, JobInputs
+from tuner.measure.messages import SAMPLES, JobInputs, Mix
+from tuner.measure.objectives import Traffic
 from tuner.measure.options import MeasureOptions
+from tuner.measure.timing.conditions import Conditions, widest
 from tuner.measure.timing.pairing import PairedTimer, Timer, time_alone
 
 T = TypeVar("T")
 _CANDIDATE, _DEFAULT = "candidate", "default"
+_READING_SECONDS = 0.25
 
 
 class EnginePair:
@@ -39,7 +42,9 @@ class EnginePair:
         self._loaded: dict[str, Engine] = {}
         self._methods: dict[str, str] = {}
         self._crowded = False
+        self._next_reading_at = 0.0
         self.load_seconds = 0.0
+        self.conditions: Conditions | None = None
 
     @property
     def method(self) -> str:
@@ -52,16 +57,16 @@ class EnginePair:
         default = self._runner(_DEFAULT) if _DEFAULT in self._paths else None
         return check(self._runner(_CANDIDATE), self._plan, self._samples, self._settings, default)
 
-    def paired(self, sample: int, seed: int) -> PairedTimer:
-        inputs = read_inputs(self._samples, sample)
-        default, candidate = self._timer(_DEFAULT, inputs), self._timer(_CANDIDATE, inputs)
+    def paired(self, mix: Mix, seed: int) -> PairedTimer:
+        traffic = self._traffic(mix)
+        default, candidate = self._timer(_DEFAULT, traffic), self._timer(_CANDIDATE, traffic)
         # First runs load and allocate, which must not count as warming up.
         default(1)
         candidate(1)
         return PairedTimer(default, candidate, self._settings.warm_up, seed, lambda: self._crowded)
 
-    def time_alone(self, sample: int) -> float:
-        timer = self._timer(_CANDIDATE, read_inputs(self._samples, sample))
+    def time_alone(self, mix: Mix) -> float:
+        timer = self._timer(_CANDIDATE, self._traffic(mix))
         timer(1)
         return time_alone(timer, self._settings.effort)
 
@@ -72,9 +77,15 @@ class EnginePair:
     def _runner(self, seat: str) -> Runner:
         return lambda inputs: self._use(seat, lambda engine: engine.run(inputs))
 
-    def _timer(self, seat: str, inputs: Tensors) -> Timer:
+    def _traffic(self, mix: Mix) -> Traffic:
+        return [(read_inputs(self._samples, sample), share) for sample, share in mix]
+
+    def _timer(self, seat: str, traffic: Traffic) -> Timer:
         def time_runs(runs: int, engine: Engine) -> list[float]:
-            times = engine.time(inputs, runs)
+            times = self._settings.goal.sample(engine, traffic, runs, self._settings.streams)
+            if time.monotonic() >= self._next_reading_at:
+                self.conditions = widest(self.conditions, Conditions.of(self._backend.device_state()))
+                self._next_reading_at = time.monotonic() + _READING_SECONDS
             self._methods[seat] = engine.method
             return times
 

@@ -29,5 +29,7 @@ def _file_set(role: str, path: Path) -> FileSet:
         files = model_files(path)
     else:
         files = sample_files(path) if role in ("samples", "references") else [path]
+    if odd := next((file for file in files if file.exists() and not file.is_file()), None):
+        raise TunerError(f"The {role} {odd} is not a regular file. Save it in one.")
     folder = path if path.is_dir() else path.parent
     return FileSet(str(folder), {str(file.relative_to(folder)): sha256(file) for file in files})

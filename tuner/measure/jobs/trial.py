@@ -30,20 +30,26 @@ def run(plain: Plain, place: JobContext) -> TrialResult:
             raise
         return TrialResult("build-failed", str(error), build_seconds=time.monotonic() - started)
     result = TrialResult(
-        engine=built.engine.name, identity=built.identity, build_seconds=time.monotonic() - started, notes=built.notes
+        engine=built.engine.name,
+        identity=built.identity,
+        build_seconds=time.monotonic() - started,
+        notes=built.notes,
+        engine_bytes=sum(path.stat().st_size for path in place.out.iterdir()),
     )
     if settings.skip_inference or f" {built.identity} " in request.known:
         return result
-    with closing(EnginePair(backend, settings, bench, place, built.engine, request.against)) as stage:
+    with closing(EnginePair(backend, settings, bench, place, built.engine, request.against)) as engines:
         try:
             place.begin("checking the outputs")
-            accuracy = stage.check()
+            accuracy = engines.check()
             place.begin("timing")
             if request.against:
-                timing = screen(stage.paired(bench.plan.timed, request.seed), settings.effort, request.usual_ms)
+                timing = screen(engines.paired(bench.mix, request.seed), settings.effort, request.usual_ms)
             else:
-                timing = Estimate(0.0, 0.0, 0, stage.time_alone(bench.plan.timed))
+                timing = Estimate(0.0, 0.0, 0, engines.time_alone(bench.mix))
         except EngineError as error:
             return TrialResult("crashed", str(error), build_seconds=result.build_seconds)
-        result = replace(result, notes=result.notes + accuracy.notes)
-        return replace(result, accuracy=accuracy, timing=timing, method=stage.method, load_seconds=stage.load_seconds)
+        result = replace(result, notes=result.notes + accuracy.notes, conditions=engines.conditions)
+        return replace(
+            result, accuracy=accuracy, timing=timing, method=engines.method, load_seconds=engines.load_seconds
+        )

@@ -50,9 +50,9 @@ class Decision:
     doubt: str | None = None
 
 
-def pairs_per_block(effort: TimingEffort, default_ms: float) -> int:
+def pairs_per_block(effort: TimingEffort, sample_ms: float) -> int:
     """Fixed before the first sample, since stopping on a good figure would bias it."""
-    affordable = int(effort.seconds * 1000 / 4 / (2 * max(default_ms, SAMPLE_MS)))
+    affordable = int(effort.seconds * 1000 / 4 / (2 * max(sample_ms, SAMPLE_MS)))
     return max(_MIN_PAIRS, effort.pairs, min(affordable, MAX_PAIRS))
 
 
@@ -112,6 +112,12 @@ def second_choice(
     if not sound:
         return decision
     return Decision("faster", sound[_pick([finalists[at] for at in sound], [found[at] for at in sound])], found)
+
+
+def sustained_speedup(pairs: Sequence[Pair]) -> tuple[float, float]:
+    """The speed-up in a few long turns, and the top of its 95% interval."""
+    found = estimate(pairs)
+    return 1 / found.ratio, math.exp(min(700, found.error * student_quantile(0.975, found.freedom) - found.log_ratio))
 
 
 def _pick(finalists: Sequence[Finalist], findings: Sequence[Speedup]) -> int:

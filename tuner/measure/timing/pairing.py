@@ -19,6 +19,7 @@ DISTURBED = 2.0
 """When the default takes this many times its usual time, even ratios mislead: thread counts then win falsely."""
 
 _MAX_RUNS = 200
+_BURST_MS = 50.0
 _PATIENCE = 3
 _FINE_ERROR = 0.007
 _CLEAR_LOSS = math.log(1.05)
@@ -49,8 +50,16 @@ class Sampler:
                 break
         self.spent_ms = 0.0
 
-    def sample(self) -> float:
-        times = self._timer(self._runs)
+    def sustain(self, seconds: float) -> float:
+        """Run without a pause, and give the median of the second half, by when a power cap has taken hold."""
+        samples, started, spent = [self.sample()], time.monotonic(), self.spent_ms
+        runs = min(_MAX_RUNS, max(1, round(_BURST_MS / max(samples[0], 1e-6))))
+        while max(time.monotonic() - started, (self.spent_ms - spent) / 1000) < seconds:
+            samples.append(self.sample(runs))
+        return statistics.median(samples[len(samples) // 2 :])
+
+    def sample(self, runs: int = 0) -> float:
+        times = self._timer(runs or self._runs)
         self.spent_ms += sum(times)
         return statistics.median(times)
 
@@ -79,6 +88,15 @@ class PairedTimer:
         before = self._turn(self._default, count // 2)
         candidate = self._turn(self._candidate, count)
         return list(zip(before + self._turn(self._default, count - count // 2), candidate, strict=True))
+
+    def take_sustained(self, count: int, seconds: float) -> list[Pair]:
+        """Each engine has the device to itself for `seconds` at a time, in the order ABBA, which cancels warming."""
+        pairs = []
+        for number in range(count):
+            first, second = (self._default, self._candidate)[:: -1 if number % 2 else 1]
+            times = first.sustain(seconds), second.sustain(seconds)
+            pairs.append((times[1], times[0]) if number % 2 else times)
+        return pairs
 
     def _pair(self) -> Pair:
         if self._order.random() < 0.5:

@@ -1,0 +1,35 @@
+"""Telling an ONNX file from any other, without loading `onnx` or the weights."""
+
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+_VARINT, _SIZED = 0, 2
+_IR_VERSION, _GRAPH, _OPSET_IMPORT = 1, 7, 8
+_MAX_FIELDS = 100_000
+
+
+def is_onnx_file(path: Path) -> bool:
+    """Whether it is a whole run of protobuf fields, among them those that every model has."""
+    seen, size = set(), path.stat().st_size
+    with path.open("rb") as file:
+        for _ in range(_MAX_FIELDS):
+            if file.tell() >= size:
+                break
+            tag, number = read_varint(file), read_varint(file)
+            if tag is None or number is None or tag & 7 not in (_VARINT, _SIZED):
+                return False
+            seen.add(tag >> 3)
+            file.seek(min(number, size) if tag & 7 == _SIZED else 0, os.SEEK_CUR)
+        return file.tell() == size and seen >= {_IR_VERSION, _GRAPH, _OPSET_IMPORT}
+
+
+def read_varint(file: BinaryIO) -> int | None:
+    value = 0
+    for shift in range(0, 70, 7):
+        if not (byte := file.read(1)):
+            break
+        value |= (byte[0] & 0x7F) << shift
+        if byte[0] < 0x80:
+            return value
+    return None

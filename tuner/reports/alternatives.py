@@ -1,0 +1,57 @@
+"""What another ε would buy or cost, from the routes that the search has already timed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, Context, Decimal
+
+from tuner.backends.families import describe
+from tuner.reports.ranking import Ranked
+
+MAX_LOOSER, MAX_TIGHTER = 3, 2
+_WORTH_OFFERING = 1.02
+_CLEARLY_TIGHTER = 3
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """The best route under another ε."""
+
+    epsilon: float
+    estimate: float | None
+    """Its gain in the search, which has not been confirmed."""
+    time_ms: float | None
+    engine_bytes: int | None
+    iter: int
+    changes: str
+
+
+def alternatives(front: Sequence[Ranked], epsilon: float) -> list[Alternative]:
+    """From the tightest to the loosest. `front` runs from the most accurate route to the best."""
+    within = [each for each in front if each.passes]
+    tighter: list[Ranked] = []
+    loss = min(epsilon, within[-1].worst or 0.0) if within else 0.0
+    for each in reversed(within[:-1]):
+        if (each.worst or 0.0) < loss / _CLEARLY_TIGHTER and (each.speed or 0) > _WORTH_OFFERING:
+            tighter.insert(0, each)
+            loss = each.worst or 0.0
+    looser: dict[float, Ranked] = {}
+    best = within[-1].speed or 0.0 if within else 0.0
+    for each in front:
+        if (each.worst or 0) > epsilon and each.speed and each.speed > best * _WORTH_OFFERING:
+            looser[_rounded_up(each)], best = each, each.speed
+    steps = list(looser.values())
+    return [
+        Alternative(
+            _rounded_up(each),
+            each.speedup,
+            each.trial.gpu_time,
+            each.trial.engine_bytes,
+            each.trial.iter,
+            describe(each.route),
+        )
+        for each in (*tighter[-MAX_TIGHTER:], *steps[:-1][: MAX_LOOSER - 1], *steps[-1:])
+    ]
+
+
+def _rounded_up(route: Ranked) -> float:
+    return float(Context(2, ROUND_CEILING).plus(Decimal(repr(route.worst))))
