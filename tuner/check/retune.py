@@ -35,8 +35,9 @@ def retune(recorded: RouteFile, knobs: Knobs, overrides: Given, update: Path | N
         except KeyboardInterrupt:
             progress.say("A retune's cache is temporary, so it cannot be resumed after all. Run the check again.")
             raise
-        result, notes = history.result, history.all_notes
+        result = history.result
         assert result
+        notes = history.notes_on(None if result.winner is None else history.by_iter[result.winner])
         if result.verdict == "failed":
             return Retuned(result.verdict, None, None, None, None, updated=False, notes=notes)
         found = replace(read_route(folder / "route.yaml"), settings=settings)

@@ -14,6 +14,7 @@ from tuner.settings.forms import read_given, relative_to
 @click.argument("cache")
 @click.option("--accuracyThreshold", "accuracyThreshold", metavar="EPS", help="Pick again under this ε, with no build.")
 @click.option("--accuracyAlgorithm", "accuracyAlgorithm", metavar=ALGORITHM.metavar, help="Pick again under this loss.")
+@click.option("--accuracyOver", "accuracyOver", metavar="worst|mean|p95", help="Pick again, combining samples so.")
 @click.option("--html", metavar="FILE", help="Also write one self-contained page with charts.")
 @click.option("--csv", metavar="FILE", help="Also write the trials as a table.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document in place of the text.")
@@ -35,7 +36,8 @@ def command(cache: str, html: str | None, csv: str | None, as_json: bool, **rule
     history = read_cache(locate(cache))
     paths = {flag: locate(text) for flag, text in {"--html": html, "--csv": csv}.items() if text is not None}
     check_destinations(history, paths)
-    report = SweepReport(history, pick_again(history, given["accuracy_algorithm"], given["accuracy_threshold"]))
+    is_changed = pick_again(history, given["accuracy_algorithm"], given["accuracy_threshold"], given["accuracy_over"])
+    report = SweepReport(history, is_changed)
     for flag, path in paths.items():
         (write_page if flag == "--html" else write_csv)(report, path)
         click.echo(printable(f"Wrote {path}."), err=True)

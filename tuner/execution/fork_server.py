@@ -10,6 +10,7 @@ import ctypes
 import gc
 import importlib
 import json
+import math
 import os
 import resource
 import shutil
@@ -115,17 +116,22 @@ def _supervise(order: Launch, link: socket.socket, owner: int, locks: Sequence[i
     os.close(output_out)
     watch = _Watch(messages_in, output_in, order.verbose)
     ending, seconds, last = None, 0.0, started
+    step_ends = math.inf
     while not ending:
         is_closed = link.fileno() in watch.read(0.05, link.fileno())
         # A long gap means that the whole job was suspended, which is not the route's doing.
         now = time.monotonic()
         seconds, last = seconds + min(now - last, _MAX_TICK_SECONDS), now
+        if (step := watch.new_step()) is not None:
+            step_ends = seconds + (step["step_limit"] or math.inf)
         if is_closed or os.getppid() != owner:
             ending = "abandoned"
         elif messages_in not in watch.open or os.waitid(os.P_PID, worker, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             ending = "ended"
         elif order.time_limit is not None and seconds > order.time_limit:
             ending = "timed-out"
+        elif seconds > step_ends:
+            ending = "step-timed-out"
     status = _end(worker)
     watch.finish()
     if ending == "abandoned":
@@ -174,6 +180,13 @@ class _Watch:
         self.tail = b""
         self._output = output
         self._verbose = verbose
+        self._seen = 0
+
+    def new_step(self) -> Plain | None:
+        """The latest step that the job has begun since the last call."""
+        end = self.messages.rfind(b"\n", self._seen) + 1 or self._seen
+        lines, self._seen = self.messages[self._seen : end].splitlines(), end
+        return next((json.loads(line) for line in reversed(lines) if line.startswith(b'{"stage"')), None)
 
     def read(self, timeout: float, *others: int) -> list[int]:
         ready = readable([*self.open, *others], timeout)
@@ -205,12 +218,15 @@ def _outcome(watch: _Watch, ending: str, status: int, order: Launch) -> Plain:
     for line in watch.messages.split(b"\n")[:-1]:
         said |= json.loads(line)
     doing = f" while {said.pop('stage')}" if "stage" in said else ""
+    step_limit = said.pop("step_limit", None)
     if said.get("state") == "crashed":
         return said | {"error": f"failed{doing}: {said['error']}"}
     if "state" in said:
         return said
     if ending == "timed-out":
         return {"state": "timed-out", "error": f"stopped{doing} at the limit of {order.time_limit:.4g} s"}
+    if ending == "step-timed-out":
+        return {"state": "timed-out", "error": f"was stopped{doing}, which did not end within {step_limit:.3g} s"}
     if status == -signal.SIGKILL:
         cause = "killed (SIGKILL, most often for running out of memory)"
     elif status < 0:

@@ -21,7 +21,7 @@ class Job:
     """A call to make in a process of its own."""
 
     function: str
-    """As module:name. It takes the request and a Workplace, and returns plain data or dataclasses."""
+    """As module:name. It takes the request and a JobContext, and returns plain data or dataclasses."""
     request: Plain
     inputs: dict[str, FileSet] = field(default_factory=dict)
     """By the path that the request names: the set's folder, or a file in it."""

@@ -45,9 +45,9 @@ class JobContext:
     def locate(self, path: str | Path) -> Path:
         return Path(self.moved.get(str(path), path))
 
-    def begin(self, doing: str) -> None:
-        """Say what the job is doing, so that a crash report can."""
-        print(to_json({"stage": doing}), file=self.channel, flush=True)
+    def begin(self, doing: str, time_limit: float | None = None) -> None:
+        """Say what the job is doing, so that a crash report can. The limit holds until its next step."""
+        print(to_json({"stage": doing, "step_limit": time_limit}), file=self.channel, flush=True)
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -1,5 +1,7 @@
 """What the parent asks of workers, and what they answer."""
 
+import math
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from tuner.measure.timing.estimate import Estimate, Pair
 
 Mix = tuple[tuple[int, float], ...]
 """Samples, each with its share of the requests."""
+FIRST_TIME_LIMIT = 6 * 3600.0
+"""Until some route has run, there is nothing to derive a limit from."""
 SAMPLES, PRECISION = "samples", "precision"
 """The folders that preparation fills."""
 
@@ -27,6 +31,13 @@ class Setup:
     settings: Plain
     backend: str
     """Its class, since a worker knows only the back ends that the package registers."""
+    ends_at: float = math.inf
+    """By the wall clock, when the parent will give up. A step that stops first can say what it was doing."""
+
+    def step_limit(self, settings: MeasureOptions) -> float | None:
+        """For a step that runs the user's model or code outside any trial."""
+        limit = min(settings.trial_time_out or FIRST_TIME_LIMIT, max(0.1, self.ends_at - time.time() - 0.3))
+        return limit if math.isfinite(limit) else None
 
     def open(self, place: JobContext) -> tuple[MeasureOptions, Backend]:
         settings = from_plain(self.settings, MeasureOptions, place.locate)

@@ -59,6 +59,7 @@ def input_paths(settings: MeasureOptions) -> dict[str, list[Path]]:
         "workload data": [settings.data],
         "samples": _by_name(settings.load_inputs),
         "references": _by_name(settings.load_ref_outputs),
+        "labels": _by_name(settings.load_labels),
         "plugins": [*settings.static_plugins, *settings.dynamic_plugins, *settings.plugins_to_serialize],
         "custom operators": [*settings.custom_ops],
         "accuracy function": [function.file if function else None],

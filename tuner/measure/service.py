@@ -21,6 +21,7 @@ from tuner.execution.protocol import Executor, FileSet, FilesLost, Job, Outcome
 from tuner.measure import fingerprint
 from tuner.measure.layers import LayerChange
 from tuner.measure.messages import (
+    FIRST_TIME_LIMIT,
     BlockRequest,
     BlockResult,
     ExportRequest,
@@ -47,8 +48,6 @@ _PRELOAD = ("tuner.measure.jobs.trial", "tuner.measure.jobs.block")
 _TICK_SECONDS = 0.25
 _SHARED_GPU = "Another process was using the GPU, which disturbs timings and the choice of kernels. See nvidia-smi."
 MIN_TIME_LIMIT, TIME_LIMIT_FACTOR = 60.0, 10
-FIRST_TIME_LIMIT = 6 * 3600.0
-"""Until some route has run, there is nothing to derive a limit from."""
 
 
 @contextmanager
@@ -128,7 +127,9 @@ class Measurer(Generic[S]):
         self.progress.begin("Reading the files")
         job = self._job("survey:run", self.settings, {})
         self.files = self._answer(self.run(job), dict[str, FileSet])
-        read_by_trials = input_paths(replace(self.settings, load_inputs=(), load_ref_outputs=())).values()
+        read_by_trials = input_paths(
+            replace(self.settings, load_inputs=(), load_ref_outputs=(), load_labels=())
+        ).values()
         self._trial_files = {str(path): self.files[str(path)] for paths in read_by_trials for path in paths}
         for files in self._trial_files.values():
             for name, sha in files.hashes.items():
@@ -158,9 +159,7 @@ class Measurer(Generic[S]):
         self.knobs = listed_knobs(self.prepared.offer)
         self.require(self.fingerprint())
         self._trial_files[str(folder)] = FileSet(str(folder), outcome.files)
-        self._bench = JobInputs(
-            self._trial_setup(), self.prepared.plan, str(folder), ((self.prepared.plan.timed, 1.0),)
-        )
+        self._bench = JobInputs(self._trial_setup(), self.prepared.plan, str(folder), self.prepared.plan.mix)
         for note in self.prepared.notes:
             self.progress.note(note)
 
@@ -294,11 +293,12 @@ class Measurer(Generic[S]):
         return replace(job, control=self._job("block:run", request, self._with(against), job.time_limit))
 
     def _setup(self) -> Setup:
-        return Setup(to_plain(self.settings), self.settings.traits.factory)
+        ends_at = time.time() + self.deadline - time.monotonic()
+        return Setup(to_plain(self.settings), self.settings.traits.factory, ends_at)
 
     def _trial_setup(self) -> Setup:
         # Preparation has turned the sample files, which may be thousands, into its own.
-        settings = replace(self.settings, load_inputs=(), load_ref_outputs=())
+        settings = replace(self.settings, load_inputs=(), load_ref_outputs=(), load_labels=())
         return Setup(to_plain(settings), settings.traits.factory)
 
     def _with(self, *engines: EngineFiles | None) -> dict[str, FileSet]:
@@ -316,6 +316,8 @@ class Measurer(Generic[S]):
     def _answer(outcome: Outcome, kind: type[T]) -> T:
         if outcome.state == "refused":
             raise TunerError(outcome.error)
+        if outcome.state == "timed-out":
+            raise TunerError(f"A worker {outcome.error}. Check the model, or raise --trialTimeOut and --tuningTimeOut.")
         if outcome.state != "done":
             raise TunerError(f"A worker {outcome.error}. Run with --verbose to see all that it printed.")
         return from_plain(outcome.result, kind)

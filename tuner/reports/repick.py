@@ -10,19 +10,21 @@ from tuner.store.trtexec import one_algorithm_error
 from tuner.sweep.resuming import resume_command
 
 
-def pick_again(history: History, algorithm: str | None, epsilon: float | None) -> bool:
+def pick_again(history: History, algorithm: str | None, epsilon: float | None, over: str | None = None) -> bool:
     """Whichever is None stays as the sweep was judged. Returns whether the rule has changed."""
-    if algorithm is None and epsilon is None:
+    if algorithm is None and epsilon is None and over is None:
         return False
     settings, gate = history.settings, history.gate
     algorithm = algorithm or gate.algorithm
     epsilon = settings.accuracy_threshold if epsilon is None else epsilon
     _check_recorded(history, algorithm)
     new = replace(settings, accuracy_algorithm=None if algorithm == CUSTOM else algorithm, accuracy_threshold=epsilon)
+    new = replace(new, accuracy_over=over or settings.accuracy_over)
     check_settings(replace(new, atol=None, rtol=None))  # those stay with the recorded l0 losses
-    if (algorithm, epsilon) == (gate.algorithm, settings.accuracy_threshold):
+    if (algorithm, epsilon, new.accuracy_over) == (gate.algorithm, settings.accuracy_threshold, settings.accuracy_over):
         return False
     history.adjust(new)
+    history.check_recorded()
     return True
 
 
@@ -34,6 +36,7 @@ def confirm_command(history: History) -> str:
     """Its budget is the routes so far, so it builds only the engines that confirming needs."""
     settings = history.settings
     words = ["--accuracyAlgorithm", settings.accuracy_algorithm] if settings.accuracy_algorithm else []
+    words += ["--accuracyOver", settings.accuracy_over] if settings.accuracy_over else []
     words += ["--accuracyThreshold", repr(settings.accuracy_threshold), "--maxTrials", str(len(history.entries))]
     return f"{resume_command(history.path, settings)} {shell_command(words)}"
 

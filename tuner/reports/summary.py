@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from routes.effects import contributions
 from tuner.backends.families import describe, native_route
 from tuner.core.files import sha256
+from tuner.data.accuracy.yardstick import agreement, describe_agreement
 from tuner.measure.layers import LayerChange
 from tuner.measure.timing.conditions import Conditions
 from tuner.reports.alternatives import Alternative, alternatives
@@ -80,6 +81,12 @@ class Summary:
     sustained_speedup: float | None
     conditions: Conditions | None
     reproducible: bool
+    over: str | None
+    """--accuracyOver, where it was given."""
+    top1_agreement: dict[str, float]
+    """For each output that looks like logits, whatever the algorithm."""
+    answers: str | None
+    """The same in words, with the accuracy where there are labels."""
 
 
 def summarise(history: History, front: Sequence[Ranked] | None = None) -> Summary:
@@ -91,6 +98,7 @@ def summarise(history: History, front: Sequence[Ranked] | None = None) -> Summar
     rival = None if confirmed else max(result.finalists, key=lambda finalist: finalist.speedup, default=None)
     counts = Counter(map(history.status, history.entries.values()))
     reasons = Counter(filter(None, map(history.reason, history.entries.values())))
+    checked = winner.trial.accuracy if winner else None
     size_gain = history.speedup(winner) if winner and result.verdict == "smaller" else None
     return Summary(
         verdict=result.verdict,
@@ -116,7 +124,7 @@ def summarise(history: History, front: Sequence[Ranked] | None = None) -> Summar
         reasons=dict(reasons.most_common(MAX_REASONS)),
         method=result.method,
         complete=result.complete,
-        notes=history.all_notes,
+        notes=history.notes_on(winner),
         objective=history.settings.objective_name,
         gain=size_gain or result.speedup,
         gain_interval=(size_gain, size_gain) if size_gain else confirmed.interval if confirmed else None,
@@ -127,6 +135,9 @@ def summarise(history: History, front: Sequence[Ranked] | None = None) -> Summar
         sustained_speedup=result.sustained_speedup,
         conditions=result.conditions,
         reproducible=result.reproducible,
+        over=history.gate.over,
+        top1_agreement=agreement(checked, history.settings) if checked else {},
+        answers=describe_agreement(checked, history.settings) if checked else None,
     )
 
 

@@ -91,8 +91,11 @@ def _figure_rows(summary: Summary) -> list[tuple[str, str]]:
         losses = [f"{shorten(name, 40)} {loss:.3g}" for name, loss in summary.loss.items()]
         more = f" and {len(losses) - _MAX_OUTPUTS} more" if len(losses) > _MAX_OUTPUTS else ""
         rows.append(("Loss", ", ".join(losses[:_MAX_OUTPUTS]) + more))
+    if summary.answers:
+        rows.append(("Top-1", summary.answers))
     if summary.reference:
-        rows.append(("Rule", f"{summary.algorithm} ≤ {summary.epsilon:.3g}, with references from {summary.reference}"))
+        rule = f"{summary.over or ''} {summary.algorithm} ≤ {summary.epsilon:.3g}".lstrip()
+        rows.append(("Rule", f"{rule}, with references from {summary.reference}"))
     return rows
 
 

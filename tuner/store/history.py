@@ -7,17 +7,20 @@ from pathlib import Path
 from msgspec import structs
 
 from routes.route import Route
+from tuner.core.errors import TunerError
 from tuner.core.plain import Plain
 from tuner.core.text import megabytes
 from tuner.data.accuracy.gate import FLOOR, REDUCED_PRECISION_FLOOR, Gate, make_gate
 from tuner.data.accuracy.result import Accuracy
+from tuner.data.accuracy.rules import rule_for
+from tuner.data.accuracy.yardstick import yardstick_notes
 from tuner.settings import Settings
 from tuner.settings.forms import field_of, read_settings
 from tuner.settings.paths import follow_move
 from tuner.settings.table import FLAGS
 from tuner.store.rows import FAILURES, Adjusted, Header, HealthCheck, Prior, Rebuild, Result, Row, Status, Trial
 
-_RULES = ("accuracy_algorithm", "accuracy_threshold", "max_engine_size")
+_RULES = ("accuracy_algorithm", "accuracy_threshold", "accuracy_over", "max_engine_size")
 SearchResult = tuple[Route, float | None, float]
 
 
@@ -148,18 +151,32 @@ class History:
         default = self.default
         return default if default and self.passes(default) else None
 
-    @property
-    def all_notes(self) -> tuple[str, ...]:
-        return (*self.notes, *self._loose_rule(), *(self.result.notes if self.result else ()))
+    def check_recorded(self) -> None:
+        """Refuse a rule that needs a loss which the trials lack, as all of them would seem to miss ε."""
+        checks = (entry.trial.accuracy for entry in self.entries.values())
+        first = next((checked.overall for checked in checks if checked and checked.overall.fault is None), None)
+        if first and (problem := self.gate.unrecorded(first)):
+            raise TunerError(problem)
+
+    def notes_on(self, entry: Entry | None) -> tuple[str, ...]:
+        """All that is to be said of the sweep, with `entry` as its pick."""
+        routes = filter(None, [entry, *self.entries.values()])
+        checked = next((each.trial.accuracy for each in routes if each.trial.accuracy), None)
+        warnings = yardstick_notes(checked, self.settings) if checked else []
+        return (*self.notes, *self._loose_rule(), *warnings, *(self.result.notes if self.result else ()))
 
     def _loose_rule(self) -> tuple[str, ...]:
         """With no ε the default sets the bar, and an expression's fixed values can make that bar low."""
-        epsilon = self.gate.epsilon
-        floor = REDUCED_PRECISION_FLOOR if self.header.reduced_precision else FLOOR
-        if self.settings.accuracy_threshold is not None or self.passing_default is None or epsilon <= 2 * floor:
+        default = self.passing_default
+        if self.settings.accuracy_threshold is not None or default is None or default.trial.accuracy is None:
+            return ()
+        judged = self.gate.judged(default.trial.accuracy.overall)
+        derived = (each for each in judged if each.algorithm == "relL2" and not rule_for(self.settings, each.name))
+        own = max((each.loss or 0.0 for each in derived), default=0.0)
+        if own <= (REDUCED_PRECISION_FLOOR if self.header.reduced_precision else FLOOR):
             return ()
         who = "This route's" if self.settings.set_build_route is not None else "The default route's"
-        return (f"{who} own relL2 is {epsilon / 2:.3g}, and no ε was given to hold it to. Give --accuracyThreshold.",)
+        return (f"{who} own relL2 is {own:.3g}, and no ε was given to hold it to. Give --accuracyThreshold.",)
 
     def size_share(self, trial: Trial) -> float:
         """Of --maxEngineSize."""
@@ -203,7 +220,7 @@ class History:
         checked = entry.trial.accuracy
         if entry.failed:
             return entry.route, None, 0.0
-        share = self.gate.share(checked.searched or checked.overall) if checked else self._unchecked_share(entry.trial)
+        share = self.gate.share(checked.for_search) if checked else self._unchecked_share(entry.trial)
         is_large = self.size_share(entry.trial) > 1
         return entry.route, entry.trial.ratio, max(share, self.size_share(entry.trial)) if is_large else share
 

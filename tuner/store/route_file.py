@@ -15,6 +15,7 @@ from tuner.core.errors import TunerError, suggestion
 from tuner.core.files import write_text
 from tuner.core.plain import from_plain, to_plain
 from tuner.data.accuracy.gate import Gate, Limit, make_gate
+from tuner.data.accuracy.rules import rule_for
 from tuner.settings import Settings
 from tuner.settings.compound import fold
 from tuner.settings.flag import Role
@@ -65,6 +66,8 @@ class DerivedEpsilon(Struct, frozen=True, omit_defaults=True):
 
     epsilon: Epsilon
     outputs: dict[str, Epsilon] = {}
+    indices: dict[str, Epsilon] = {}
+    """The limits on top1, for the outputs that are indices."""
 
 
 class _Document(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -100,7 +103,12 @@ class RouteFile:
         derived = self.derived_epsilon
         if derived is None or self.settings.accuracy_threshold is not None:
             return stated
-        own = {name: Limit("relL2", limit) for name, limit in derived.outputs.items() if name not in stated.ignored}
+        own = {
+            name: Limit(algorithm, limit)
+            for algorithm, limits in (("relL2", derived.outputs), ("top1", derived.indices))
+            for name, limit in limits.items()
+            if rule_for(self.settings, name) is None
+        }
         return replace(stated, epsilon=derived.epsilon, limits=own | stated.limits)
 
 
@@ -124,9 +132,12 @@ def save_route(history: History, space: Space, path: Path) -> None:
     derived = None
     if settings.accuracy_threshold is None:
         stated = make_gate(settings, None, reduced_precision=False).limits
-        derived = DerivedEpsilon(
-            gate.epsilon, {name: limit.epsilon for name, limit in gate.limits.items() if name not in stated}
+        own = {name: limit for name, limit in gate.limits.items() if name not in stated}
+        outputs, indices = (
+            {name: limit.epsilon for name, limit in own.items() if limit.algorithm == algorithm}
+            for algorithm in ("relL2", "top1")
         )
+        derived = DerivedEpsilon(gate.epsilon, outputs, indices)
     fingerprint = with_driver(history.header.fingerprint, history.header.driver)
     route = default.with_changes(winner.route.changes)
     measured = _measured(history, result, winner)

@@ -9,6 +9,7 @@ from pathlib import Path
 from routes.space import Space
 from tuner.core.files import write_error, write_text
 from tuner.core.plain import Plain, to_json
+from tuner.data.accuracy.rules import general_algorithm
 from tuner.measure.messages import Prepared
 from tuner.settings import Settings
 from tuner.settings.arguments import write_arguments
@@ -29,12 +30,12 @@ def make_header(
 ) -> Header:
     plain = stored_settings(settings)
     argv = ["tuner", "run", *write_arguments(plain)]
-    algorithm = settings.accuracy_algorithm or ("relL2" if settings.accuracy_threshold is None else "l0")
+    algorithm = "relL2" if settings.accuracy_threshold is None else general_algorithm(settings)
     plan = prepared.plan
     return Header(
         format_version=FORMAT_VERSION,
         tuner_version=space.knobs.version,
-        accuracy_algorithm=TRTEXEC_ALGORITHMS[algorithm],
+        accuracy_algorithm=TRTEXEC_ALGORITHMS.get(algorithm, algorithm),
         accuracy_parameter={
             "atol": 1e-5 if settings.atol is None else settings.atol,
             "rtol": 1e-5 if settings.rtol is None else settings.rtol,

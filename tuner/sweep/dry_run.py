@@ -7,7 +7,8 @@ from tuner.core.errors import TunerError
 from tuner.core.progress import Progress
 from tuner.settings import Settings
 from tuner.settings.gathering import check_combination
-from tuner.sweep.space import MAX_ROUTES_WITH_NO_BUDGET, count_text, list_knobs, plan_search
+from tuner.sweep.resuming import cache_path, find_existing
+from tuner.sweep.space import MAX_ROUTES_WITH_NO_BUDGET, check_size, count_text, is_single, list_knobs, plan_search
 
 SHOWN = 1000
 
@@ -26,7 +27,14 @@ class DryRun:
 
 def dry_run(settings: Settings, progress: Progress) -> DryRun:
     check_combination(settings)
-    plan = plan_search(settings, *list_knobs(settings, progress))
+    cache = cache_path(settings) if settings.model or settings.workload else None
+    plan = plan_search(settings, *list_knobs(settings, progress, cache))
+    try:  # neither keeps the routes from being listed
+        check_size(settings, plan)
+        if cache and cache.is_file() and not is_single(settings):
+            find_existing(cache, settings, None)
+    except TunerError as error:
+        progress.note(f"Without --dryRun this would be refused. {error}")
     choices = dict(plan.space.choices)
     if plan.search == "adaptive":
         budget = make_search(plan.search, plan.space, settings.max_trials).budget

@@ -12,7 +12,7 @@ from tuner.settings.flag import Role
 from tuner.settings.forms import Given, write_settings
 from tuner.store.history import History
 from tuner.store.reading import EmptyCacheError, read_cache
-from tuner.store.rows import Prior
+from tuner.store.rows import REVISION, Prior
 
 SUFFIX = ".tuning.jsonl"
 MAX_PRIOR_ROUTES = 2000
@@ -115,6 +115,8 @@ def _tokens(expression: str | None) -> list[str]:
 def check_fingerprint(history: History, now: fingerprint.Fingerprint, whole: bool) -> None:
     """Without `whole`, only the parts in `now` are compared."""
     then = history.header.fingerprint
+    if history.header.revision < REVISION and "knob list" in now:
+        then = then | {"knob list": now["knob list"]}  # the tuner's own knobs have grown since
     if changed := fingerprint.changes(then if whole else {name: then[name] for name in now if name in then}, now):
         raise TunerError(
             f"Cannot continue {history.path}, as these have changed: {'; '.join(changed)}. "
@@ -133,8 +135,13 @@ def prior_row(path: Path, settings: Settings | None = None) -> Prior:
         and settings.accuracy_threshold is not None
         and (earlier.settings.accuracy_function or not settings.accuracy_function)
     ):
-        rule = ("accuracy_algorithm", "accuracy_threshold", "accuracy_function")
-        earlier.adjust(replace(earlier.settings, **{name: getattr(settings, name) for name in rule}))
+        rule = ("accuracy_algorithm", "accuracy_threshold", "accuracy_over", "accuracy_function")
+        own = earlier.settings
+        earlier.adjust(replace(own, **{name: getattr(settings, name) for name in rule}))
+        try:
+            earlier.check_recorded()
+        except TunerError:
+            earlier.adjust(own)
     results = [earlier.search_result(entry) for entry in earlier.entries.values()]
     if len(results) > MAX_PRIOR_ROUTES:
         results.sort(key=lambda result: (bool(result[0].changes), result[2] > 1, result[1] or float("inf")))

@@ -21,7 +21,7 @@ from tuner.store import trtexec, writing
 from tuner.store.folder import CacheFolder
 from tuner.store.history import History
 from tuner.store.route_file import save_route
-from tuner.store.rows import Adjusted, Prior
+from tuner.store.rows import REVISION, Adjusted, Prior
 from tuner.sweep import resuming
 from tuner.sweep.delivery import announce_stored, check_outputs, deliver
 from tuner.sweep.searching import SearchLoop
@@ -150,12 +150,17 @@ class _Invocation:
         resuming.check_fingerprint(history, measurer.fingerprint(), whole=True)
         if (driver := measurer.prepared.platform.driver) != history.header.driver:
             self._progress.note(f"The driver was {history.header.driver} and is now {driver}. Ratios still compare.")
+        if history.header.revision < REVISION and len(measurer.mix) > 1:
+            shapes = [sample.shapes for sample in measurer.prepared.plan.samples]
+            measurer.time_only(shapes.index(timed) if (timed := history.header.timed_shapes) in shapes else 0)
         space = parse(history.header.tuning_expr, measurer.knobs)
         if space.baseline != history.baseline:
             raise TunerError(f"The header of {history.path} is damaged: its default route does not fit its expression.")
         stored = writing.stored_settings(measurer.settings)
         check_size(measurer.settings, replace(plan_search(measurer.settings, measurer.knobs, ()), space=space))
         if stored != writing.stored_settings(history.settings):
+            history.adjust(measurer.settings)
+            history.check_recorded()
             writing.append(history, Adjusted(settings=stored, folder=str(history.path.parent)))
         self._progress.say(f"Continuing {history.path}, which has {len(history.entries)} routes.")
         return history, space

@@ -13,6 +13,7 @@ from routes.space import Space
 from tuner.backends.families import describe
 from tuner.core.errors import OutOfTimeError
 from tuner.core.progress import SweepState, TrialLine
+from tuner.data.accuracy.yardstick import yardstick_notes
 from tuner.store.history import Entry, History
 from tuner.sweep.confirming import seconds_to_confirm
 from tuner.sweep.trials import Trials
@@ -108,6 +109,11 @@ class SearchLoop:
         if not entry.failed:
             self._patience = FAILURES_BEFORE_HEALTH_CHECK
         self._measurer.progress.finished(trial_line(self._history, entry), self._state())
+        if entry.trial.accuracy and (route == self._history.baseline or len(self._history.entries) == 1):
+            self._history.check_recorded()
+            # Said now, before the night is spent. The summary says it again of the winner.
+            for warning in yardstick_notes(entry.trial.accuracy, self._history.settings):
+                self._measurer.progress.say(f"warning, from the first route: {warning}")
         if route == self._history.baseline and (reason := self._history.reason(entry)):
             fault = "fails" if entry.failed else "itself misses ε"
             self._measurer.progress.note(f"The default route {fault}, so no speed-up can be claimed: {reason}")

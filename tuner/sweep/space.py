@@ -16,6 +16,7 @@ from tuner.core.progress import Progress
 from tuner.measure.service import listed_knobs, open_measurer
 from tuner.settings import Settings
 from tuner.settings.gathering import resolve_backend
+from tuner.sweep.delivery import check_outputs
 
 MAX_ROUTES_WITH_NO_BUDGET = 100_000
 
@@ -74,21 +75,28 @@ def count_text(count: int) -> str:
     return f"{count:,}" if count < 10**15 else f"about 2^{count.bit_length() - 1}"
 
 
-def list_knobs(settings: Settings, progress: Progress) -> tuple[Knobs, Sequence[str]]:
-    """The knobs, and those of them in the default space, with no build and no need of a GPU."""
+def list_knobs(settings: Settings, progress: Progress, cache: Path | None = None) -> tuple[Knobs, Sequence[str]]:
+    """The knobs, and those of them in the default space, with no build and no need of a GPU.
+
+    Given the `cache` of a sweep, it also refuses the samples and the outputs that the sweep would.
+    """
     if settings.knob_file:
         try:
             knobs = Knobs.from_json(read_text(settings.knob_file, "knob list"))
         except RouteError as error:
             raise TunerError(f"{settings.knob_file}: {error}") from None
         return knobs, searched_by_default(knobs)
-    settings = replace(settings, dry_run=True, load_inputs=(), load_ref_outputs=())
+    settings = replace(settings, dry_run=True)
+    if cache is None:
+        settings = replace(settings, load_inputs=(), load_ref_outputs=(), load_labels=())
     backend, announcement = resolve_backend(settings)
     progress.say(announcement)
     with (
         tempfile.TemporaryDirectory(prefix="tuner-") as work,
         open_measurer(replace(settings, backend=backend), Path(work), progress) as measurer,
     ):
+        if cache:
+            check_outputs(settings, cache, measurer.files)
         offer = measurer.list_knobs()
     for note in offer.notes:
         progress.note(note)

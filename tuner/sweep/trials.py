@@ -77,7 +77,7 @@ class Trials:
             anchor = self.history.anchor
             against = None if anchor is None or entry.route == anchor else self.engine(self.at_hand(anchor))
             result = self.measurer.block(self.engine(entry), against, 1, self.time_limit, check=True)
-            if result.accuracy and self.history.gate.passes(result.accuracy.overall):
+            if not result.error and (result.accuracy is None or self.history.gate.passes(result.accuracy.overall)):
                 self.checked.add(entry)
                 return
         self._kept = [kept for kept in self._kept if kept is not entry]

@@ -1,7 +1,7 @@
 """`tuner check` as users run it, on the scripted back end."""
 
-from pathlib import Path
 import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest

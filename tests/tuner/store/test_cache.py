@@ -109,6 +109,11 @@ def test_only_our_own_errors_escape_from_a_mangled_cache(tmp_path_factory, data)
         assert json.loads(to_json(summary))["verdict"] and summary_text(summary)
 
 
+def only_keys_of(old, new):
+    """A later release may add keys at any depth."""
+    return {key: only_keys_of(old[key], new[key]) for key in old} if isinstance(old, dict) else new
+
+
 def test_the_version_1_cache_opens_whole(tmp_path):
     history = read_cache(shutil.copytree(V1, tmp_path / "v1") / "sweep.jsonl")
     summary, expected = json.loads(to_json(summarise(history))), json.loads((V1 / "summary.json").read_text())
@@ -134,7 +139,7 @@ def test_the_version_1_cache_with_every_kind_of_row_opens_whole():
     assert [[str(Route(route.changes)), time, share] for route, time, share in history.prior] == rows[1]["results"]
     for row in (row for row in rows if row["kind"] == "trial"):
         kept = json.loads(to_json(history.by_iter[row["iter"]].trial))
-        assert {key: kept[key] for key in row} == row | {"build_route": ""}
+        assert only_keys_of(row, kept) == row | {"build_route": ""}
 
 
 def test_the_version_1_engine_runs():

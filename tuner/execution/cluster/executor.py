@@ -166,7 +166,7 @@ class ClusterExecutor:
     def _result(self, future: futures.Future[Any]) -> Any:
         if (error := future.exception()) and self._pool.is_lost():  # Dask has many ways of saying so
             problem = f"The Dask scheduler at {self._pool.address} has been lost. Every finished trial is in the cache."
-            raise TunerError(f"{problem}\nResume with --continue, on a cluster or without one.")
+            raise TunerError(f"{problem} Resume with --continue, on a cluster or without one.")
         if error and not isinstance(error, TunerError | FilesLost | OSError):
-            raise TunerError(f"Dask cannot run the tasks: {one_line(error)}\nDoes the scheduler have the same tuner?")
+            raise TunerError(f"Dask cannot run the tasks: {one_line(error)}. Does the scheduler have the same tuner?")
         return future.result()

@@ -51,7 +51,7 @@ def local_cluster(request: ClusterRequest, work: Path) -> Iterator[tuple[str, An
         pickle.dump((visible, security, str(work.absolute() / "cluster")), process.stdin)
         if not (address := next((line for line in process.stdout if line.startswith(b"tls://")), None)):
             said = log.read_text(errors="replace").strip().rpartition("\n")[2] or "they give no reason"
-            raise TunerError(f"The workers do not start: {said}\nRun with --verbose to see all that they print.")
+            raise TunerError(f"The workers do not start: {said}. Run with --verbose to see all that they print.")
         yield address.decode().strip(), security
 
 

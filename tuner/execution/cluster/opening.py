@@ -51,7 +51,7 @@ def connect(address: str, security: Any = None) -> Any:
         uses_tls = parts[1] == "tls://" or isinstance(error.__cause__, ssl.SSLError) or "encryption" in str(error)
         check = "Dask's settings under distributed.comm.tls" if uses_tls else "whether it needs tls://"
         problem = f"Cannot reach the Dask scheduler at {address} ({one_line(error.__cause__ or error)})"
-        raise TunerError(f"{problem}.\nCheck the address, that it is running, and {check}.") from None
+        raise TunerError(f"{problem}. Check the address, that it is running, and {check}.") from None
 
 
 def one_line(error: BaseException) -> str:

@@ -209,7 +209,7 @@ class WorkerPool:
     def _check_wait(self, waited: float, faults: list[str]) -> None:
         limit = utils.parse_timedelta(config.get("distributed.scheduler.no-workers-timeout", None) or MAX_WAIT_SECONDS)
         if waited > GRACE_SECONDS and faults and not self._has_lost_one:
-            raise TunerError(f"No worker can run this sweep: {faults[-1]}.\nMend that, then run it with --continue.")
+            raise TunerError(f"No worker can run this sweep: {faults[-1]}. Mend that, then run it with --continue.")
         if waited > limit:
             raise TunerError(f"No worker has been at hand for {clock(waited)}. Start one, then --continue.")
         if self._has_lost_one or not faults:

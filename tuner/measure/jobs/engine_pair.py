@@ -6,12 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from tuner.backends.protocol import Backend, Engine
-from tuner.core.errors import DeviceMemoryError
+from tuner.core.errors import DeviceMemoryError, EngineError
 from tuner.core.tensors import Runner
 from tuner.data.accuracy.result import Checked
 from tuner.data.checking import check
-from tuner.data.samples.store import read_inputs
+from tuner.data.elements import Array, family
+from tuner.data.samples.store import read_inputs, read_references
 from tuner.execution.worker import JobContext
 from tuner.measure.messages import SAMPLES, JobInputs, Mix
 from tuner.measure.objectives import Traffic
@@ -53,7 +56,17 @@ class EnginePair:
             method += f" (the default: {self._methods[_DEFAULT]})"
         return method + ("; timed in turn, as two engines do not fit on the device" if self._crowded else "")
 
-    def check(self) -> Checked:
+    def check(self) -> Checked | None:
+        """None for a random model, whose engine can only be seen to run and to give numbers."""
+        if not self._plan.is_random:
+            return self.compare()
+        outputs = self._runner(_CANDIDATE)(read_inputs(self._samples, self._plan.timed))
+        for name, reference in read_references(self._samples, self._plan.timed).tensors.items():
+            if name not in outputs or (_is_finite(reference) and not _is_finite(outputs[name])):
+                raise EngineError(f"With its own noise, the engine's output {name!r} is missing or not finite.")
+        return None
+
+    def compare(self) -> Checked:
         default = self._runner(_DEFAULT) if _DEFAULT in self._paths else None
         return check(self._runner(_CANDIDATE), self._plan, self._samples, self._settings, default)
 
@@ -109,3 +122,7 @@ class EnginePair:
             self._loaded[seat] = self._backend.load(self._paths[seat])
             self.load_seconds = max(self.load_seconds, time.monotonic() - started)
         return self._loaded[seat]
+
+
+def _is_finite(array: Array) -> bool:
+    return family(array.dtype) != "float" or bool(np.isfinite(array).all())

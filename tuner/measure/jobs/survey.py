@@ -28,7 +28,7 @@ def _file_set(role: str, path: Path) -> FileSet:
     if role == "model":
         files = model_files(path)
     else:
-        files = sample_files(path) if role in ("samples", "references") else [path]
+        files = sample_files(path) if role in ("samples", "references", "labels") else [path]
     if odd := next((file for file in files if file.exists() and not file.is_file()), None):
         raise TunerError(f"The {role} {odd} is not a regular file. Save it in one.")
     folder = path if path.is_dir() else path.parent

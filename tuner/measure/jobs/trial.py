@@ -1,12 +1,17 @@
 """One route: make its graph, build it, check it, and time it beside the default."""
 
 import time
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 from tuner.core.errors import BuildError, EngineError
 from tuner.core.plain import Plain, from_plain
+from tuner.data.accuracy.result import Checked
+from tuner.data.samples.plan import DEFAULT_ROUTE
 from tuner.execution.worker import JobContext, is_disk_full
+from tuner.graph.noise import fix_noise
 from tuner.measure.jobs.engine_pair import EnginePair
 from tuner.measure.jobs.source import open_source
 from tuner.measure.messages import PRECISION, TrialRequest, TrialResult
@@ -41,15 +46,33 @@ def run(plain: Plain, place: JobContext) -> TrialResult:
     with closing(EnginePair(backend, settings, bench, place, built.engine, request.against)) as engines:
         try:
             place.begin("checking the outputs")
-            accuracy = engines.check()
+            accuracy = engines.check() or _check_with_fixed_noise(request, graph, place)
             place.begin("timing")
             if request.against:
                 timing = screen(engines.paired(bench.mix, request.seed), settings.effort, request.usual_ms)
             else:
                 timing = Estimate(0.0, 0.0, 0, engines.time_alone(bench.mix))
-        except EngineError as error:
+        except (BuildError, EngineError) as error:
             return TrialResult("crashed", str(error), build_seconds=result.build_seconds)
         result = replace(result, notes=result.notes + accuracy.notes, conditions=engines.conditions)
         return replace(
             result, accuracy=accuracy, timing=timing, method=engines.method, load_seconds=engines.load_seconds
         )
+
+
+def _check_with_fixed_noise(request: TrialRequest, graph: Path, place: JobContext) -> Checked:
+    """An engine that draws its own noise cannot be compared with anything, so the route's twin stands in for it."""
+    bench, plan = request.bench, request.bench.plan
+    settings, backend = bench.setup.open(place)
+
+    def twin(name: str, model: Path, route: Mapping[str, str]) -> Path:
+        for folder in (name, f"{name} engine"):
+            (place.scratch / folder).mkdir()
+        fixed = fix_noise(model, place.scratch / name, plan.random_nodes)
+        return backend.build(fixed, route, plan.profiles, place.scratch / f"{name} engine").engine
+
+    place.begin("checking the outputs with fixed noise")
+    has_default = request.against and DEFAULT_ROUTE in plan.reference
+    against = str(twin("default", settings.model, {})) if has_default and settings.model else None
+    with closing(EnginePair(backend, settings, bench, place, twin("route", graph, request.route), against)) as twins:
+        return twins.compare()
