@@ -52,6 +52,21 @@ UNSAFE = frozenset(
 # They steer cuBLAS and cuDNN, which TensorRT 11 no longer uses.
 DEAD = frozenset({"-tactic:cublas", "-tactic:cublasLt", "-tactic:cudnn", "-force_conv_tensorcore"})
 
+SEARCHED_VALUES = {
+    # TensorRT lists these as integers, and only their help says that they are enums.
+    "-mha_fusion:v2:bmm1_acc": ("0", "1", "2"),
+    "-mha_fusion:v2:bmm2_acc": ("0", "1", "2"),
+    "-mha_fusion:v2:compute_groups": ("0", "1", "2"),
+    "-mha_fusion:v2:mutex": ("0", "1", "2"),
+    "-mha_fusion:v2:ws:grid_strategy": ("0", "1", "2", "3"),
+    "-kgen:reduction_algo": ("0", "1", "2", "4"),
+    "-kgen:topk_algo": ("0", "16", "32", "64"),
+    # 2 gave no engine in any published sweep, and 3 goes further.
+    "-kgen:codegen:cuda_tile": ("0", "1"),
+    # Level 0 chooses kernels without timing them, and gave an engine 1.8 times as slow.
+    LEVEL.name: tuple("12345"),
+}
+
 # In published runs, a build at each level took this many times as long as at level 3. Those of 4 and 5 are geometric
 # means of the least (0.98 and 1.2) and the most (6.3) that was seen.
 _LEVEL_COSTS = {"0": 0.38, "1": 0.53, "2": 1.1, "3": 1.0, "4": 2.5, "5": 2.75}
@@ -126,8 +141,14 @@ def list_knobs(
 
 
 def default_space(knobs: Knobs) -> tuple[str, ...]:
-    """The knobs worth a search."""
-    return tuple(name for name, knob in knobs.items() if not knob.open_ended and name not in UNSAFE | DEAD)
+    """The knobs worth a search: a name for all of its values, or a term such as `-a=[0|1]` for some."""
+    terms = []
+    for name, knob in knobs.items():
+        if values := [value for value in SEARCHED_VALUES.get(name, ()) if knob.allows(value)]:
+            terms.append(f"{name}=[{'|'.join(values)}]")
+        elif not knob.open_ended and name not in UNSAFE | DEAD:
+            terms.append(name)
+    return tuple(terms)
 
 
 def _may_hold(model: Path, operators: Sequence[bytes]) -> bool:

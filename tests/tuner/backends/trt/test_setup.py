@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
+from routes import parse
 from tests.conftest import ROOT
 from tests.standins.trt_setup import environment
 from tests.tuner.backends.trt import models
-from tuner.backends.trt.knobs import BUNDLED_NOTE, DEAD, UNSAFE, builder_knobs, bundled_knobs
+from tuner.backends.trt.knobs import BUNDLED_NOTE, DEAD, SEARCHED_VALUES, UNSAFE, builder_knobs, bundled_knobs
 from tuner.backends.trt.options import pool_limits
 from tuner.core.errors import TunerError
 from tuner.graph.model import read_interface
@@ -19,6 +20,7 @@ from tuner.settings import Settings
 from tuner.settings.table import FLAGS
 from tuner.settings.tensorrt import TensorRtSettings
 from tuner.settings.trtexec import NO_EFFECT
+from tuner.sweep.space import plan_search
 
 
 @pytest.mark.parametrize(
@@ -123,8 +125,17 @@ def test_a_live_list_wins_and_the_bundled_one_serves_only_a_dry_run(backend, dev
 def test_a_search_leaves_out_unsafe_knobs_and_those_that_a_flag_fixed(backend):
     free, fixed = backend().knobs([]), backend(builderOptimizationLevel=5, noTF32=True).knobs([])
     assert not (UNSAFE | DEAD) & set(free.searched) and "-peep:match_dual_gemm" in free.searched
-    assert set(free.searched) - set(fixed.searched) == {"-builder:optimization_level", "-builder:tf32"}
+    assert set(free.searched) - set(fixed.searched) == {"-builder:optimization_level=[1|2|3|4|5]", "-builder:tf32"}
     assert fixed.knobs["-builder:optimization_level"].default == "5"
+
+
+def test_the_default_space_has_the_enums_and_no_bad_values_though_an_expression_may(backend):
+    listed = backend().knobs([])
+    space = plan_search(Settings(), listed.knobs, listed.searched).space
+    assert sum(listed.knobs[name].open_ended for name in space.choices) == 7
+    assert space.choices["-kgen:topk_algo"] == ("0", "16", "32", "64")
+    assert space.choices["-kgen:codegen:cuda_tile"] == ("0", "1")
+    assert parse("-kgen:codegen:cuda_tile=2 -kgen:topk_algo=8 -tactic:cudnn=on", listed.knobs).size == 1
 
 
 def test_the_slow_levels_cost_more_than_whichever_level_is_the_default(backend):
@@ -177,4 +188,4 @@ print(*sorted({"numpy", "onnx", "polygraphy"} & sys.modules.keys()))
 def test_the_page_for_trtexec_users_names_each_flag_and_knob():
     named = set(re.findall(r"`(-[\w:-]+)", (ROOT / "docs" / "tensorrt.md").read_text(encoding="utf-8")))
     flags = [*(FLAGS[name].name for name in TensorRtSettings.__annotations__), *NO_EFFECT]
-    assert {*(f"--{name}" for name in flags), *builder_knobs(Settings()), *UNSAFE, *DEAD} <= named
+    assert {*(f"--{name}" for name in flags), *builder_knobs(Settings()), *UNSAFE, *DEAD, *SEARCHED_VALUES} <= named
