@@ -35,6 +35,7 @@ from tuner.backends import BACKENDS
 from tuner.backends.ort.precision import precision_traits
 from tuner.backends.protocol import Built, DeviceState, Inspection, KnobList, Layer, Platform
 from tuner.core.errors import BuildError, DeviceMemoryError, EngineError
+from tuner.core.tensors import Bounds, Interface, TensorSpec
 
 VARIABLE = "SCRIPTED_BACKEND"
 REGISTRATION = replace(
@@ -130,6 +131,10 @@ class ScriptedBackend:
             raise DeviceMemoryError("out of device memory")
         self.loaded += 1
         return ScriptedEngine(self, *json.loads(engine.read_text()))
+
+    def declared(self, engine):
+        x, y = (TensorSpec(name, "float32", (None, 4)) for name in "xy")
+        return Interface((x,), (y,)), ({"x": Bounds((1, 4), (2, 4), (8, 4))},)
 
     def profile(self, engine, model, inputs, runs):
         loaded = ScriptedEngine(self, *json.loads(engine.read_text()))

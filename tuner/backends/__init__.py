@@ -9,6 +9,7 @@ from tuner.backends.options import BackendOptions
 from tuner.backends.ort.options import THREADING
 from tuner.backends.ort.usage import snippet
 from tuner.backends.protocol import Backend
+from tuner.backends.reference import use_custom_ops
 from tuner.core.files import starts_with
 from tuner.graph.sniffing import is_onnx_file
 
@@ -33,6 +34,7 @@ class Registration:
     """Whether a file is one of its engines, which alone a path from a cache may replace."""
 
     def open(self, settings: BackendOptions) -> Backend:
+        use_custom_ops(settings.custom_ops)  # references need them, whatever builds the engines
         backend: Backend = pkgutil.resolve_name(self.factory)(settings)
         return backend
 

@@ -137,6 +137,9 @@ class Backend(Protocol):
     def load(self, engine: Path) -> Engine:
         """Raises EngineError, or DeviceMemoryError where it might fit once other engines are closed."""
 
+    def declared(self, engine: Path) -> tuple[Interface, tuple[Profile, ...]]:
+        """What an existing engine takes and gives, and its profiles where it has any. Raises EngineError."""
+
     def profile(self, engine: Path, model: Path | None, inputs: Tensors, runs: int) -> list[Layer]:
         """The engine's layers in order, with their median times over `runs` runs. `model` is what it was built from.
 

@@ -17,6 +17,7 @@ COMMANDS = {
     "knobs": "List the knobs of a back end and a model.",
     "report": "Rank the routes in a tuning cache.",
     "check": "Check in CI that saved routes still hold.",
+    "doctor": "Try our assumptions about TensorRT on this GPU.",
     "workload": "List, export or solve the bundled workloads.",
     "bubble": "Work out a pipeline's bubble and efficiency.",
 }

@@ -27,6 +27,8 @@ _SECTIONS = {
     "objective": "Objective and timing",
     "devices": "Many devices",
     "tunePrecision": "Precision",
+    "percentile": "About the engine",
+    "customOps": "ONNX Runtime",
     "device": "TensorRT",
 }
 _AFTER = {
@@ -96,6 +98,10 @@ def command(words: list[str]) -> int:
 
             summary = summarise(run_sweep(given, progress))
             text = to_json(summary, indent=2) if settings.json else summary_text(summary, _shown(progress))
+            if summary.engine_run and not settings.json:
+                from tuner.reports.engine_text import engine_text
+
+                text += "\n\n" + engine_text(summary.engine_run, settings)
             code = 1 if summary.verdict == "failed" else 0
     click.echo(text)
     return code

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner.backends import Registration
-from tuner.backends.protocol import Backend, Platform
+from tuner.backends.protocol import Backend, Layer, Platform
 from tuner.core.plain import Plain, from_plain
+from tuner.core.tensors import Profile
 from tuner.data.accuracy.result import Checked
 from tuner.data.samples.plan import SamplePlan
 from tuner.execution.worker import JobContext
@@ -20,6 +21,8 @@ Mix = tuple[tuple[int, float], ...]
 """Samples, each with its share of the requests."""
 FIRST_TIME_LIMIT = 6 * 3600.0
 """Until some route has run, there is nothing to derive a limit from."""
+UNCHECKED = "unchecked"
+"""In place of where references came from, for an existing engine that has none."""
 SAMPLES, PRECISION = "samples", "precision"
 """The folders that preparation fills."""
 
@@ -145,11 +148,11 @@ class BlockResult:
 
 @dataclass(frozen=True)
 class ProfileRequest:
-    """Compare the layers of two engines, each given with its route."""
+    """Compare the layers of two engines."""
 
     bench: JobInputs
-    default: tuple[str, dict[str, str]]
-    winner: tuple[str, dict[str, str]]
+    default: str
+    winner: str
 
 
 @dataclass(frozen=True)
@@ -158,6 +161,34 @@ class ExportRequest:
 
     bench: JobInputs
     route: dict[str, str]
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """Run one engine on its own, as trtexec does."""
+
+    bench: JobInputs
+    engine: str
+    layers: bool
+    outputs: bool
+    """Write them as JSON, into `OUTPUTS` among the job's files."""
+    raw_tensors: bool
+
+
+OUTPUTS = "outputs.json"
+
+
+@dataclass(frozen=True)
+class EngineRun:
+    """One engine's runs on the most typical sample. Nothing is paired, so these times drift with the machine."""
+
+    shapes: str
+    load_ms: float
+    times_ms: tuple[float, ...]
+    layers: tuple[Layer, ...]
+    outputs: dict[str, str]
+    """Each one's shape and type, and its values with the middle left out."""
+    profiles: tuple[Profile, ...]
 
 
 def was_killed(reason: str | None) -> bool:

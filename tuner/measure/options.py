@@ -17,6 +17,7 @@ class MeasureOptions(BackendOptions, DataOptions):
     """What to measure, where, and for how long."""
 
     model: Path | None
+    load_engine: Path | None
     workload: str | None
     size: str | None
     data: Path | None
@@ -56,11 +57,13 @@ def input_paths(settings: MeasureOptions) -> dict[str, list[Path]]:
     function = settings.accuracy_function
     named: dict[str, list[Path | None]] = {
         "model": [settings.model],
+        "engine": [settings.load_engine],
         "workload data": [settings.data],
         "samples": _by_name(settings.load_inputs),
         "references": _by_name(settings.load_ref_outputs),
         "labels": _by_name(settings.load_labels),
         "plugins": [*settings.static_plugins, *settings.dynamic_plugins, *settings.plugins_to_serialize],
+        "lean runtime": [settings.lean_dll_path],
         "custom operators": [*settings.custom_ops],
         "accuracy function": [function.file if function else None],
     }

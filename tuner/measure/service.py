@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from routes import Knobs
-from routes.route import Route
 from tuner.core.errors import OutOfTimeError, TunerError
 from tuner.core.files import sha256
 from tuner.core.plain import Plain, from_plain, to_plain
@@ -24,12 +23,14 @@ from tuner.measure.messages import (
     FIRST_TIME_LIMIT,
     BlockRequest,
     BlockResult,
+    EngineRun,
     ExportRequest,
     JobInputs,
     KnobListing,
     Mix,
     Prepared,
     ProfileRequest,
+    RunRequest,
     Setup,
     TrialRequest,
     TrialResult,
@@ -153,8 +154,8 @@ class Measurer(Generic[S]):
         self.progress.begin("Preparing samples, references and knobs")
         if not self._has_required:
             self._require({})  # a broken or odd worker must not be the one that defines the sweep
-        folder = self.work / "prepared"
-        outcome = self.run_and_fetch(self._job("prepare:run", self._setup(), self.files), folder)
+        folder, name = self.work / "prepared", "existing:prepare" if self.settings.load_engine else "prepare:run"
+        outcome = self.run_and_fetch(self._job(name, self._setup(), self.files), folder)
         self.prepared = self._answer(outcome, Prepared)
         self.knobs = listed_knobs(self.prepared.offer)
         self.require(self.fingerprint())
@@ -217,13 +218,20 @@ class Measurer(Generic[S]):
         return result
 
     def compare_layers(
-        self, default: tuple[EngineFiles, Route], winner: tuple[EngineFiles, Route], time_limit: float | None
+        self, default: EngineFiles, winner: EngineFiles, time_limit: float | None
     ) -> tuple[LayerChange, ...]:
         """Raises TunerError where the back end cannot profile them."""
-        request = ProfileRequest(self._bench, *((str(files[0]), dict(route)) for files, route in (default, winner)))
-        outcome = self.run(self._job("profile:run", request, self._with(default[0], winner[0]), time_limit))
+        request = ProfileRequest(self._bench, str(default[0]), str(winner[0]))
+        outcome = self.run(self._job("profile:run", request, self._with(default, winner), time_limit))
         self.executor.discard(outcome)
         return self._answer(outcome, tuple[LayerChange, ...])
+
+    def run_alone(
+        self, engine: EngineFiles, time_limit: float | None, *, layers: bool, outputs: bool, raw_tensors: bool
+    ) -> tuple[EngineRun, FileSet]:
+        request, folder = RunRequest(self._bench, str(engine[0]), layers, outputs, raw_tensors), self.work / "run"
+        outcome = self.run_and_fetch(self._job("engine_run:run", request, self._with(engine), time_limit), folder)
+        return self._answer(outcome, EngineRun), FileSet(str(folder), outcome.files)
 
     def export(self, route: Mapping[str, str]) -> EngineFiles:
         """The ONNX model that a route is built from."""

@@ -1,7 +1,7 @@
 """The outcome of a sweep: the fields that --json prints and `tune` returns."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ from tuner.backends.families import describe, native_route
 from tuner.core.files import sha256
 from tuner.data.accuracy.yardstick import agreement, describe_agreement
 from tuner.measure.layers import LayerChange
+from tuner.measure.messages import UNCHECKED, EngineRun
 from tuner.measure.timing.conditions import Conditions
 from tuner.reports.alternatives import Alternative, alternatives
 from tuner.reports.ranking import Ranked, has_one_rule, pareto_front, rank
@@ -87,6 +88,8 @@ class Summary:
     """For each output that looks like logits, whatever the algorithm."""
     answers: str | None
     """The same in words, with the accuracy where there are labels."""
+    engine_run: EngineRun | None
+    """What trtexec's reporting flags asked for."""
 
 
 def summarise(history: History, front: Sequence[Ranked] | None = None) -> Summary:
@@ -98,23 +101,23 @@ def summarise(history: History, front: Sequence[Ranked] | None = None) -> Summar
     rival = None if confirmed else max(result.finalists, key=lambda finalist: finalist.speedup, default=None)
     counts = Counter(map(history.status, history.entries.values()))
     reasons = Counter(filter(None, map(history.reason, history.entries.values())))
-    checked = winner.trial.accuracy if winner else None
+    checked = winner.trial.accuracy if winner and history.header.reference != UNCHECKED else None
     size_gain = history.speedup(winner) if winner and result.verdict == "smaller" else None
     return Summary(
         verdict=result.verdict,
         backend=history.settings.backend,
         route=str(winner.route) if winner else None,
-        native_route=native_route(winner.route) if winner else None,
+        native_route=native_route(_sent(history, winner)) if winner else None,
         changes=winner.route.changes if winner else {},
         speedup=result.speedup,
         interval=confirmed.interval if confirmed else None,
         estimate=history.speedup(winner) if winner and not history.result else None,
         time_ms=result.time_ms,
         default_time_ms=result.default_time_ms,
-        loss=history.loss(winner) if winner else None,
+        loss=history.loss(winner) if winner and history.header.reference != UNCHECKED else None,
         algorithm=history.gate.algorithm,
         epsilon=history.gate.epsilon,
-        reference=history.header.reference,
+        reference=None if history.header.reference == UNCHECKED else history.header.reference,
         shapes=result.shapes,
         engine=_engine(history, winner) if winner else None,
         cache=None if history.is_temporary else str(history.path),
@@ -135,6 +138,7 @@ def summarise(history: History, front: Sequence[Ranked] | None = None) -> Summar
         sustained_speedup=result.sustained_speedup,
         conditions=result.conditions,
         reproducible=result.reproducible,
+        engine_run=history.engine_run,
         over=history.gate.over,
         top1_agreement=agreement(checked, history.settings) if checked else {},
         answers=describe_agreement(checked, history.settings) if checked else None,
@@ -155,6 +159,11 @@ def _provisional(history: History) -> Result:
         method=pick.trial.method,
         complete=False,
     )
+
+
+def _sent(history: History, winner: Entry) -> Mapping[str, str]:
+    """With no expression, the compiler is told only what differs from its defaults."""
+    return winner.route if history.settings.expression or not history.header.revision else winner.route.changes
 
 
 def _engine(history: History, winner: Entry) -> str | None:

@@ -32,6 +32,7 @@ def headline(summary: Summary) -> str:
         "no-baseline": f"No baseline: the default fails or misses a limit. This is the {best} route that passes.",
         "unconfirmed": "Unconfirmed: no speed-up is claimed, so the default stands for now.",
         "built": "Built the route that was asked for.",
+        "loaded": "The engine runs" + (", and its outputs pass." if summary.reference else "."),
         "failed": "Failed: no route passes, so no engine was written.",
     }.get(summary.verdict, summary.verdict)
 
@@ -56,6 +57,8 @@ def _labelled(label: str, texts: list[str]) -> list[tuple[str, str]]:
 def _route_rows(summary: Summary) -> list[tuple[str, str]]:
     if summary.route is None:
         return _labelled("Reasons", [f"{count} × {shorten(reason, 400)}" for reason, count in summary.reasons.items()])
+    if summary.verdict == "loaded":
+        return []
     if not summary.changes:
         return [("Route", (summary.route if summary.verdict == "built" else "") or "the default")]
     width = max(len(name) + len(value) for name, value in summary.changes.items()) + 1
@@ -139,7 +142,11 @@ def _file_rows(summary: Summary) -> list[tuple[str, str]]:
 
 def _advice(summary: Summary) -> list[str]:
     if summary.cache is None:
-        return [] if summary.engine or summary.verdict == "failed" else ["To keep the engine, give --saveEngine."]
+        return (
+            []
+            if summary.engine or summary.verdict in ("failed", "loaded")
+            else ["To keep the engine, give --saveEngine."]
+        )
     resume = shell_command(["tuner", "run", "--continue", "--tuningCacheFile", summary.cache])
     if summary.verdict == "unconfirmed" and summary.estimate is None and summary.route is not None:
         return [f"To time it again, once the machine is quiet: {resume}"]

@@ -1,9 +1,10 @@
 """Putting together what a user gave, and refusing combinations that make no sense."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
-from tuner.backends.choice import choose_backend
+from tuner.backends.choice import backend_of, choose_backend
 from tuner.core.errors import TunerError
 from tuner.core.files import OverwriteGuard, read_text
 from tuner.core.plain import Plain
@@ -26,6 +27,13 @@ _ALTERNATIVES = (
 _EXCLUSIVE = (
     ("model", "workload", "Give --model or --workload, not both."),
     ("tune_build_routes", "set_build_route", "Give --tuneBuildRoutes or --setBuildRoute, not both."),
+    *(
+        ("load_engine", name, f"--loadEngine runs an engine as it is. Leave out --{FLAGS[name].name}.")
+        for name in (
+            *("workload", "tune_build_routes", "set_build_route", "tune_precision", "skip_inference", "dry_run"),
+            *("tuning_cache_file", "resume", "save_route", "save_model", "warm_start"),
+        )
+    ),
     ("resume", "overwrite", "Give --continue or --overwrite, not both."),
     ("devices", "scheduler", "Give --devices or --scheduler, not both."),
     ("devices", "device", "Give --devices or --device, not both."),
@@ -94,11 +102,15 @@ def check_combination(settings: Settings) -> None:
             raise TunerError(message)
     if (settings.inf_streams or 1) > 1 and settings.objective_name != "throughput":
         raise TunerError(f"--infStreams is for --objective throughput, not {settings.objective}. Drop one of the two.")
+    if settings.skip_inference and settings.asks_about_engine:
+        raise TunerError("--skipInference runs nothing, so there is nothing to show or export. Drop one of the two.")
     check_settings(settings)
 
 
 def resolve_backend(settings: Settings) -> tuple[str, str]:
     """The back end's name, and the line that says so."""
+    if settings.load_engine and settings.backend == "auto":
+        settings = replace(settings, backend=backend_of(settings.load_engine))
     unset = TensorRtSettings()
     given = (name for name, default in vars(unset).items() if getattr(settings, name) != default)
     return choose_backend(settings, next((f"--{FLAGS[name].name}" for name in given), None))

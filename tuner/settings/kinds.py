@@ -172,3 +172,13 @@ class Devices(Kind):
         if not all(word.isdecimal() and len(word) < 6 for word in words) or len(set(map(int, words))) < len(words):
             raise TunerError(f"takes different device numbers, such as 0,1,2,3, not {value!r}.")
         return tuple(map(int, words))
+
+
+class Percentages(Kind):
+    """Numbers from 0 to 100, with commas between."""
+
+    metavar = "P,P,..."
+
+    def read(self, value: Any, locate: Locate) -> tuple[float | None, ...]:
+        words = (word.strip().removesuffix("%") for item in as_list(value) for word in as_text(item).split(","))
+        return tuple(Number(most=100).read(word, locate) for word in words)

@@ -9,7 +9,9 @@ from tuner.measure.options import input_paths
 from tuner.settings.forms import map_paths
 from tuner.settings.table import FLAGS, Settings
 
-OUTPUTS = ("save_engine", "save_model", "save_route", "timing_cache_file")
+_LIBRARIES = {"plugins": "plugin", "custom operators": "custom operators in", "lean runtime": "lean runtime"}
+EXPORTS = ("export_times", "export_profile", "export_layer_info", "export_output")
+OUTPUTS = ("save_engine", "save_model", "save_route", "timing_cache_file", *EXPORTS)
 
 
 def output_paths(settings: Settings) -> dict[str, Path]:
@@ -41,7 +43,8 @@ def follow_move(settings: Settings, old: Path, new: Path) -> Settings:
 
 def code_to_load(settings: Settings) -> list[str]:
     """Whatever these settings make a worker execute, so that a file from somebody else can be seen to ask for it."""
-    code = [f"the plugin {path}" for path in dict.fromkeys(input_paths(settings).get("plugins", ()))]
+    paths = input_paths(settings)
+    code = [f"the {kind} {path}" for role, kind in _LIBRARIES.items() for path in dict.fromkeys(paths.get(role, ()))]
     if function := settings.accuracy_function:
         code.append(f"the accuracy function {function.file or function.module}:{function.function}")
     return code + ["the host code inside each engine"] * bool(settings.version_compatible)

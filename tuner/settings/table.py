@@ -12,6 +12,7 @@ from tuner.settings.flag import Flag, Role, flag
 from tuner.settings.kinds import Choice, File, Joined, Number, Switch
 from tuner.settings.onnxruntime import OnnxRuntimeSettings
 from tuner.settings.precision import PrecisionSettings
+from tuner.settings.reporting import ReportingSettings
 from tuner.settings.tensorrt import TensorRtSettings
 from tuner.settings.timing import TimingSettings
 
@@ -25,13 +26,17 @@ BACKEND_NAMES = ChainMap[str, object](BACKENDS, {"auto": None}).keys()  # type: 
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
-class Settings(DataSettings, PrecisionSettings, TimingSettings, TensorRtSettings, OnnxRuntimeSettings, MeasureOptions):
+class Settings(
+    DataSettings, PrecisionSettings, TimingSettings, ReportingSettings, TensorRtSettings, OnnxRuntimeSettings,
+    MeasureOptions,
+):
     """Paths are absolute. The layers above see only the parts that they declare."""
 
     model: Path | None = flag("model", _FILE, "The ONNX model to tune.")
     workload: str | None = flag("workload", Joined("NAME"), "A bundled workload to tune in place of a model.")
     size: str | None = flag("size", Joined("NAME"), "The size of the workload's seeded data.")
     data: Path | None = flag("data", _FILE, "Your own instance for the workload.")
+    load_engine: Path | None = flag("loadEngine", _FILE, "Check and time this engine, and build nothing.", role=_ONCE)
     backend: str = flag("backend", Choice(BACKEND_NAMES), "auto takes TensorRT where it is installed.", "auto")
 
     tune_build_routes: str | None = flag("tuneBuildRoutes", _EXPRESSION, "The routes to search: '-a=[on|off] -b=2'.")
@@ -69,7 +74,15 @@ class Settings(DataSettings, PrecisionSettings, TimingSettings, TensorRtSettings
 
 FLAGS: dict[str, Flag] = {
     name: Settings.__dataclass_fields__[name].metadata["flag"]
-    for part in (Settings, DataSettings, PrecisionSettings, TimingSettings, TensorRtSettings, OnnxRuntimeSettings)
+    for part in (
+        Settings,
+        DataSettings,
+        PrecisionSettings,
+        TimingSettings,
+        ReportingSettings,
+        TensorRtSettings,
+        OnnxRuntimeSettings,
+    )
     for name in part.__annotations__
 }
 """By the name of the field."""

@@ -41,10 +41,6 @@ REFUSED = {
         f"writes tensors on every run, which would spoil the timings. Tune with --markDebug. {_ON_THE_ENGINE}"
     ),
     "tuningResultFile": "is internal to trtexec's tuner. Use --json or --tuningCacheFile.",
-    (
-        "loadEngine timeDeserialize infStreams streams avgRuns percentile dumpOutput dumpRawBindingsToFile dumpProfile "
-        "dumpLayerInfo dumpOptimizationProfile exportTimes exportOutput exportProfile exportLayerInfo"
-    ): f"is about running one engine. Use --json or `tuner report`. {_ON_THE_ENGINE}",
     "fp16 int8 best": (
         f"{_REMOVED} Search it by region with --tunePrecision and an ε, or with the -precision: knobs that "
         "`tuner knobs --model FILE` lists."

@@ -14,6 +14,7 @@ from tuner.data.accuracy.gate import FLOOR, REDUCED_PRECISION_FLOOR, Gate, make_
 from tuner.data.accuracy.result import Accuracy
 from tuner.data.accuracy.rules import rule_for
 from tuner.data.accuracy.yardstick import yardstick_notes
+from tuner.measure.messages import EngineRun
 from tuner.settings import Settings
 from tuner.settings.forms import field_of, read_settings
 from tuner.settings.paths import follow_move
@@ -67,6 +68,8 @@ class History:
         self.next_iter = 0
         self.is_foreign = False
         """trtexec wrote the file, so it is never appended to."""
+        self.engine_run: EngineRun | None = None
+        """What this invocation was asked to show of the winner. It is not stored."""
         self.is_temporary = False
         """The file has gone, with its engines."""
         self.intact_bytes = 0

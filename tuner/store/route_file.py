@@ -223,7 +223,7 @@ def _portable(settings: Settings) -> Settings:
 
 
 def _measured(history: History, result: Result, winner: Entry) -> Measured:
-    assert result.verdict != "failed"
+    assert result.verdict != "failed" and result.verdict != "loaded"
     confirmed = result.confirmed if result.verdict == "faster" else None
     close = {
         entry.trial.identity

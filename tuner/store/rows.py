@@ -14,7 +14,7 @@ REVISION = 1
 Status = Literal["ok", "inaccurate", "duplicate", "build-failed", "crashed", "timed-out", "too-large"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 FAILURES = ("build-failed", "crashed", "timed-out")
-Verdict = Literal["faster", "smaller", "keep-default", "no-baseline", "unconfirmed", "built", "failed"]
+Verdict = Literal["faster", "smaller", "keep-default", "no-baseline", "unconfirmed", "built", "loaded", "failed"]
 
 Index = Annotated[int, Meta(ge=0, le=10**12)]
 Ratio = Annotated[float, Meta(ge=1e-30, le=1e30)]

@@ -1,5 +1,6 @@
 """Deciding what an existing cache means for this invocation: resume it, set it aside, or refuse."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tuner.store.rows import REVISION, Prior
 
 SUFFIX = ".tuning.jsonl"
 MAX_PRIOR_ROUTES = 2000
+_CORES = re.compile(r"\d+ cores?")
 _AFRESH = "start afresh with --overwrite or another --tuningCacheFile"
 
 
@@ -31,7 +33,8 @@ class ExistingCache:
 def cache_path(settings: Settings) -> Path:
     if settings.tuning_cache_file:
         return settings.tuning_cache_file.resolve()
-    if name := settings.model.stem if settings.model else settings.workload:
+    file = settings.model or settings.load_engine
+    if name := file.stem if file else settings.workload:
         return Path(Path(name).name + SUFFIX).resolve()
     if not settings.resume:
         raise TunerError("Say what to tune: --model FILE, --workload NAME or --config FILE.")
@@ -115,8 +118,11 @@ def _tokens(expression: str | None) -> list[str]:
 def check_fingerprint(history: History, now: fingerprint.Fingerprint, whole: bool) -> None:
     """Without `whole`, only the parts in `now` are compared."""
     then = history.header.fingerprint
-    if history.header.revision < REVISION and "knob list" in now:
-        then = then | {"knob list": now["knob list"]}  # the tuner's own knobs have grown since
+    if history.header.revision < REVISION and whole:
+        # The tuner's own knobs have grown since, and it has learnt to count cores within a CPU quota.
+        then = then | {"knob list": now["knob list"]}
+        if _CORES.sub("", then.get("device", "")) == _CORES.sub("", now["device"]):
+            then = then | {"device": now["device"]}
     if changed := fingerprint.changes(then if whole else {name: then[name] for name in now if name in then}, now):
         raise TunerError(
             f"Cannot continue {history.path}, as these have changed: {'; '.join(changed)}. "

@@ -24,6 +24,7 @@ from tuner.store.route_file import save_route
 from tuner.store.rows import REVISION, Adjusted, Prior
 from tuner.sweep import resuming
 from tuner.sweep.delivery import announce_stored, check_outputs, deliver
+from tuner.sweep.exports import run_and_export
 from tuner.sweep.searching import SearchLoop
 from tuner.sweep.space import check_size, is_single, plan_search, search_name
 from tuner.sweep.trials import Trials
@@ -186,6 +187,8 @@ class _Invocation:
             deliver(trials.measurer.export(winner.route), settings.save_model)
         if settings.save_route:
             save_route(history, space, settings.save_route)
+        if settings.asks_about_engine or settings.load_engine:
+            history.engine_run = run_and_export(trials.measurer, trials.engine(winner), trials.time_limit)
 
     @staticmethod
     def _must_decide(trials: Trials) -> bool:

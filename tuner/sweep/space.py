@@ -31,7 +31,7 @@ class Plan:
 
 
 def is_single(settings: Settings) -> bool:
-    return settings.set_build_route is not None or settings.skip_inference
+    return settings.set_build_route is not None or settings.skip_inference or settings.load_engine is not None
 
 
 def search_name(settings: Settings) -> str:
@@ -48,7 +48,7 @@ def plan_search(settings: Settings, knobs: Knobs, searched: Sequence[str]) -> Pl
     if is_single(settings):
         expression = settings.set_build_route or expression or ""
     elif expression is None:
-        expression = " ".join(f"{name}=*" for name in searched)
+        expression = " ".join(term if "=" in term else f"{term}=*" for term in searched)
     space = parse(expression, knobs)
     if settings.tune_precision:
         regions = [name for name in searched if name.startswith(PRECISION) and name not in space.baseline]

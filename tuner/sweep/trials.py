@@ -66,7 +66,8 @@ class Trials:
 
     def is_sound(self, entry: Entry) -> bool:
         """Whether this invocation has built or checked the engine. Files beside a cache may be anyone's."""
-        return entry.trial.iter >= self._first_own or entry in self.checked
+        is_own = entry.trial.iter >= self._first_own and entry.trial.twin is None  # a duplicate's file has not been run
+        return is_own or entry in self.checked
 
     def verify(self, entry: Entry) -> None:
         """Forget an engine that was found beside the cache, unless it loads here and its outputs pass."""

@@ -6,7 +6,7 @@ from tuner.core.errors import OutOfTimeError, TunerError
 from tuner.measure.messages import was_killed
 from tuner.measure.timing.luck import route_is_faster
 from tuner.store.history import Entry
-from tuner.store.rows import Result
+from tuner.store.rows import Result, Verdict
 from tuner.sweep.confirming import Confirmation, DisqualifiedError, StoppedError
 from tuner.sweep.shortlist import replayed_shortlist
 from tuner.sweep.trials import Trials
@@ -21,7 +21,8 @@ def decide_single(trials: Trials) -> Result:
     history = trials.history
     if history.passing_default is None or not history.passes(built := trials.at_hand(history.baseline)):
         return Result(verdict="failed")
-    return Result(verdict="built", winner=built.trial.iter, time_ms=built.trial.gpu_time, method=built.trial.method)
+    verdict: Verdict = "loaded" if trials.measurer.settings.load_engine else "built"
+    return Result(verdict=verdict, winner=built.trial.iter, time_ms=built.trial.gpu_time, method=built.trial.method)
 
 
 def decide(trials: Trials) -> Result:
@@ -103,7 +104,7 @@ def _with_layers(trials: Trials, result: Result) -> Result:
     history = trials.history
     assert history.default and result.winner is not None
     trials.measurer.progress.begin("Comparing the winner's layers with the default's")
-    default, winner = ((trials.engine(each), each.route) for each in (history.default, history.by_iter[result.winner]))
+    default, winner = trials.engine(history.default), trials.engine(history.by_iter[result.winner])
     try:
         return replace(result, layers=trials.measurer.compare_layers(default, winner, trials.time_limit))
     except TunerError as error:  # the verdict does not rest on this

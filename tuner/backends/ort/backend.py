@@ -26,6 +26,7 @@ from tuner.backends.protocol import Built, Engine, Inspection, KnobList, Layer, 
 from tuner.backends.reference import use_custom_ops
 from tuner.core.errors import BuildError, EngineError, TunerError
 from tuner.core.tensors import Interface, Profile, Tensors
+from tuner.graph.model import read_interface
 from tuner.graph.onnx_files import all_graphs, model_nodes
 
 _UNKNOWN_OPERATOR = "is not a registered function/op"
@@ -77,6 +78,9 @@ class OnnxRuntimeBackend:
                 raise
             needed = ", ".join(map(repr, usage.libraries(metadata.read(engine)))) or "the operator's library"
             raise EngineError(f"{error} Give {needed} as custom_ops to load_engine, or with --customOps.") from None
+
+    def declared(self, engine: Path) -> tuple[Interface, tuple[Profile, ...]]:
+        return read_interface(engine), ()
 
     def profile(self, engine: Path, model: Path | None, inputs: Tensors, runs: int) -> list[Layer]:
         if engine_file.stored_options(engine):

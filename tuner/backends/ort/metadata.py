@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from tuner.graph.sniffing import read_varint
+
 _PREFIX = "tuner."
 ROUTE, OPTIONS, VERSION, CPU_FAMILY, POOL_SIZE, CUSTOM_OPS = (
     f"{_PREFIX}{key}" for key in ("route", "options", "onnxruntime", "cpu_family", "pool_size", "custom_ops")
@@ -62,20 +64,9 @@ def append(model: Path, entries: Mapping[str, str]) -> None:
 
 def fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int, int]]:
     """Each field's tag, its number or the size of its content, and its end. The file stands at that content."""
-    while file.tell() < end and (tag := _varint(file)) is not None and (number := _varint(file)) is not None:
+    while file.tell() < end and (tag := read_varint(file)) is not None and (number := read_varint(file)) is not None:
         if tag & 7 not in (_VARINT, _SIZED):
             return
         following = file.tell() + (number if tag & 7 == _SIZED else 0)
         yield tag, number, following
         file.seek(following)
-
-
-def _varint(file: BinaryIO) -> int | None:
-    value = 0
-    for shift in range(0, 70, 7):
-        if not (byte := file.read(1)):
-            break
-        value |= (byte[0] & 0x7F) << shift
-        if byte[0] < 0x80:
-            return value
-    return None

@@ -95,6 +95,10 @@ class TensorRtBackend:
         self._engines.add(loaded)
         return loaded
 
+    def declared(self, engine: Path) -> tuple[Interface, tuple[Profile, ...]]:
+        with closing(self.load(engine)) as loaded:
+            return loaded.declared()
+
     def profile(self, engine: Path, model: Path | None, inputs: Tensors, runs: int) -> list[Layer]:
         with closing(self.load(engine)) as loaded:
             return loaded.profile(inputs, runs)

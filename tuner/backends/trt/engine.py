@@ -14,12 +14,14 @@ from tuner.backends.options import BackendOptions
 from tuner.backends.protocol import Layer
 from tuner.backends.trt import inspector
 from tuner.backends.trt.bindings import Bindings
+from tuner.backends.trt.datatypes import dtype_name
 from tuner.backends.trt.gpu import Gpu
 from tuner.backends.trt.library import Library
 from tuner.backends.trt.loading import LoadedPlan
 from tuner.backends.trt.stopwatch import Stopwatch, time_together
 from tuner.core.errors import EngineError
-from tuner.core.tensors import Tensors
+from tuner.core.shapes import is_dynamic
+from tuner.core.tensors import Bounds, Interface, Profile, Tensors, TensorSpec
 
 
 class _Execution:
@@ -116,6 +118,26 @@ class TensorRtEngine:
                 self._other_streams.close()
                 raise
             return time_together(self._gpu, stopwatches, runs) / (runs * streams)
+
+    def declared(self) -> tuple[Interface, tuple[Profile, ...]]:
+        engine, trt = self._plan.engine, self._plan.library.trt
+        inputs: list[TensorSpec] = []
+        outputs: list[TensorSpec] = []
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
+            dims = tuple(None if size < 0 else size for size in engine.get_tensor_shape(name))
+            dtype, is_shape = dtype_name(name, engine.get_tensor_dtype(name)), engine.is_shape_inference_io(name)
+            (inputs if is_input else outputs).append(TensorSpec(name, dtype, dims, is_input and is_shape))
+
+        def bounds(spec: TensorSpec, index: int) -> Bounds:
+            if spec.is_shape:
+                return Bounds(*map(tuple, engine.get_tensor_profile_values(index, spec.name)))
+            return Bounds(*map(tuple, engine.get_tensor_profile_shape(spec.name, index)))
+
+        dynamic = list(filter(is_dynamic, inputs))
+        count = engine.num_optimization_profiles if dynamic else 0
+        profiles = tuple({spec.name: bounds(spec, index) for spec in dynamic} for index in range(count))
+        return Interface(tuple(inputs), tuple(outputs)), profiles
 
     def profile(self, inputs: Tensors, runs: int) -> list[Layer]:
         """The profiler stays with the context, so this engine is of no more use for timing."""

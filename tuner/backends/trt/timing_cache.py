@@ -27,7 +27,7 @@ class SharedTimingCache:
             return self._notes
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{self._path}.lock"):
+            with FileLock(f"{self._path}.tuner-lock"):
                 latest = self._read()
                 if latest is None or not self._cache.combine(latest, ignore_mismatch=False):
                     self._give_up("it was replaced during the build")

@@ -47,7 +47,7 @@ class Findings:
             if problem := _problem(array):
                 self._outputs[problem][name] = None
                 found.add(problem)
-            else:
+            elif array.ndim or family(array.dtype) != "text":  # a map's keys are meant to stay
                 self._digests[name].append(digest(array))
         for problem in found:
             self._counts[problem] += 1

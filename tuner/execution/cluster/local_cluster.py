@@ -5,8 +5,8 @@ It has a process of its own, because nannies change their parent's environment a
 
 import asyncio
 import contextlib
+import json
 import os
-import pickle
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,7 +48,8 @@ def local_cluster(request: ClusterRequest, work: Path) -> Iterator[tuple[str, An
         process = Popen(command, bufsize=0, stdin=PIPE, stdout=PIPE, stderr=errors, start_new_session=True)
     with process:
         assert process.stdin and process.stdout
-        pickle.dump((visible, security, str(work.absolute() / "cluster")), process.stdin)
+        keys = {name: getattr(security, name) for name in Security.__slots__ if name.endswith(("file", "key", "cert"))}
+        process.stdin.write(json.dumps([visible, keys, str(work.absolute() / "cluster")]).encode() + b"\n")
         if not (address := next((line for line in process.stdout if line.startswith(b"tls://")), None)):
             said = log.read_text(errors="replace").strip().rpartition("\n")[2] or "they give no reason"
             raise TunerError(f"The workers do not start: {said}. Run with --verbose to see all that they print.")
@@ -56,7 +57,8 @@ def local_cluster(request: ClusterRequest, work: Path) -> Iterator[tuple[str, An
 
 
 async def serve() -> None:
-    visible, security, folder = pickle.load(sys.stdin.buffer)
+    visible, keys, folder = json.loads(input())
+    security = Security(require_encryption=True, **keys)
     asyncio.get_running_loop().add_reader(0, os._exit, 0)  # Dask's workers end with their parent
     dask.config.set({f"distributed.{name}": value for name, value in _DASK_SETTINGS.items()})
     scheduler = await Scheduler(port=0, security=security, local_directory=folder, **_LOOPBACK)

@@ -1,13 +1,17 @@
 """What one engine's layers do differently from another's."""
 
+from pathlib import Path
+
+from tuner.backends.protocol import Backend
 from tuner.core.plain import Plain, from_plain
 from tuner.data.samples.store import read_inputs
 from tuner.execution.worker import JobContext
 from tuner.measure.jobs.source import open_source
 from tuner.measure.layers import LayerChange, compare
-from tuner.measure.messages import PRECISION, SAMPLES, ProfileRequest
+from tuner.measure.messages import SAMPLES, ProfileRequest
+from tuner.measure.options import MeasureOptions
 
-_RUNS = 10
+RUNS = 10
 
 
 def run(plain: Plain, place: JobContext) -> tuple[LayerChange, ...]:
@@ -15,10 +19,17 @@ def run(plain: Plain, place: JobContext) -> tuple[LayerChange, ...]:
     shared = request.bench
     settings, backend = shared.setup.open(place)
     place.begin("profiling")
-    source = open_source(settings, backend.precision, shared.path(place, PRECISION))
+    model = original_model(settings, backend, place)
     inputs = read_inputs(shared.path(place, SAMPLES), shared.plan.timed)
-    profiles = []
-    for number, (engine, route) in enumerate((request.default, request.winner)):
-        (folder := place.scratch / f"graph{number}").mkdir()
-        profiles.append(backend.profile(place.locate(engine), source.graph(route, folder), inputs, _RUNS))
+    profiles = [
+        backend.profile(place.locate(engine), model, inputs, RUNS) for engine in (request.default, request.winner)
+    ]
     return compare(*profiles)
+
+
+def original_model(settings: MeasureOptions, backend: Backend, place: JobContext) -> Path | None:
+    """The graph whose nodes name the layers, whatever a route has made of them."""
+    if not settings.workload:
+        return settings.model
+    (folder := place.scratch / "original").mkdir()
+    return open_source(settings, backend.precision, folder).graph({}, folder)

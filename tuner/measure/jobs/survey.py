@@ -9,6 +9,7 @@ from tuner.data.samples.sources import sample_files
 from tuner.execution.protocol import FileSet
 from tuner.execution.worker import JobContext
 from tuner.graph.model import model_files
+from tuner.graph.sniffing import is_onnx_file
 from tuner.measure.options import MeasureOptions, input_paths
 
 
@@ -25,7 +26,7 @@ def run(request: Plain, place: JobContext) -> dict[str, FileSet]:
 
 
 def _file_set(role: str, path: Path) -> FileSet:
-    if role == "model":
+    if role == "model" or (role == "engine" and path.is_file() and is_onnx_file(path)):
         files = model_files(path)
     else:
         files = sample_files(path) if role in ("samples", "references", "labels") else [path]

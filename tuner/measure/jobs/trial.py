@@ -8,15 +8,18 @@ from pathlib import Path
 
 from tuner.core.errors import BuildError, EngineError
 from tuner.core.plain import Plain, from_plain
-from tuner.data.accuracy.result import Checked
+from tuner.data.accuracy.result import Accuracy, Checked
 from tuner.data.samples.plan import DEFAULT_ROUTE
 from tuner.execution.worker import JobContext, is_disk_full
 from tuner.graph.noise import fix_noise
 from tuner.measure.jobs.engine_pair import EnginePair
+from tuner.measure.jobs.existing import take
 from tuner.measure.jobs.source import open_source
-from tuner.measure.messages import PRECISION, TrialRequest, TrialResult
+from tuner.measure.messages import PRECISION, UNCHECKED, TrialRequest, TrialResult
 from tuner.measure.timing.estimate import Estimate
 from tuner.measure.timing.pairing import screen
+
+_UNCHECKED = Checked(Accuracy({}))
 
 
 def run(plain: Plain, place: JobContext) -> TrialResult:
@@ -26,10 +29,13 @@ def run(plain: Plain, place: JobContext) -> TrialResult:
     place.begin("building")
     started = time.monotonic()
     try:
-        source = open_source(settings, backend.precision, bench.path(place, PRECISION))
-        (place.scratch / "graph").mkdir()
-        graph = source.graph(request.route, place.scratch / "graph")
-        built = backend.build(graph, request.route, bench.plan.profiles, place.out)
+        if settings.load_engine:
+            graph, built = settings.load_engine, take(settings.load_engine, place.out)
+        else:
+            source = open_source(settings, backend.precision, bench.path(place, PRECISION))
+            (place.scratch / "graph").mkdir()
+            graph = source.graph(request.route, place.scratch / "graph")
+            built = backend.build(graph, request.route, bench.plan.profiles, place.out)
     except BuildError as error:
         if is_disk_full(error):
             raise
@@ -39,14 +45,15 @@ def run(plain: Plain, place: JobContext) -> TrialResult:
         identity=built.identity,
         build_seconds=time.monotonic() - started,
         notes=built.notes,
-        engine_bytes=sum(path.stat().st_size for path in place.out.iterdir()),
+        engine_bytes=sum(path.stat().st_size for path in place.out.rglob("*") if path.is_file()),
     )
     if settings.skip_inference or f" {built.identity} " in request.known:
         return result
     with closing(EnginePair(backend, settings, bench, place, built.engine, request.against)) as engines:
         try:
             place.begin("checking the outputs")
-            accuracy = engines.check() or _check_with_fixed_noise(request, graph, place)
+            accuracy = _UNCHECKED if bench.plan.reference == UNCHECKED else engines.check()
+            accuracy = accuracy or _check_with_fixed_noise(request, graph, place)
             place.begin("timing")
             if request.against:
                 timing = screen(engines.paired(bench.mix, request.seed), settings.effort, request.usual_ms)

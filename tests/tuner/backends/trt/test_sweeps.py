@@ -154,3 +154,11 @@ def test_a_long_build_says_how_long_it_has_taken(rig, cli, monkeypatch):
     rig.script(build_seconds=0.6)
     ran = cli(*rig.sweep("--setBuildRoute=-a=on"))
     assert ran.code == 0 and re.search(r"^Trying .*: 0:\d\d so far$", ran.err, re.MULTILINE)
+
+
+def test_a_saved_plan_is_timed_at_its_own_shapes_with_no_model(sweep):
+    flags = ["--loadEngine=best.plan", "--useProfile=1", "--dumpLayerInfo", "--json", *QUICK]
+    done = run_tuner(["run", *flags], sweep[0], environment(effects=EFFECTS, gpu_ms=2))
+    assert done.returncode == 0, done.stderr
+    ran = json.loads(done.stdout)["engine_run"]
+    assert (ran["shapes"], ran["profiles"][0]["x"]["max"], bool(ran["layers"])) == ("x:16x16", [4, 16], True)
