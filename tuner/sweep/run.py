@@ -37,6 +37,8 @@ def run_sweep(given: Given, progress: Progress, prior: Prior | None = None) -> H
     """`prior` guides a new sweep as --warmStart does."""
     started = time.monotonic()
     asked = Settings(**given)
+    if asked.load_engine:
+        check_combination(asked)
     path = resuming.cache_path(asked)
     if is_single(asked) and not asked.tuning_cache_file:
         # One build must not displace the sweep that found its route.

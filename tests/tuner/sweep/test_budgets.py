@@ -30,7 +30,7 @@ def test_a_time_limit_leaves_room_to_time_the_winner_at_other_shapes(rig, cli, m
     for name, batches in {"alike": [1] * 9, "unlike": range(1, 10)}.items():
         cli(*rig.sweep("--tuningSearch=fast", "--tuningTimeOut=6000", save_samples(rig.folder / name, batches)))
         built.append(len(rig.rows("trial")))
-    assert built == [4, 3]
+    assert built == [4, 2]
 
 
 @pytest.mark.parametrize(("budget", "complete"), [(2, False), (3, True)])

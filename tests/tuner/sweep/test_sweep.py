@@ -79,11 +79,15 @@ def test_a_route_that_fails_only_on_held_out_samples_gives_way_to_the_next(rig, 
     assert cheat["accuracy"]["searched"]["losses"]["y"]["lInf"] == 0
 
 
-def test_the_winner_is_timed_at_other_shapes_with_a_warning_where_it_loses(rig, cli):
+def test_samples_are_timed_as_their_mix_with_a_warning_where_the_winner_loses(rig, cli):
     rig.script(on("-a", time=0.5, time_at_batch={"8": 4}))
-    summary = cli(*rig.sweep(ALL, save_samples(rig.folder / "samples", [1, 8]), "--json")).json
+    summary = cli(*rig.sweep(ALL, save_samples(rig.folder / "mostly small", [8, 1, 1, 1]), "--json")).json
+    assert summary["speedup"] == pytest.approx(1 / (0.75 * 0.5 + 0.25 * 2))
     assert summary["shapes"] == pytest.approx({"x:1x4": 2, "x:8x4": 0.5})
     assert any("slower than the default at x:8x4" in note for note in summary["notes"])
+    even = save_samples(rig.folder / "even", [1, 8])
+    assert cli(*rig.sweep(ALL, even, "--json")).json["verdict"] == "keep-default"
+    assert cli(*rig.sweep(ALL, even, "--shapes=x:1x4", "--json")).json["speedup"] == pytest.approx(2)
 
 
 def test_an_identical_engine_carries_its_twins_results_and_the_simplest_route_wins(rig, cli):

@@ -2,9 +2,7 @@
 
 import json
 import shlex
-import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,7 +25,7 @@ EFFECTS = {"-copy_ppg=off": {"time": 0.8}, "-match_ragged_mha=on": {"time": 0.9,
 def is_simulated(machine, monkeypatch):
     # A slow engine fills the default second of timing in few runs, and simulated blocks need no pause between them.
     if device := machine(gpu_ms=50, effects=EFFECTS):
-        monkeypatch.setattr("tuner.measure.service.time", SimpleNamespace(monotonic=time.monotonic, sleep=bool))
+        monkeypatch.setattr("tuner.measure.service.Measurer.pace", lambda self: None)
     return device is not None
 
 
