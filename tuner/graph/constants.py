@@ -2,18 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import numpy_helper
+from onnx import NodeProto, numpy_helper
 
-from tuner.graph.editing import attribute, standard_type
+from tuner.graph.editing import attribute, standard_type, subgraphs
 from tuner.graph.onnx_files import embed
+from tuner.graph.opening import opset
 
 Array = NDArray[Any]
+_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
+_MAX_CHAIN = 16
 
 
 @dataclass(frozen=True)
@@ -25,36 +29,96 @@ class Constant:
     read: Callable[[], Array]
 
 
-def constant(value: ir.Value | None, folder: Path) -> Constant | None:
-    """`folder` holds the external weights."""
-    if value is None:
-        return None
-    if (node := value.producer()) is None:
-        return None if value.const_value is None else _stored(value.const_value, folder)
-    kind, tensor = standard_type(node), attribute(node, "value")
-    if kind == "Constant" and tensor is not None:
-        return _stored(tensor, folder)
-    if kind not in ("Identity", "Transpose", "ConstantOfShape") or not (source := constant(node.inputs[0], folder)):
-        return None
-    if kind == "Transpose":
-        order = attribute(node, "perm") or range(len(source.shape))[::-1]
-        if sorted(order) == list(range(len(source.shape))):
-            shape = tuple(source.shape[axis] for axis in order)
-            return Constant(shape, source.dtype, lambda: source.read().transpose(order))
-    if kind == "ConstantOfShape" and tensor is not None:
-        shape = tuple(source.read().ravel().tolist())
-        return Constant(shape, tensor.dtype, lambda: np.full(shape, _read(tensor, folder).ravel()[0]))
-    return source if kind == "Identity" else None
+def constant(value: ir.Value, folder: Path) -> Constant | None:
+    """One that the file holds as it is. `folder` holds the external weights."""
+    tensor = ir.convenience.get_const_tensor(value)
+    return (
+        None if tensor is None else Constant(tuple(tensor.shape.numpy()), tensor.dtype, partial(read, tensor, folder))
+    )
 
 
-def _stored(tensor: ir.TensorProtocol, folder: Path) -> Constant:
-    return Constant(tensor.shape.numpy(), tensor.dtype, lambda: _read(tensor, folder))
-
-
-def _read(tensor: ir.TensorProtocol, folder: Path) -> Array:
+def read(tensor: ir.TensorProtocol, folder: Path) -> Array:
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor.numpy()
     # onnx_ir's own reader refuses links, of which a download cache is made.
     proto = ir.serde.serialize_tensor(tensor)
     embed(proto, folder)
     return numpy_helper.to_array(proto)
+
+
+class Constants:
+    """A model's stored tensors, and all that it computes from those alone."""
+
+    def __init__(self, model: ir.Model, folder: Path) -> None:
+        self._folder, self._opset = folder, opset(model)
+        self._places: dict[ir.Node, int] = {}
+        self._known: dict[ir.Value, Constant | None] = {}
+        for place, node in enumerate(model.graph.all_nodes()):
+            kind = standard_type(node)
+            is_pure = kind and not kind.startswith(_RANDOM) and next(subgraphs(node), None) is None
+            if is_pure and (node.inputs or kind == "Constant") and all(value in self for value in node.inputs if value):
+                self._places[node] = place
+
+    def __contains__(self, value: ir.Value | None) -> bool:
+        return value is not None and (value.is_initializer() or value.producer() in self._places)
+
+    def get(self, value: ir.Value | None, depth: int = 0) -> Constant | None:
+        """None also where an operator on the way is one that ONNX's own evaluator lacks."""
+        if value is None or value not in self:
+            return None
+        if value not in self._known:
+            self._known[value] = (
+                constant(value, self._folder) or self._rearranged(value, depth) or self._computed(value)
+            )
+        return self._known[value]
+
+    def _rearranged(self, value: ir.Value, depth: int) -> Constant | None:
+        """The usual spellings, whose shape is known without reading the weight."""
+        node = value.producer()
+        if not node or node.op_type not in ("Identity", "Transpose", "Cast", "ConstantOfShape") or depth > _MAX_CHAIN:
+            return None
+        if not (source := self.get(node.inputs[0], depth + 1)) or node.op_type == "Identity":
+            return source
+        if node.op_type == "Cast" and attribute(node, "to") == ir.DataType.FLOAT:
+            return Constant(source.shape, ir.DataType.FLOAT, lambda: source.read().astype(np.float32))
+        if node.op_type == "Transpose":
+            order = attribute(node, "perm") or range(len(source.shape))[::-1]
+            if sorted(order) == list(range(len(source.shape))):
+                shape = tuple(source.shape[axis] for axis in order)
+                return Constant(shape, source.dtype, lambda: source.read().transpose(order))
+        if (fill := attribute(node, "value")) is not None:
+            shape = tuple(source.read().ravel().tolist())
+            return Constant(shape, fill.dtype, lambda: np.full(shape, read(fill, self._folder).ravel()[0]))
+        return None
+
+    def _computed(self, value: ir.Value) -> Constant | None:
+        # A copy of the steps, since the graph may be edited before the values are read.
+        stored, nodes, pending = dict[str, Constant](), set[ir.Node](), [value]
+        while pending:
+            if found := constant(each := pending.pop(), self._folder):
+                stored[str(each.name)] = found
+            elif (node := each.producer()) and node not in nodes:
+                nodes.add(node)
+                pending += filter(None, node.inputs)
+        steps = [ir.serde.serialize_node(node) for node in sorted(nodes, key=self._places.__getitem__)]
+        evaluate = partial(_evaluate, steps, stored, str(value.name), self._opset)
+        try:
+            array = evaluate()
+            return Constant(array.shape, ir.DataType.from_numpy(array.dtype), evaluate)
+        except OSError:
+            raise
+        # Each operator of the evaluator raises what it likes.
+        except Exception:
+            return None
+
+
+def _evaluate(steps: list[NodeProto], stored: dict[str, Constant], name: str, version: int) -> Array:
+    from onnx.reference import ReferenceEvaluator
+
+    arrays = {key: each.read() for key, each in stored.items()}
+    for step in steps:
+        results = ReferenceEvaluator(step, opsets={"": version}).run(
+            None, {key: arrays[key] for key in step.input if key}
+        )
+        arrays.update(zip(step.output, map(np.asarray, results), strict=False))
+    return arrays[name]

@@ -9,6 +9,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+_AXES_AS_INPUT = 18
+
 
 def standard_type(node: ir.Node) -> str:
     """The node's operator, or '' where it is not one of ONNX's own."""
@@ -57,18 +59,32 @@ def prune(graph: ir.Graph) -> None:
             del graph.initializers[name]
 
 
+def truncate(graph: ir.Graph, nodes: int) -> None:
+    """Keep so many nodes, with whatever they leave unread as the outputs."""
+    kept = list(graph)[:nodes]
+    used = {value for node in kept for value in reads(node)}
+    graph.outputs.clear()
+    graph.outputs.extend(value for node in kept for value in node.outputs if value.name and value not in used)
+    prune(graph)
+
+
 class Editor:
     """Adds constants and nodes to a model, each once, under names that it does not use yet."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         names = [name for graph in model.graphs() for name in graph.initializers]
-        names += (str(part.name) for node in model.graph.all_nodes() for part in (node, *reads(node), *node.outputs))
+        names += (str(value.name) for graph in model.graphs() for value in graph.inputs)
+        for node in model.graph.all_nodes():
+            names += (str(node.name), *(str(value.name) for value in node.outputs))
         # A model that was rewritten before has used up the first.
         prefixes = (f"tuner{number or ''}/" for number in count())
-        self._prefix = next(prefix for prefix in prefixes if not any(name.startswith(prefix) for name in names))
+        self._prefix = next(prefix for prefix in prefixes if not any(prefix in name for name in names))
         self._numbers = count()
         self._made: dict[object, ir.Value] = {}
+
+    def new_name(self, kind: str) -> str:
+        return f"{self._prefix}{kind}_{next(self._numbers)}"
 
     def constant(self, values: ArrayLike, dtype: Any = None) -> ir.Value:
         array = np.asarray(values, dtype, order="C")
@@ -83,11 +99,24 @@ class Editor:
         key = (place.graph, kind, inputs, repr(attributes))
         if key not in self._made:
             domain, _, kind = kind.rpartition(".")
-            name = f"{self._prefix}{kind}_{next(self._numbers)}"
+            name = self.new_name(kind)
             results = [ir.Value(name=f"{name}:{index}") for index in range(outputs)]
+            # A profile can then tell whose work the node does.
+            name = f"{place.name}/{name}"
+            if domain:
+                self.model.opset_imports.setdefault(domain, 1)
             place.prepend(ir.node(kind, inputs, attributes, domain=domain, outputs=results, name=name))
             self._made[key] = results[0]
         return self._made[key]
+
+    def reduce(self, place: ir.Node, kind: str, value: ir.Value, axes: Sequence[int] = (), keep: int = 0) -> ir.Value:
+        """ReduceMin, ReduceMax or ReduceMean, as the model's opset spells it."""
+        if axes and self.model.opset_imports[""] < _AXES_AS_INPUT:
+            return self.add(place, kind, value, axes=axes, keepdims=keep)
+        return self.add(place, kind, value, *([self.constant(axes)] if axes else []), keepdims=keep)
+
+    def reshape(self, place: ir.Node, value: ir.Value, shape: Sequence[int]) -> ir.Value:
+        return self.add(place, "Reshape", value, self.constant(shape, np.int64))
 
     def replace(self, old: ir.Value, make: Callable[[], ir.Value]) -> None:
         """What `make` adds, which may read `old`, takes over its readers, its name and its type."""

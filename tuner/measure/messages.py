@@ -16,6 +16,7 @@ from tuner.measure.options import MeasureOptions
 from tuner.measure.timing.conditions import Conditions
 from tuner.measure.timing.cpu_load import CpuUse
 from tuner.measure.timing.estimate import Estimate, Pair
+from tuner.precision.region import Region
 
 Mix = tuple[tuple[int, float], ...]
 """Samples, each with its share of the requests."""
@@ -66,6 +67,7 @@ class Prepared:
     plan: SamplePlan
     reduced_precision: bool
     notes: tuple[str, ...]
+    regions: tuple[Region, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Measuring tensors on the samples."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -10,12 +11,16 @@ import onnx_ir as ir
 from tuner.backends.reference import reference_runner
 from tuner.core.tensors import Tensors
 from tuner.graph.constants import Array
-from tuner.graph.opening import opset, save_graph
+from tuner.graph.editing import reads
+from tuner.graph.opening import save_graph
+from tuner.graph.probes import surface
+from tuner.precision.clipping import Histogram
 from tuner.precision.network import Network
 from tuner.precision.plan import Measured
 
-_AXES_AS_INPUT = 18
-_EXAMPLE_ROWS, _EXAMPLE_SAMPLES = 16, 8
+MIN_OPSET = 11
+_EXAMPLE_ROWS, _MAX_EXAMPLE_ROWS = 16, 128
+_MAX_DRAWS, _MAX_DRAWS_IN_ALL, _MAX_NESTED_DRAWS = 1 << 16, 1 << 23, 1 << 10
 
 
 @dataclass(frozen=True)
@@ -28,61 +33,122 @@ class Channels:
     """A few rows of the first samples."""
 
 
+@dataclass
+class _Watch:
+    """What is wanted of one tensor beside its range, and what has been seen of it."""
+
+    histogram: Histogram | None = None
+    rank: int = 0
+    """Of a tensor whose channel means are wanted."""
+    width: int = 0
+    """Its channels."""
+    smoother: Callable[[Channels], Array | None] | None = None
+    seen: dict[str, list[Array]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, figure: str, values: Array) -> None:
+        if figure == "draws" and self.histogram:
+            self.histogram.add(values)
+        elif figure != "examples" or len(self.seen[figure]) < _MAX_EXAMPLE_ROWS:
+            rows = values.reshape(-1, 1 if figure in ("low", "high", "size") else self.width)
+            self.seen[figure].extend(rows[:_MAX_EXAMPLE_ROWS] if figure == "examples" else rows)
+
+    def finite(self, figure: str) -> list[Array]:
+        # An empty tensor gives infinities, and so may a mask.
+        return [row for row in self.seen[figure] if np.isfinite(row).all()]
+
+    def measured(self) -> Measured:
+        extremes = [0.0, *(float(row[0]) for row in self.finite("low") + self.finite("high"))]
+        found = Measured(min(extremes), max(extremes), int(np.max(self.seen["size"], initial=0)))
+        found.is_infinite = bool(np.isneginf(self.seen["low"]).any() or np.isposinf(self.seen["high"]).any())
+        if self.histogram:
+            found.thresholds = self.histogram.thresholds(max(found.high, -found.low))
+        if means := self.finite("means"):
+            found.means = np.mean(means, 0).tolist()
+        lows, highs, examples = map(self.finite, ("lows", "highs", "examples"))
+        if self.smoother and lows and highs and examples:
+            channels = Channels(np.min(lows, 0, initial=0), np.max(highs, 0, initial=0), np.stack(examples))
+            found.divisors = None if (divisors := self.smoother(channels)) is None else divisors.tolist()
+        return found
+
+
 class Calibration:
     """Turns a network into one whose outputs are a few numbers about each tensor, so that no large one leaves it."""
 
     def __init__(self, network: Network) -> None:
         self._network = network
-        self._probes: dict[ir.Value, dict[str, ir.Value]] = defaultdict(dict)
-        self._smoothers: dict[ir.Value, Callable[[Channels], Array | None]] = {}
+        self._watches: dict[ir.Value, _Watch] = defaultdict(_Watch)
 
     def watch_range(self, value: ir.Value) -> None:
-        self._probes[value].update(low=self._reduce("ReduceMin", value), high=self._reduce("ReduceMax", value))
+        self._watches.setdefault(value, _Watch())
 
-    def watch_means(self, value: ir.Value, rank: int) -> None:
+    def watch_distribution(self, value: ir.Value) -> None:
+        """For a tensor that will be clipped."""
+        self._watches[value].histogram = self._watches[value].histogram or Histogram()
+
+    def watch_means(self, value: ir.Value, rank: int, width: int) -> None:
         """Along axis 1."""
-        self._probes[value]["means"] = self._reduce("ReduceMean", value, [0, *range(2, rank)])
+        if not self._watches[value].smoother:
+            self._watches[value].rank, self._watches[value].width = rank, width
 
-    def watch_channels(self, value: ir.Value, divisors: Callable[[Channels], Array | None]) -> None:
-        network, place = self._network, self._network.model.graph[-1]
-        rows, self._smoothers[value] = network.add(place, "Flatten", value, axis=-1), divisors
-        examples = network.add(place, "Slice", rows, network.constant([0]), network.constant([_EXAMPLE_ROWS]))
-        lows, highs = self._reduce("ReduceMin", rows, [0]), self._reduce("ReduceMax", rows, [0])
-        self._probes[value].update(lows=lows, highs=highs, examples=examples)
+    def watch_channels(self, value: ir.Value, width: int, smoother: Callable[[Channels], Array | None]) -> None:
+        watch = self._watches[value]
+        watch.smoother, watch.width, watch.rank = smoother, width, 0
 
     def run(self, samples: Iterable[Tensors]) -> dict[str, Measured]:
-        """By the tensor's name. Raises EngineError."""
-        graph, path = self._network.model.graph, self._network.folder / "probe.onnx"
+        """By the tensor's name, and empty with no samples. This uses up the network. Raises EngineError."""
+        network, graph = self._network, self._network.model.graph
+        names = {value: str(value.name) for value in self._watches}
+        flow = [(network.data.intersection(reads(node)), node.outputs) for node in graph.all_nodes()]
+        draws = min(
+            _MAX_DRAWS, _MAX_DRAWS_IN_ALL // (sum(bool(each.histogram) for each in self._watches.values()) or 1)
+        )
+        readers = defaultdict(list)
+        for value, watch in self._watches.items():
+            for figure, probe in self._probes(value, watch, draws).items():
+                readers[probe].append(partial(watch.add, figure))
+        outputs = surface(network, readers)
         graph.outputs.clear()
-        graph.outputs.extend(probe for probes in self._probes.values() for probe in probes.values())
-        self._network.finish()
-        run, results = None, list[Tensors]()
+        graph.outputs.extend(outputs.values())
+        network.finish()
+        run, path = None, network.folder / "probe.onnx"
         try:
-            save_graph(self._network.model, path)
-            for sample in samples if self._probes else ():
+            save_graph(network.model, path)
+            for sample in samples if outputs else ():
                 run = run or reference_runner(path)
-                is_example = len(results) < _EXAMPLE_SAMPLES
-                # An empty tensor gives infinities, and so may a mask.
-                found = {name: array for name, array in run(sample).items() if np.isfinite(array).all()}
-                results.append({name: array for name, array in found.items() if is_example or array.ndim < 2})
+                found = run(sample)
+                for probe, output in outputs.items():
+                    for read in readers[probe]:
+                        read(found[str(output.name)])
         finally:
             path.unlink(missing_ok=True)
-        return {str(value.name): self._measured(value, results) for value in self._probes if results}
+        measured = {value: watch.measured() for value, watch in self._watches.items() if run}
+        unexercised = {value: names[value] for value, found in measured.items() if not (found.low or found.high)}
+        for given, results in flow:
+            if given and all(value in unexercised for value in given):
+                unexercised.update(dict.fromkeys(results, min(unexercised[value] for value in given)))
+        for value, found_of_one in measured.items():
+            found_of_one.unexercised = unexercised.get(value)
+        return {names[value]: each for value, each in measured.items()}
 
-    def _measured(self, value: ir.Value, results: Sequence[Tensors]) -> Measured:
-        seen: dict[str, list[Array]] = defaultdict(list)
-        for figure, probe in self._probes[value].items():
-            seen[figure] = [found[str(probe.name)] for found in results if probe.name in found]
-        extremes = [0.0, *map(float, seen["low"] + seen["high"])]
-        measured = Measured(min(extremes), max(extremes), np.mean(seen["means"], 0).tolist() if seen["means"] else None)
-        if seen["lows"] and seen["highs"] and seen["examples"]:
-            lows, highs = np.min(seen["lows"], 0, initial=0), np.max(seen["highs"], 0, initial=0)
-            divisors = self._smoothers[value](Channels(lows, highs, np.concatenate(seen["examples"])))
-            measured.divisors = None if divisors is None else divisors.tolist()
-        return measured
-
-    def _reduce(self, kind: str, value: ir.Value, axes: Sequence[int] = ()) -> ir.Value:
-        network, place = self._network, self._network.model.graph[-1]
-        if axes and opset(network.model) < _AXES_AS_INPUT:
-            return network.add(place, kind, value, axes=axes, keepdims=0)
-        return network.add(place, kind, value, *([network.constant(axes)] if axes else []), keepdims=0)
+    def _probes(self, value: ir.Value, watch: _Watch, draws: int) -> dict[str, ir.Value]:
+        network = self._network
+        place = value.producer() or next((use.node for use in value.uses() if use.node.graph is value.graph), None)
+        place = place or next(iter(value.uses())).node
+        add, reduce = partial(network.add, place), partial(network.reduce, place)
+        value = add("Cast", value, to=ir.DataType.FLOAT)
+        size = add("Size", value)
+        probes = {"low": reduce("ReduceMin", value), "high": reduce("ReduceMax", value)}
+        probes["size"] = add("Cast", size, to=ir.DataType.FLOAT)
+        if watch.histogram:
+            count = draws if place.graph is network.model.graph else min(draws, _MAX_NESTED_DRAWS)
+            # One zero more, which the histogram leaves out, so that an empty tensor has something to draw.
+            flat = add("Concat", network.reshape(place, value, [-1]), network.constant([0], np.float32), axis=0)
+            drawn = network.constant(np.random.default_rng(0).integers(1 << 40, size=count))
+            probes["draws"] = add("Gather", flat, add("Mod", drawn, add("Size", flat)))
+        if watch.rank:
+            probes["means"] = reduce("ReduceMean", value, [0, *range(2, watch.rank)])
+        if watch.smoother:
+            rows = add("Flatten", value, axis=-1)
+            probes["examples"] = add("Slice", rows, network.constant([0]), network.constant([_EXAMPLE_ROWS]))
+            probes.update(lows=reduce("ReduceMin", rows, [0]), highs=reduce("ReduceMax", rows, [0]))
+        return {figure: network.reshape(place, probe, [-1]) for figure, probe in probes.items()}

@@ -1,29 +1,60 @@
 """A model while it is being converted."""
 
-from collections import defaultdict
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
 
-from tuner.graph.constants import Constant, constant
+from tuner.graph.constants import Constants
+from tuner.graph.dependence import data_tensors, depths
 from tuner.graph.editing import Editor
+from tuner.graph.opening import inferred_types
 from tuner.precision.operators import heavy_operators
 from tuner.precision.plan import Measured
+from tuner.precision.region import CALIBRATION
 
 
 class Network(Editor):
     """An editor that knows the heavy operators and what calibration found. `folder` holds the weights."""
 
-    def __init__(self, model: ir.Model, folder: Path, measured: Mapping[str, Measured] | None = None) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        folder: Path,
+        measured: Mapping[str, Measured] | None = None,
+        method: str = CALIBRATION.default,
+    ) -> None:
         super().__init__(model)
-        self.folder = folder
-        self.operators = {operator.node: operator for operator in heavy_operators(model, folder)}
-        self._measured = defaultdict(Measured, measured or {})
-
-    def fixed(self, value: ir.Value | None) -> Constant | None:
-        return constant(value, self.folder)
+        self.folder, self.method, self.is_measured = folder, method, bool(measured)
+        self.constants = Constants(model, folder)
+        self.operators = {operator.node: operator for operator in heavy_operators(model, self.constants)}
+        self._measured = measured or {}
 
     def measured(self, value: ir.Value) -> Measured:
         """With no samples, a placeholder."""
-        return self._measured[str(value.name)]
+        if not self.is_measured:
+            return Measured(-1.0, 1.0)
+        return self._measured.get(str(value.name)) or Measured(unexercised=value.name)
+
+    def clipped(self, value: ir.Value) -> tuple[float, float]:
+        """The range to quantise, by the route's calibration method."""
+        return self.measured(value).clipped(self.method)
+
+    @cached_property
+    def data(self) -> set[ir.Value]:
+        return data_tensors(self.model.graph)
+
+    @cached_property
+    def depths(self) -> dict[ir.Value, int]:
+        return depths(self.model.graph, self.operators)
+
+    def type_of(self, value: ir.Value) -> tuple[int, int | None]:
+        """Its element type and rank, or 0 and None where they are not known."""
+        if constant := self.constants.get(value):
+            return constant.dtype, len(constant.shape)
+        return self._types.get(str(value.name), (0, None))
+
+    @cached_property
+    def _types(self) -> dict[str, tuple[int, int | None]]:
+        return inferred_types(self.model)

@@ -1,28 +1,52 @@
-"""The prepared folder: a graph without its weights, one file of all weights, and the plan for converting regions."""
+"""The prepared folder: a graph for each opset, one file of all weights, and the plan for converting regions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-GRAPH, PLAN = "graph.onnx", "plan.json"
+PLAN = "plan.json"
+
+
+def graph_file(opset: int) -> str:
+    return f"graph-{opset}.onnx"
 
 
 @dataclass
 class Measured:
-    """What calibration found of one tensor."""
+    """What calibration found of one tensor. The range takes in zero."""
 
-    low: float = -1.0
-    high: float = 1.0
+    low: float = 0.0
+    high: float = 0.0
+    size: int = 0
+    """The most elements that it had."""
+    is_infinite: bool = False
+    """On some sample, which the range then leaves out."""
+    unexercised: str | None = None
+    """The tensor that was zero on every sample, or never computed, where this one depends on no other."""
+    thresholds: dict[str, float] = field(default_factory=dict)
+    """The magnitude at which each calibration method clips."""
     means: list[float] | None = None
     """For each channel."""
     divisors: list[float] | None = None
     """What to divide each channel by, so that none is an outlier."""
 
+    @property
+    def peak(self) -> float:
+        return float("inf") if self.is_infinite else max(self.high, -self.low)
+
+    def clipped(self, method: str) -> tuple[float, float]:
+        threshold = self.thresholds.get(method, float("inf"))
+        return max(self.low, -threshold), min(self.high, threshold)
+
 
 @dataclass
 class Plan:
-    """All that a trial needs, beside the graph, to convert any region."""
+    """All that a trial needs, beside the graphs, to convert any region."""
 
-    regions: dict[str, list[str]]
-    """The names of each one's heavy nodes."""
-    measured: dict[str, Measured]
-    uncalibrated: str | None = None
-    """Why calibration failed, where some format does without it."""
+    regions: dict[str, tuple[str, ...]]
+    """The names of each one's heavy nodes. Of two regions in a route that share a node, the later one decides."""
+    opset: int
+    """The model's own."""
+    opsets: dict[str, dict[str, int]] = field(default_factory=dict)
+    """By format and region, the opset that it needs."""
+    refusals: dict[str, str] = field(default_factory=dict)
+    """Why a format cannot be had."""
+    measured: dict[str, Measured] = field(default_factory=dict)

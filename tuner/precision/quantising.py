@@ -1,5 +1,6 @@
-"""Turning weights into integers."""
+"""Rounding weights to a narrow type."""
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -10,13 +11,44 @@ MAX_7_BITS = 64
 """x86 CPUs without VNNI add pairs of products in 16 bits, which overflow unless weights keep to 7 bits."""
 
 
-def per_channel(weight: Array, axis: int, largest: int, least_scale: Array | float = 0) -> tuple[Array, Array]:
-    """Symmetric int8 values, and a scale for each index along the axis."""
-    peaks = np.abs(weight).max(tuple(other for other in range(weight.ndim) if other != axis))
-    scale = np.maximum(peaks / np.float64(largest), least_scale).astype(np.float32)
-    scale[scale < np.finfo(np.float32).tiny] = 1
-    with np.errstate(invalid="ignore"):
-        return np.rint(weight / along(scale, axis, weight.ndim)).clip(-largest, largest).astype(np.int8), scale
+def largest(element: ir.DataType) -> float:
+    facts = ml_dtypes.finfo if element.is_floating_point() else ml_dtypes.iinfo
+    return float(facts(element.numpy()).max)
+
+
+def as_scale(steps: Array | float, dtype: ir.DataType = ir.DataType.FLOAT) -> Array:
+    """Positive and finite in its own type, and never rounded down so far that values would be clipped."""
+    facts = ml_dtypes.finfo(dtype.numpy())  # type: ignore[no-untyped-call]
+    wanted = np.where(np.asarray(steps) >= np.finfo(np.float32).tiny, steps, 1).clip(max=float(facts.max))
+    # Steps between the smallest values of a type are coarse.
+    coarse = float(facts.smallest_subnormal) * np.ceil(wanted.astype(np.float64) / float(facts.smallest_subnormal))
+    return np.asarray(np.where(wanted < float(facts.smallest_normal), coarse, wanted), dtype.numpy())
+
+
+def quantise(weight: Array, scale: Array, element: ir.DataType, limit: float | None = None) -> Array:
+    limit = limit or largest(element)
+    with np.errstate(invalid="ignore", over="ignore"):
+        steps = np.asarray(weight, np.float32) / scale.astype(np.float32)
+        return (steps if element.is_floating_point() else np.rint(steps)).clip(-limit, limit).astype(element.numpy())
+
+
+def channel_peaks(weight: Array, axis: int) -> Array:
+    return np.asarray(
+        np.abs(weight).max(tuple(other for other in range(weight.ndim) if other != axis), initial=0), np.float64
+    )
+
+
+def per_channel(weight: Array, axis: int, element: ir.DataType, scale_type: ir.DataType) -> tuple[Array, Array]:
+    """Symmetric values, and a scale for each index along the axis."""
+    scale = as_scale(channel_peaks(weight, axis) / largest(element), scale_type)
+    return quantise(weight, along(scale, axis, weight.ndim), element), scale
+
+
+def pairwise_scale(matrix: Array) -> Array:
+    """For each column. In a product, only neighbouring rows are added in 16 bits, so only their sum must keep to 8."""
+    sums = channel_peaks(matrix[..., 1:, :] + matrix[..., :-1, :], matrix.ndim - 1)
+    # Rounding both may add one step to the sum, and 128 steps times 255 still fit.
+    return as_scale(np.maximum(sums, channel_peaks(matrix, matrix.ndim - 1)) / largest(ir.DataType.INT8))
 
 
 def along(vector: Array, axis: int, rank: int) -> Array:

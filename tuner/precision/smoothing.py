@@ -12,9 +12,10 @@ import numpy as np
 from tuner.graph.constants import Array
 from tuner.precision.calibration import Channels
 from tuner.precision.operators import Operator
+from tuner.precision.quantising import pairwise_scale
 
 _QUANTILES, _STRENGTHS = (0.5, 0.9, 0.98), (0.6, 1.0)
-_DATA_STEPS, _WEIGHT_STEPS = 255, 64
+_DATA_STEPS = 255
 _WORTHWHILE = 2.5
 """Smoothing costs a pass over the input on each run, so the squared error must fall by this factor."""
 
@@ -36,6 +37,6 @@ def divisors(products: Sequence[Operator], channels: Channels) -> Array | None:
 def _rounded_product(weights: Array, channels: Channels, divisors: Array) -> Array:
     scaled = weights * divisors[:, None]
     data_step = ((channels.highs / divisors).max() - (channels.lows / divisors).min()) / _DATA_STEPS
-    weight_steps = np.maximum(np.abs(scaled).max(0) / _WEIGHT_STEPS, np.finfo(np.float32).tiny)
+    weight_steps = pairwise_scale(scaled)
     sums = np.rint(channels.examples / divisors / data_step) @ np.rint(scaled / weight_steps)
     return np.asarray(sums * data_step * weight_steps)

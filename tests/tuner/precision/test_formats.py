@@ -4,8 +4,7 @@ import pytest
 from onnx_ir import DataType
 
 from tests.tuner.backends.ort import models
-from tests.tuner.precision.traits import ORT, TRT
-from tuner import precision
+from tests.tuner.precision.steps import ORT, TRT, listed
 from tuner.core.errors import BuildError
 from tuner.precision.formats import FORMATS
 from tuner.precision.rewrites.cast import Cast
@@ -18,7 +17,7 @@ def model(monkeypatch, tmp_path):
 
 
 def test_one_declaration_adds_a_precision_type(model, convert):
-    assert all("brain" in knob.values for knob in precision.knobs(model, TRT).values())
+    assert all("brain" in knob.formats for knob in listed(model, TRT).values())
     converted = onnx.load(convert(model, TRT, ("brain",)))
     assert {tensor.data_type for tensor in converted.graph.initializer} == {onnx.TensorProto.BFLOAT16}
     sample = models.samples(model)[0]
@@ -27,6 +26,6 @@ def test_one_declaration_adds_a_precision_type(model, convert):
 
 
 def test_a_type_that_the_back_end_does_not_run_is_neither_offered_nor_ignored(model, convert):
-    assert not any("brain" in knob.values for knob in precision.knobs(model, ORT).values())
+    assert not any("brain" in knob.formats for knob in listed(model, ORT).values())
     with pytest.raises(BuildError, match="=brain"):
         convert(model, ORT, ("brain",))

@@ -4,24 +4,17 @@ import numpy as np
 import onnx
 import onnx.reference
 import pytest
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 
 from tests.tuner.backends.ort import models
-from tests.tuner.precision.traits import ORT, TRT
-from tuner import precision
+from tests.tuner.precision.steps import ORT, TRT, error, listed, parsed, prepare
 from tuner.backends.reference import reference_runner
-from tuner.core.errors import BuildError, TunerError
+from tuner.core.errors import BuildError
 from tuner.graph import onnx_files
+from tuner.precision.rewriting import rewrite
 
 BOTH_BACK_ENDS = pytest.mark.parametrize("traits", [ORT, TRT], ids=["onnxruntime", "tensorrt"])
-
-
-def error(model, converted, run=None):
-    """The worst relative error of any output on a sample that was calibrated on."""
-    sample = models.samples(model)[0]
-    expected, found = reference_runner(model)(sample), (run or reference_runner(converted))(sample)
-    return max(np.linalg.norm(found[name] - value) / np.linalg.norm(value) for name, value in expected.items())
 
 
 def contents(folder):
@@ -37,10 +30,20 @@ def test_int8_is_close_but_not_exact(make, values, convert, backend, build, tmp_
     assert 1e-4 < error(model, converted, backend.load(build(converted).engine).run) < 0.05
 
 
-def test_dynamic_regions_compute_what_the_runtimes_own_quantiser_does(convert, tmp_path):
+def test_dynamic_regions_lose_less_than_the_runtimes_own_quantiser(convert, tmp_path):
     model = models.transformer(tmp_path / "m.onnx")
     quantize_dynamic(model, tmp_path / "theirs.onnx", ["MatMul"], per_channel=True, reduce_range=True)
-    assert error(tmp_path / "theirs.onnx", convert(model)) < 1e-6
+    assert error(model, convert(model)) < error(model, tmp_path / "theirs.onnx")
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7, 64])
+def test_a_product_does_not_saturate_on_the_largest_inputs(rows, convert, backend, build, tmp_path):
+    converted = convert(models.chain(tmp_path / "m.onnx", (131, 96)))
+    (weight,) = (numpy_helper.to_array(each) for each in onnx.load(converted).graph.initializer if len(each.dims) == 2)
+    assert 64 < np.abs(weight.astype(int)).max() <= np.abs(weight[1:].astype(int) + weight[:-1]).max() <= 128
+    sample = {"x": np.ones((rows, 131), np.float32)}
+    exact = onnx.reference.ReferenceEvaluator(str(converted)).run(None, sample)[0]
+    np.testing.assert_allclose(backend.load(build(converted).engine).run(sample)["y"], exact, atol=1e-5)
 
 
 def test_the_runtime_fuses_what_is_converted(convert, build, tmp_path):
@@ -51,9 +54,9 @@ def test_the_runtime_fuses_what_is_converted(convert, build, tmp_path):
     assert counts == {"QLinearConv": 13, "QLinearAdd": 5, "QuantizeLinear": 1, "DynamicQuantizeMatMul": 1}
 
 
-def test_weights_cannot_saturate_a_cpu_without_vnni(convert, tmp_path):
+def test_convolution_weights_cannot_saturate_a_cpu_without_vnni(convert, tmp_path):
     graph = onnx.load(convert(models.residual(tmp_path / "m.onnx"))).graph
-    weights = [numpy_helper.to_array(tensor) for tensor in graph.initializer if tensor.data_type == TensorProto.INT8]
+    weights = [numpy_helper.to_array(tensor) for tensor in graph.initializer if len(tensor.dims) == 4]
     assert 0 < 2 * 255 * max(np.abs(weight.astype(int)).max() for weight in weights) <= np.iinfo(np.int16).max
 
 
@@ -94,7 +97,7 @@ def test_shared_weights_from_constant_nodes(traits, convert, tmp_path):
     x = net.node("MatMul", net.node("MatMul", "x", shared), net.node("Identity", shared))
     net.node("MatMul", net.node("Gemm", x, shared, transB=1), net.node("Transpose", shared), output="y")
     model = net.save(tmp_path / "m.onnx", {"x": [3, 40]}, {"y": [3, 40]})
-    assert len(precision.knobs(model, traits)) == 4
+    assert len(listed(model, traits)) == 4
     assert 0 < error(model, convert(model, traits, ("int8", "keep"))) < 0.05
     everything = convert(model, traits)
     assert 0 < error(model, everything) < 0.05
@@ -139,15 +142,14 @@ def test_old_and_new_opsets(traits, opset, ir_version, convert, tmp_path):
     model = models.residual(tmp_path / "m.onnx", blocks=1, opset=opset, ir_version=ir_version)
     converted = convert(model, traits)
     assert 0 < error(model, converted) < 0.05
-    assert onnx.load(converted).opset_import[0].version == max(opset, 13)
+    assert onnx.load(converted).opset_import[0].version == max(opset, 13 if traits is ORT else 19)
 
 
 def test_an_opset_that_cannot_be_upgraded(new_folder, tmp_path):
     net = models.Net()
-    net.node("ImageScaler", net.conv("x", 2, 2), output="y")
+    net.node("BatchNormalization", net.conv("x", 2, 2), *[net.weight(2, 4, 4)] * 4, spatial=0, output="y")
     model = net.save(tmp_path / "m.onnx", {"x": [1, 2, 4, 4]}, {"y": [1, 2, 4, 4]}, opset=8)
-    with pytest.raises(TunerError, match="Export it with opset 13"):
-        precision.prepare(model, ORT, [], new_folder())
+    assert "Export it with opset 13" in prepare(model, ORT, [], new_folder()).plan.refusals["int8"]
 
 
 @BOTH_BACK_ENDS
@@ -155,13 +157,13 @@ def test_an_opset_that_cannot_be_upgraded(new_folder, tmp_path):
 def test_external_weights_and_a_prepared_folder_that_travels(traits, limit, new_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_files, "ONE_FILE_LIMIT", limit)
     model = models.residual(new_folder() / "m.onnx", opset=11, **models.EXTERNAL)
-    route = dict.fromkeys(list(precision.knobs(model, traits))[::2], "int8")
+    route = dict.fromkeys(list(listed(model, traits))[::2], "int8")
     prepared, results = [new_folder(), new_folder()], [new_folder(), new_folder()]
     for folder, result in zip(prepared, results, strict=True):
-        precision.prepare(model, traits, models.samples(model), folder)
+        prepare(model, traits, models.samples(model), folder)
         assert not any(str(tmp_path).encode() in data for data in contents(folder).values())
         moved = folder.rename(tmp_path / "moved")
-        converted = precision.rewrite(model, moved, traits, route, result)
+        converted = rewrite(model, moved, traits, route, result)
         shutil.rmtree(moved)
     assert contents(results[0]) == contents(results[1])
     assert len(contents(results[0])) == (2 if limit == 1000 else 1)
@@ -170,12 +172,12 @@ def test_external_weights_and_a_prepared_folder_that_travels(traits, limit, new_
 
 def test_keep_gives_the_model_itself_and_an_unknown_region_does_not_build(new_folder, tmp_path):
     model, prepared = models.chain(tmp_path / "m.onnx"), new_folder()
-    precision.prepare(model, ORT, [], prepared)
-    route = dict.fromkeys(precision.knobs(model, ORT), "keep") | {"-ort:threads": "1"}
-    assert precision.rewrite(model, prepared, ORT, route, new_folder()) == model
+    prepare(model, ORT, [], prepared)
+    route = dict.fromkeys(listed(model, ORT), "keep") | {"-ort:threads": "1"}
+    assert rewrite(model, prepared, ORT, route, new_folder()) == model
     for wrong in ({"-precision:other": "int8"}, {next(iter(route)): "fp16"}):
         with pytest.raises(BuildError, match="tuner knobs"):
-            precision.rewrite(model, prepared, ORT, wrong, new_folder())
+            rewrite(model, prepared, ORT, wrong, new_folder())
 
 
 @pytest.mark.parametrize("value", [None, 0.0, np.inf, np.nan])
@@ -185,51 +187,125 @@ def test_no_samples_or_degenerate_ones_still_give_a_model_that_runs(value, conve
     assert np.isfinite(error(model, convert(model, samples=samples)))
 
 
-def test_a_sample_that_does_not_run(new_folder, tmp_path):
+def test_a_sample_that_does_not_run_rules_out_only_the_formats_that_clip(new_folder, tmp_path):
     model = models.residual(tmp_path / "m.onnx", blocks=1)
-    with pytest.raises(TunerError, match="Cannot calibrate"):
-        precision.prepare(model, ORT, [{"x": np.ones(3, np.float32)}], new_folder())
+    prepared = prepare(model, ORT, [{"x": np.ones(3, np.float32)}], new_folder(), ("int8", "w8"))
+    assert list(prepared.plan.refusals) == ["int8"] and "needs calibration" in prepared.plan.refusals["int8"]
 
 
-def test_fp16_covers_attention_and_activations_but_not_a_spelled_out_normalisation(convert, tmp_path):
-    model = models.transformer(tmp_path / "m.onnx")
-    converted = onnx.shape_inference.infer_shapes(onnx.load(convert(model, TRT, ("fp16",))))
-    halves = {v.name for v in converted.graph.value_info if v.type.tensor_type.elem_type == TensorProto.FLOAT16}
-    in_fp32 = {node.op_type for node in converted.graph.node if node.output[0] not in halves}
-    assert in_fp32.isdisjoint({"MatMul", "Softmax", "Erf"}) and in_fp32 >= {"ReduceMean", "Pow", "Sqrt"}
-    # ONNX Runtime would compute these in float32.
-    evaluator = onnx.reference.ReferenceEvaluator(converted)
-    assert 1e-5 < error(model, None, lambda sample: {"y": evaluator.run(None, sample)[0]}) < 5e-3
+@pytest.mark.parametrize(
+    ("value", "least", "most"), [("w8", 1e-4, 0.02), ("w4", 0.02, 0.15), ("int8_token", 1e-3, 0.03)]
+)
+@pytest.mark.parametrize("widths", [(64, 96, 32), (50, 41, 25)])
+def test_the_runtime_runs_narrow_weights_and_scales_by_token(
+    value, least, most, widths, convert, backend, build, tmp_path
+):
+    model = models.chain(tmp_path / "m.onnx", widths)
+    assert least < error(model, None, backend.load(build(convert(model, values=(value,))).engine).run) < most
 
 
-def test_a_model_with_plugins_can_use_fp16_but_not_int8(new_folder, tmp_path):
-    net = models.Net()
-    net.node("MatMul", net.node("MyPlugin", "x"), net.weight(8, 8), output="y")
-    model, prepared = net.save(tmp_path / "m.onnx", {"x": [2, 8]}, {"y": [2, 8]}), new_folder()
-    precision.prepare(model, TRT, models.samples(model), prepared)
-    (name,) = precision.knobs(model, TRT)
-    half = precision.rewrite(model, prepared, TRT, {name: "fp16"}, new_folder())
-    assert models.operators(half) == ["MyPlugin", "Cast", "MatMul", "Cast"]
-    with pytest.raises(BuildError, match="MyPlugin"):
-        precision.rewrite(model, prepared, TRT, {name: "int8"}, new_folder())
-
-
-@pytest.mark.parametrize("make", [models.transformer, models.residual])
-@pytest.mark.parametrize("values", [("fp16",), ("int8",), ("int8", "fp16", "keep")])
-def test_tensorrt_rtx_builds_the_converted_model(make, values, convert, tmp_path):
-    trt = pytest.importorskip("tensorrt_rtx")
-    model = make(tmp_path / "m.onnx")
-    converted = convert(model, TRT, values)
-    assert error(model, converted) < 0.05
-    logger = trt.Logger(trt.Logger.ERROR)
-    builder = trt.Builder(logger)
-    network, config, profile = (
-        builder.create_network(0),
-        builder.create_builder_config(),
-        builder.create_optimization_profile(),
+def test_a_scale_for_each_token_keeps_small_tokens_beside_a_large_one(convert, tmp_path):
+    model = models.chain(tmp_path / "m.onnx", (64, 64))
+    sample = {"x": models.samples(model)[0]["x"] * np.float32([[1000], [1]])}
+    exact, shared, own = (
+        reference_runner(path)(sample)["y"][1]
+        for path in (model, convert(model), convert(model, values=("int8_token",)))
     )
-    parser = trt.OnnxParser(network, logger)
-    assert parser.parse_from_file(str(converted)), parser.get_error(0)
-    profile.set_shape("x", *[models.samples(model)[0]["x"].shape] * 3)
-    config.add_optimization_profile(profile)
-    assert builder.build_serialized_network(network, config) is not None
+    assert np.abs(own - exact).max() < 0.1 < 1 < np.abs(shared - exact).max()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "attributes"),
+    [
+        ([16], {"strides": [8], "pads": [4, 4]}),
+        ([5], {"strides": [3], "pads": [0, 1], "output_padding": [2]}),
+        ([2], {"strides": [3], "output_padding": [2]}),
+        ([3, 4], {"strides": [2, 1], "pads": [1, 0, 1, 2], "output_padding": [1, 0], "group": 2}),
+        ([3, 3], {}),
+    ],
+)
+def test_a_transposed_convolution_runs_as_an_int8_convolution(kernel, attributes, convert, build, tmp_path):
+    net = models.Net()
+    net.node(
+        "ConvTranspose",
+        "x",
+        net.weight(8, 6 // attributes.get("group", 1), *kernel),
+        net.weight(6),
+        output="y",
+        **attributes,
+    )
+    model = net.save(tmp_path / "m.onnx", {"x": [2, 8, *[7] * len(kernel)]}, {"y": [2, 6, *[None] * len(kernel)]})
+    converted = convert(model)
+    assert 0 < error(model, converted) < 0.03
+    assert "QLinearConv" in models.operators(build(converted).engine)
+
+
+WEIGHTS = {
+    "float16": ("[4,32]", "[4,16]", "half = Cast<to=10>(w)  v = Cast<to=1>(half)  y = MatMul(x, v)", (32, 16)),
+    "scaled": ("[4,32]", "[4,16]", "n = ReduceL2<axes=[0]>(w)  v = Div(w, n)  y = MatMul(x, v)", (32, 16)),
+    "split": ("[4,32]", "[4,16]", "u, v = Split<axis=1>(w)  y = MatMul(x, v)", (32, 32)),
+    "on the left": ("[2,32,4]", "[2,16,4]", "y = MatMul(w, x)", (16, 32)),
+    "on the left of a Gemm": ("[32,4]", "[16,4]", "y = Gemm<transA=1, alpha=2.0>(w, x)", (32, 16)),
+    "of a transposed input": ("[32,4]", "[4,16]", "y = Gemm<transA=1, transB=1>(x, w)", (16, 32)),
+    "stacked": ("[2,4,32]", "[2,4,16]", "y = MatMul(x, w)", (2, 32, 16)),
+    "a vector": ("[2,4,32]", "[2,4]", "y = MatMul(x, w)", (32,)),
+    "into heads": ("[2,4,32]", "[2,3,4,8]", 'y = Einsum<equation="bsd,dhk->bhsk">(x, w)', (32, 3, 8)),
+    "out of heads": ("[2,4,8]", "[2,16]", 'y = Einsum<equation="hkd,...hk->...d">(w, x)', (4, 8, 16)),
+    "experts": ("[4,2,32]", "[4,2,16]", 'y = Einsum<equation="bed,efd->bef">(x, w)', (2, 16, 32)),
+    "in a float16 model": (
+        "[4,32]",
+        "[4,16]",
+        "a = Cast<to=10>(x)  v = Cast<to=10>(w)  b = MatMul(a, v)  y = Cast<to=1>(b)",
+        (32, 16),
+    ),
+    "carried by a loop": (
+        "[4,32]",
+        "[4,32]",
+        "n = Constant<value_int=2>()  go = Cast<to=9>(n)  u, y = Loop(n, go, w, x) <body = b "
+        "(int64 i, bool c, float[32,32] m, float[4,32] s) => (bool d, float[32,32] k, float[4,32] t) "
+        "{ d = Identity(c)  k = Identity(m)  t = MatMul(s, m) }>",
+        (32, 32),
+    ),
+}
+
+
+@BOTH_BACK_ENDS
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_any_product_with_fixed_weights_converts(kind, traits, convert, tmp_path):
+    given, result, body, shape = WEIGHTS[kind]
+    model = parsed(tmp_path, f"g (float{given} x) => (float{result} y) {{ {body} }}", w=shape)
+    assert len(listed(model, traits)) == 1
+    is_narrow = (kind, traits) == ("a vector", TRT)
+    assert (0 if is_narrow else 2e-3) < error(model, convert(model, traits)) < 0.05
+
+
+def test_sparse_weights_convert(convert, tmp_path):
+    model = onnx.load(parsed(tmp_path, "g (float[4,32] x) => (float[4,16] y) { y = MatMul(x, w) }"))
+    values, places = np.linspace(-1, 1, 100, dtype=np.float32), np.arange(100) * 5
+    parts = numpy_helper.from_array(values, "w"), numpy_helper.from_array(places)
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [32, 16]))
+    onnx.save(model, tmp_path / "m.onnx")
+    route = dict.fromkeys(listed(tmp_path / "m.onnx"), "int8")
+    prepare(tmp_path / "m.onnx", ORT, [], tmp_path)
+    assert 0 < error(tmp_path / "m.onnx", rewrite(tmp_path / "m.onnx", tmp_path, ORT, route, tmp_path)) < 0.03
+
+
+def test_an_old_resize_samples_at_the_same_points_after_the_upgrade(convert, tmp_path):
+    text = """g (float[1,8,8,8] x) => (float[1,8,12,12] y) <float[4] scales = {1, 1, 2, 2}> {
+        a = Conv(x, w)  y = Resize<mode="linear">(a, scales) }"""
+    model = parsed(tmp_path, text, opset=10, w=(8, 8, 3, 3))
+    assert error(model, convert(model)) < 0.03
+
+
+def test_an_upgrade_that_changes_the_outputs_is_refused(new_folder, monkeypatch, tmp_path):
+    real = onnx.version_converter.convert_version
+
+    def careless(model, version):
+        result = real(model, version)
+        next(node for node in result.graph.node if node.op_type == "Relu").op_type = "Abs"
+        return result
+
+    monkeypatch.setattr(onnx.version_converter, "convert_version", careless)
+    model = models.chain(tmp_path / "m.onnx")
+    refusals = prepare(model, TRT, models.samples(model), new_folder(), ("fp16", "w4")).plan.refusals
+    assert list(refusals) == ["w4"] and "changes the output 'y'" in refusals["w4"]

@@ -10,6 +10,7 @@ import pytest
 
 import tuner
 from tests.tuner.backends.ort import models
+from tests.tuner.precision.steps import parsed
 from tuner.backends.reference import reference_runner
 
 QUICK = ["--backend=onnxruntime", "--iterations=1", "--duration=0", "--warmUp=0", "--json"]
@@ -35,7 +36,12 @@ def test_the_passing_set_only_shrinks_as_epsilon_falls(run, tmp_path):
 
     def sweep(epsilon):
         """The routes that pass, and each route's loss. Unoptimised, the default computes just as the reference does."""
-        flags = ["--tunePrecision", "--tuneBuildRoutes=-ort:level=none", "--tuningSearch=full", "--saveEngine=e.onnx"]
+        flags = [
+            "--tunePrecision",
+            "--tuneBuildRoutes=-ort:level=none -precision:.*=[keep|int8]",
+            "--tuningSearch=full",
+            "--saveEngine=e.onnx",
+        ]
         ran = run(samples, *flags, "--accuracyAlgorithm=lInf", f"--accuracyThreshold={epsilon!r}")
         assert ran.code == 0
         shipped = tuner.load_engine("e.onnx")
@@ -81,3 +87,44 @@ def test_the_saved_model_is_standard_onnx_and_computes_what_the_engine_does(run,
     assert models.operators("int8.onnx").count("MatMulInteger") == 6
     saved, engine = (tuner.load_engine(name)(samples[0])["y"] for name in ("int8.onnx", "e.onnx"))
     np.testing.assert_array_equal(saved, engine)
+
+
+COS = ["--accuracyAlgorithm=cos", "--accuracyThreshold=1e-2"]
+
+
+def searched(ran):
+    return {name: values for name, values in ran.json["knobs"].items() if name.startswith("-precision:")}
+
+
+def test_an_old_flag_searches_its_formats_and_needs_an_epsilon(run, tmp_path):
+    models.chain(tmp_path / "m.onnx")
+    assert set(map(tuple, searched(run([], "--int4", "--dryRun", *COS)).values())) == {("keep", "w4")}
+    assert "ε" in run([], "--int4", "--dryRun").err
+    refused = run([], "--fp16", "--dryRun", *COS)
+    assert refused.code == 2 and "--fp16 asks for fp16, but this back end does not run it" in refused.err
+
+
+def test_the_named_gpu_decides_which_formats_are_offered(cli, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    flags = [
+        "run",
+        "--backend=tensorrt-rtx",
+        f"--model={models.chain(tmp_path / 'm.onnx')}",
+        "--computeCapability=sm_86",
+    ]
+    offered = searched(cli(*flags, "--best", "--dryRun", "--json", *COS))
+    assert offered["-precision:matmul_64x64:0"] == ["keep", "fp16", "bf16", "int8", "w8", "w4"]
+    refused = cli(*flags, "--dryRun", "--setBuildRoute=-precision:.*=fp8")
+    assert refused.code == 2 and "needs compute capability 8.9, and the GPU has 8.6" in refused.err
+
+
+def test_a_dry_run_refuses_the_samples_that_a_run_would(run, tmp_path):
+    models.chain(tmp_path / "m.onnx")
+    refused = run([], "--dryRun", "--shapes=x:2x63")
+    assert refused.code == 2 and "63" in refused.err
+
+
+def test_a_model_with_nothing_to_convert_is_told_why(run, tmp_path):
+    parsed(tmp_path, "g (double[2,8] x) => (double[2,8] y) { v = Cast<to=11>(w)  y = MatMul(x, v) }", w=(8, 8))
+    refused = run([], "--tunePrecision", "--dryRun", *COS)
+    assert refused.code == 2 and "1 MatMul in float64" in refused.err

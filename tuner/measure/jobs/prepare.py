@@ -1,23 +1,38 @@
 """All that trials share, done once: the platform, the knobs, samples, references and precision regions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from itertools import takewhile
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from routes import Knobs
-from routes.expression import named_knobs
-from tuner import precision
-from tuner.backends.families import PRECISION as PRECISION_FAMILY
 from tuner.backends.protocol import Backend, Platform
+from tuner.backends.reference import reference_runner
 from tuner.core.errors import TunerError
 from tuner.core.plain import Plain, from_plain
-from tuner.core.tensors import Tensors
-from tuner.data.samples.prepare import prepare_samples
+from tuner.core.tensors import Runner, Tensors
+from tuner.data.accuracy.gate import make_gate
+from tuner.data.accuracy.result import Accuracy
+from tuner.data.accuracy.rules import check_output_names
+from tuner.data.checking import check
+from tuner.data.options import ProfileText
+from tuner.data.samples.plan import SamplePlan
+from tuner.data.samples.prepare import check_shape_flags, prepare_samples
 from tuner.data.samples.store import read_inputs
 from tuner.execution.worker import JobContext
 from tuner.graph.model import read_interface
+from tuner.graph.noise import fix_noise
+from tuner.graph.opening import beginning
 from tuner.measure.jobs.source import Source, open_source
 from tuner.measure.messages import PRECISION, SAMPLES, KnobListing, Prepared, Setup
 from tuner.measure.options import MeasureOptions
+from tuner.precision.offer import Offer, Offering, may_name_regions
+from tuner.precision.sensitivity import Judge
+
+MAX_DRY_RUN_NODES = 2000
+"""A dry run converts only so many, which show which of the compiler's knobs conversion brings in."""
+_JUDGED_SAMPLES = 3
 
 
 def describe(request: Plain, place: JobContext) -> Platform:
@@ -25,7 +40,7 @@ def describe(request: Plain, place: JobContext) -> Platform:
 
 
 def list_knobs(request: Plain, place: JobContext) -> KnobListing:
-    """The knobs alone, which takes no samples and no device."""
+    """The knobs alone, which takes no device and never runs the model. It refuses the inputs that a run would."""
     settings, backend = from_plain(request, Setup).open(place)
     place.begin("listing the knobs")
     if not (settings.model or settings.workload):
@@ -33,8 +48,18 @@ def list_knobs(request: Plain, place: JobContext) -> KnobListing:
         return KnobListing(listed.knobs.to_json(), listed.searched, listed.notes)
     source = open_source(settings, backend.precision, place.out / PRECISION)
     model = source.graph({}, _made(place.scratch / "default"))
-    read_interface(model)
-    return _offer(settings, backend, source, model, (), place)
+    interface = read_interface(model)
+    check_output_names(settings, [spec.name for spec in interface.outputs])
+    if settings.load_inputs or settings.shapes or settings.all_profiles != (ProfileText(),):
+        prepare_samples(settings, model, interface, _made(place.scratch / SAMPLES))
+    offering = _offering(settings, backend)
+    offer = offering.offer() if offering else Offer()
+    variants = [model]
+    if offering and offering.is_used and offering.has_regions:
+        if (part := beginning(model, MAX_DRY_RUN_NODES, _made(place.scratch / "beginning"))) != model:
+            offering = Offering(part, backend.precision, settings)
+        variants += offering.uncalibrated(_made(place.scratch / PRECISION), _made(place.scratch / "typical"))
+    return _listing(backend, source, offer, variants)
 
 
 def run(request: Plain, place: JobContext) -> Prepared:
@@ -44,44 +69,68 @@ def run(request: Plain, place: JobContext) -> Prepared:
     place.begin("reading the model")
     source = open_source(settings, backend.precision, place.out / PRECISION)
     model = source.graph({}, _made(place.scratch / "default"))
-    inspection = backend.inspect(model, read_interface(model))
+    interface = read_interface(model)
+    check_shape_flags(settings, interface)
+    inspection = backend.inspect(model, interface)
+    offering = _offering(settings, backend)
     place.begin("making samples and references")
     folder = _made(place.out / SAMPLES)
     supplied = None if settings.load_inputs else source.samples()
-    plan = prepare_samples(settings, model, inspection.interface, folder, supplied=supplied)
+    plan = prepare_samples(settings, model, inspection.interface, folder, supplied=supplied, begin=place.begin)
+    variants, notes = [model], [*inspection.notes, *plan.notes]
+    if offering and offering.is_used:
+        place.begin("calibrating")
+        prepared = _made(place.out / PRECISION)
+        offering.prepare(partial(_calibration, plan, folder), prepared, _judge(settings, model, plan, folder))
+        variants += offering.typical(prepared, _made(place.scratch / "typical"))
+        if plan.generated:
+            notes.append("Precision is being set on generated data, which says little of real data. Give --loadInputs.")
     place.begin("listing the knobs")
-    calibration = (
-        read_inputs(folder, at) for at, sample in enumerate(plan.samples) if sample.checked and not sample.held_out
-    )
-    offer = _offer(settings, backend, source, model, calibration, place)
-    notes = [*inspection.notes, *plan.notes, *offer.notes]
-    if plan.generated and (place.out / PRECISION).exists():
-        notes.append("Precision is being set on generated data, which says little of real data. Give --loadInputs.")
-    return Prepared(platform, offer, plan, inspection.reduced_precision, tuple(notes))
+    offer = offering.offer() if offering else Offer()
+    listing = _listing(backend, source, offer, variants)
+    notes += listing.notes
+    return Prepared(platform, listing, plan, inspection.reduced_precision, tuple(notes), tuple(offer.regions))
 
 
-def _offer(
-    settings: MeasureOptions,
-    backend: Backend,
-    source: Source,
-    model: Path,
-    samples: Iterable[Tensors],
-    place: JobContext,
-) -> KnobListing:
-    own = source.knobs()
-    variants = [model]
-    expression = settings.expression
-    if settings.model and (settings.tune_precision or named_knobs(expression, own)):
-        if not own and not settings.dry_run:
-            raise TunerError("The model has no float MatMul, Gemm or Conv to convert. Leave out --tunePrecision.")
-        if own:
-            precision.prepare(model, backend.precision, samples, _made(place.out / PRECISION))
-            lowest = {name: knob.values[-1] for name, knob in own.items()}
-            variants.append(source.graph(lowest, _made(place.scratch / "lowest")))
-    listed = backend.knobs(variants)
-    searched = [name for name in own if settings.tune_precision or not name.startswith(PRECISION_FAMILY)]
-    knobs: Knobs = listed.knobs + own
-    return KnobListing(knobs.to_json(), (*listed.searched, *searched), listed.notes)
+def _offering(settings: MeasureOptions, backend: Backend) -> Offering | None:
+    if not (settings.model and may_name_regions(settings)):
+        return None
+    offering = Offering(settings.model, backend.precision, settings)
+    # `tuner knobs` asks for the regions with no ε, and is content with none.
+    is_asked = settings.tune_precision and settings.accuracy_threshold is not None
+    if not offering.has_regions and not offering.is_named and (is_asked or "-precision:" in settings.expression):
+        fix = "Leave out --tunePrecision" if is_asked else "Leave out the -precision: knobs"
+        raise TunerError(f"{offering.why_none()} {fix}, or give the model as it was exported in float32.")
+    return offering
+
+
+def _calibration(plan: SamplePlan, folder: Path) -> Iterator[Tensors]:
+    return (read_inputs(folder, at) for at, sample in enumerate(plan.samples) if not sample.held_out)
+
+
+def _judge(settings: MeasureOptions, model: Path, plan: SamplePlan, folder: Path) -> Judge | None:
+    """Only a search has any use for one."""
+    first = tuple(takewhile(lambda sample: not sample.held_out, plan.samples[:_JUDGED_SAMPLES]))
+    if not (settings.tune_precision and first):
+        return None
+
+    def runner(path: Path) -> Runner:
+        with TemporaryDirectory(dir=folder) as scratch:
+            return reference_runner(fix_noise(path, Path(scratch), plan.random_nodes) if plan.is_random else path)
+
+    default = cache(partial(runner, model))
+
+    def losses(converted: Path) -> Accuracy:
+        few = replace(plan, samples=first)
+        return check(runner(converted), few, folder, settings, lambda inputs: default()(inputs)).overall
+
+    return Judge(losses, make_gate(settings, None, reduced_precision=False).share, len(first))
+
+
+def _listing(backend: Backend, source: Source, offer: Offer, variants: list[Path]) -> KnobListing:
+    listed, own = backend.knobs(variants), source.knobs()
+    knobs = listed.knobs + own + offer.knobs
+    return KnobListing(knobs.to_json(), (*listed.searched, *own, *offer.searched), (*listed.notes, *offer.notes))
 
 
 def _made(folder: Path) -> Path:

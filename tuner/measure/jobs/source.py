@@ -7,12 +7,11 @@ from typing import Protocol
 import onnx
 
 from routes import Knobs
-from tuner import precision
-from tuner.backends.families import PRECISION
 from tuner.backends.precision import PrecisionTraits
 from tuner.core.errors import BuildError
 from tuner.core.tensors import Tensors
 from tuner.measure.options import MeasureOptions
+from tuner.precision.rewriting import rewrite
 from workloads import catalog
 from workloads.errors import WorkloadError
 
@@ -30,21 +29,19 @@ class Source(Protocol):
 
 
 class _UserModel:
-    """An ONNX file, whose knobs are its precision regions."""
+    """An ONNX file, which has no knobs until its precision regions are listed."""
 
     def __init__(self, model: Path, traits: PrecisionTraits, prepared: Path) -> None:
         self._model, self._traits, self._prepared = model, traits, prepared
 
     def knobs(self) -> Knobs:
-        return precision.knobs(self._model, self._traits)
+        return Knobs()
 
     def samples(self) -> None:
         return None
 
     def graph(self, route: Mapping[str, str], folder: Path) -> Path:
-        if all(value == "keep" for name, value in route.items() if name.startswith(PRECISION)):
-            return self._model
-        return precision.rewrite(self._model, self._prepared, self._traits, route, folder)
+        return rewrite(self._model, self._prepared, self._traits, route, folder)
 
 
 class _Workload:

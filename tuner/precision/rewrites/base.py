@@ -21,18 +21,36 @@ class Rewrite(ABC):
     opset: int
     """The first that has what it writes."""
     scheme: ClassVar[Scheme]
-    is_calibrated: ClassVar[bool] = False
+    clips: ClassVar[bool] = False
+    """Whether it needs calibrated ranges. Every other rewrite must work with nothing measured."""
 
-    def takes(self, operator: Operator) -> bool:
-        # Tensors inside a loop or branch cannot be calibrated.
-        return not operator.is_nested
+    @abstractmethod
+    def takes(self, operator: Operator) -> bool: ...
 
     def watch(self, network: Network, calibration: Calibration) -> None:  # noqa: B027
         """Ask for the measurements that `apply` needs, whichever operators it will be given."""
+
+    def objections(self, network: Network, nodes: Collection[ir.Node]) -> dict[ir.Node, str]:
+        """Why some of these must stay as they are, in view of what was measured."""
+        return {}
 
     @abstractmethod
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         """Convert these heavy operators, and the light ones that go with them."""
 
+    def is_as_in_version_1(self, operator: Operator) -> bool:
+        """Whether routes that version 1 stored still get the same graph from it."""
+        return False
+
     def operators(self, network: Network) -> dict[ir.Node, Operator]:
         return {node: operator for node, operator in network.operators.items() if self.takes(operator)}
+
+
+def unexercised(network: Network, *values: ir.Value) -> str | None:
+    """The objection to quantising tensors whose range the samples do not show."""
+    for found in map(network.measured, values):
+        if found.unexercised and found.size:
+            return f"the tensor {found.unexercised!r} is all zero in calibration"
+        if found.unexercised:
+            return "no sample reaches them"
+    return None

@@ -2,25 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from tuner.backends.precision import Scheme
-from tuner.graph.editing import attribute
 from tuner.precision import smoothing
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
-from tuner.precision.quantising import MAX_7_BITS, per_channel
+from tuner.precision.products import in_float32
+from tuner.precision.quantising import pairwise_scale, quantise
 from tuner.precision.rewrites.base import Rewrite
 
+_MIN_PEAK = 1e-20
 
+
+@dataclass(frozen=True)
 class Dynamic(Rewrite):
     """The pattern that ONNX Runtime's `quantize_dynamic` writes and its optimisers fuse, on a smoothed input."""
 
-    scheme, is_calibrated = Scheme.DYNAMIC, True
+    per_token: bool = False
+    """Divide each row by its own peak first, so that one large token does not take the steps of all the others."""
+    scheme = Scheme.DYNAMIC
 
     def takes(self, operator: Operator) -> bool:
         return not operator.is_convolution
@@ -28,28 +34,30 @@ class Dynamic(Rewrite):
     def watch(self, network: Network, calibration: Calibration) -> None:
         by_input = defaultdict(list)
         for operator in self.operators(network).values():
-            if not operator.is_nested:
+            if operator.is_matrix:
                 by_input[operator.data].append(operator)
         for data, products in by_input.items():
-            calibration.watch_channels(data, partial(smoothing.divisors, products))
+            calibration.watch_channels(data, products[0].channels[0], partial(smoothing.divisors, products))
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
-        for node in chosen:
-            network.replace(node.outputs[0], partial(self._product, network, network.operators[node]))
+        for operator in map(network.operators.__getitem__, chosen):
+            in_float32(network, operator, partial(self._product, network, operator))
 
-    def _product(self, network: Network, operator: Operator) -> ir.Value:
-        node, data, weight = operator.node, operator.data, operator.matrix()
-        add = partial(network.add, node)
-        if not operator.is_nested and (found := network.measured(data).divisors):
+    def _product(self, network: Network, operator: Operator, data: ir.Value) -> ir.Value:
+        weight, add = operator.matrix(), partial(network.add, operator.node)
+        if found := network.measured(operator.data).divisors:
             divisors = np.array(found, np.float32)
             data, weight = add("Mul", data, network.constant(1 / divisors)), weight * divisors[:, None]
-        values, weight_scale = map(network.constant, per_channel(weight, 1, MAX_7_BITS))
+        peaks = None
+        if self.per_token:
+            peaks = network.reduce(operator.node, "ReduceMax", add("Abs", data), [-1], keep=1)
+            peaks = add("Max", peaks, network.constant(_MIN_PEAK, np.float32))
+            data = add("Div", data, peaks)
+        steps = pairwise_scale(weight)
+        values, weight_scale = map(network.constant, (quantise(weight, steps, self.element), steps))
         quantiser = add("DynamicQuantizeLinear", data, outputs=3).producer()
         assert quantiser
         data, scale, zero = quantiser.outputs
         sums = add("Cast", add("MatMulInteger", data, values, zero), to=ir.DataType.FLOAT)
-        result = add("Mul", sums, add("Mul", scale, weight_scale))
-        addend, beta = (*node.inputs, None)[2], attribute(node, "beta", 1.0)
-        if not (addend and beta):
-            return result
-        return add("Add", result, addend if beta == 1 else add("Mul", addend, network.constant(beta, np.float32)))
+        product = add("Mul", sums, add("Mul", scale, weight_scale))
+        return add("Mul", product, peaks) if peaks else product

@@ -1,0 +1,49 @@
+"""The two back ends' traits, and the steps of a conversion with no settings in between."""
+
+import numpy as np
+import onnx
+from onnx import numpy_helper, parser
+
+from tests.tuner.backends.ort import models
+from tuner.backends.ort import precision as onnxruntime
+from tuner.backends.reference import reference_runner
+from tuner.backends.trt import precision as tensorrt
+from tuner.precision.formats import offered
+from tuner.precision.listing import Listing
+from tuner.precision.preparation import Preparation
+from tuner.settings.table import Settings
+
+ORT, TRT = (module.precision_traits(Settings()) for module in (onnxruntime, tensorrt))
+
+
+def listing(model, traits=ORT):
+    return Listing(model, traits, offered(traits))
+
+
+def listed(model, traits=ORT):
+    return {name: region for name, region in listing(model, traits).regions.items() if region.is_listed}
+
+
+def prepare(model, traits, samples, folder, formats=("int8",)):
+    samples = list(samples)
+    return Preparation(
+        listing(model, traits), [name for name in formats if name in offered(traits)], samples.copy, folder
+    )
+
+
+def error(model, converted, run=None):
+    """The worst relative error of any output on a sample that was calibrated on."""
+    sample = models.samples(model)[0]
+    expected, found = reference_runner(model)(sample), (run or reference_runner(converted))(sample)
+    return max(np.linalg.norm(found[name] - value) / np.linalg.norm(value) for name, value in expected.items())
+
+
+def parsed(folder, graph, opset=17, **weights):
+    """A model from ONNX's text form. Each weight is an array, or the shape of one to draw."""
+    model = parser.parse_model(f'<ir_version: 11, opset_import: ["" : {opset}]> {graph}')
+    random = np.random.default_rng(0)
+    for name, given in weights.items():
+        array = random.normal(size=given) / np.sqrt(given[0]) if isinstance(given, tuple) else given
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(array, np.float32), name))
+    onnx.save(model, folder / "m.onnx")
+    return folder / "m.onnx"

@@ -1,0 +1,75 @@
+import numpy as np
+import onnx
+import pytest
+
+from tests.tuner.backends.ort import models
+from tests.tuner.precision.steps import ORT, TRT, error, parsed, prepare
+from tuner.backends.reference import reference_runner
+from tuner.graph.onnx_files import model_nodes
+from tuner.precision.clipping import Histogram
+
+BOTH_BACK_ENDS = pytest.mark.parametrize("traits", [ORT, TRT], ids=["onnxruntime", "tensorrt"])
+SHAPE = (1, 16, 8, 8)
+
+
+def test_thresholds_leave_out_a_few_outliers_and_keep_the_bulk():
+    values, histogram = np.random.default_rng(0).normal(size=1_000_000), Histogram()
+    values[:10] = 40
+    for part in np.split(values, 4):
+        histogram.add(part)
+    found = histogram.thresholds(40)
+    assert found["percentile"] == pytest.approx(np.percentile(np.abs(values), 99.99), rel=0.03)
+    assert 3.5 < found["entropy"] < 8
+
+
+@BOTH_BACK_ENDS
+@pytest.mark.parametrize("method", ["percentile", "entropy"])
+def test_clipping_an_outlier_gives_the_other_values_more_steps(method, traits, convert, tmp_path):
+    model = parsed(
+        tmp_path, "g (float[1,16,64,64] x) => (float[1,16,64,64] y) { y = Conv(x, w) }", w=np.eye(16)[..., None, None]
+    )
+    samples = models.samples(model)
+    samples[-1]["x"].flat[:4] = 40
+    clipped, whole = (
+        error(model, convert(model, traits, samples=samples, calibration=each)) for each in (method, "minmax")
+    )
+    assert clipped < whole / 3
+
+
+@BOTH_BACK_ENDS
+def test_what_depends_only_on_an_input_that_is_zero_in_every_sample_stays_in_float(traits, convert, tmp_path):
+    text = """g (float[1,16,8,8] x, float[1,16,8,8] state) => (float[1,16,8,8] y) {
+        a = Conv(x, w)  b = Conv(state, w, bias)  c = Conv(b, w)  d = Mul(a, c)  y = Conv(d, w) }"""
+    model = parsed(tmp_path, text, w=(16, 16, 1, 1), bias=np.ones(16))
+    samples = [sample | {"state": np.zeros(SHAPE, np.float32)} for sample in models.samples(model)]
+    converted = convert(model, traits, samples=samples)
+    assert "'state' is all zero in calibration: Conv_1, Conv_2." in convert.notes
+    later = samples[0] | {"state": samples[1]["x"] / 4}
+    exact, found = (reference_runner(path)(later)["y"] for path in (model, converted))
+    assert np.linalg.norm(found - exact) < 0.1 * np.linalg.norm(exact)
+
+
+NESTED = """g (float[1,16,8,8] x) => (float[1,16,8,8] y, float[n,1,16,8,8] all) <int64 turns = {3}, bool go = {1}> {
+    y, all = Loop(turns, go, x) <body = b (int64 i, bool c, float[1,16,8,8] s)
+        => (bool d, float[1,16,8,8] t, float[1,16,8,8] u) {
+        d = Identity(c)  u = Identity(s)
+        t = If(c) <then_branch = taken () => (float[1,16,8,8] r) { r = Conv(s, w) },
+                   else_branch = other () => (float[1,16,8,8] r) { r = Conv(s, v) }>
+    }> }"""
+
+
+@BOTH_BACK_ENDS
+def test_tensors_in_loops_and_branches_are_calibrated_on_every_pass(traits, convert, new_folder, tmp_path):
+    model = parsed(tmp_path, NESTED, w=2 * np.eye(16)[..., None, None], v=(16, 16, 1, 1))
+    samples = models.samples(model)
+    measured = prepare(model, traits, samples, new_folder()).plan.measured
+    assert measured["s"].high == 4 * max(sample["x"].max() for sample in samples)
+    converted = convert(model, traits)
+    assert 1e-3 < error(model, converted) < 0.1
+
+
+@BOTH_BACK_ENDS
+def test_a_branch_that_no_sample_takes_stays_in_float(traits, convert, tmp_path):
+    converted = onnx.load(convert(parsed(tmp_path, NESTED, w=(16, 16, 1, 1), v=(16, 16, 1, 1)), traits))
+    assert "no sample reaches them" in convert.notes
+    assert [node.input[1] == "v" for node in model_nodes(converted) if node.op_type == "Conv"] == [False, True]

@@ -1,0 +1,92 @@
+"""fp16 and bf16 under `onnx.reference`, which computes in them. ONNX Runtime's CPU provider would widen them."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto
+from onnx.reference import ReferenceEvaluator
+
+from tests.tuner.backends.ort import models
+from tests.tuner.precision.steps import TRT, parsed
+
+LOWEST = np.finfo(np.float32).min
+MASKS = {
+    "computed": "hidden = Sub(one, seen)  bias = Mul(hidden, lowest)  masked = Add(scores, bias)",
+    "chosen": "allowed = Cast<to=9>(seen)  masked = Where(allowed, scores, lowest)",
+    "added twice": "a = Sub(one, kept)  b = Mul(a, lowest)  c = Sub(one, causal)  d = Mul(c, lowest)  "
+    "e = Add(scores, b)  f = Add(e, d)  masked = Max(f, lowest)",
+    "scaled afterwards": "hidden = Sub(one, seen)  bias = Mul(hidden, billion)  a = Sub(scores, bias)  "
+    "masked = Div(a, half)",
+    "given": "a = Mul(scores, seen)  masked = Add(a, extra)",
+}
+
+
+def run(model, sample):
+    return ReferenceEvaluator(str(model)).run(None, sample)[0]
+
+
+def narrow_operators(model):
+    graph = onnx.shape_inference.infer_shapes(onnx.load(model)).graph
+    halves = {value.name for value in graph.value_info if value.type.tensor_type.elem_type == TensorProto.FLOAT16}
+    return {node.op_type for node in graph.node if node.output[0] in halves}
+
+
+def padded(count):
+    mask = (np.arange(8) >= count)[None]
+    x = np.random.default_rng(0).standard_normal((1, 8, 32), np.float32) / 4
+    return {
+        "x": x,
+        "mask": mask.astype(np.int64),
+        "extra": np.where(mask & np.tri(8, dtype=bool), 0, LOWEST).astype("f") * (count > 0),
+    }
+
+
+@pytest.mark.parametrize("value", ["fp16", "bf16", "w8"])
+@pytest.mark.parametrize("kind", MASKS)
+def test_left_padding_that_no_sample_had_stays_finite(kind, value, convert, tmp_path):
+    text = f"""g (float[1,8,32] x, int64[1,8] mask, float[8,8] extra) => (float[1,8,32] y) {{
+        q = MatMul(x, w)  t = Transpose<perm=[0,2,1]>(x)  scores = MatMul(q, t)
+        kept = Cast<to=1>(mask)  seen = Mul(kept, causal)  {MASKS[kind]}  p = Softmax(masked)  y = MatMul(p, x) }}"""
+    model = parsed(tmp_path, text, w=(32, 32), causal=np.tri(8), one=1, half=0.5, lowest=LOWEST, billion=1e9)
+    for samples in ([padded(0)], []):
+        converted = convert(model, TRT, (value,), samples)
+        with np.errstate(over="ignore"):
+            np.testing.assert_allclose(run(converted, padded(2)), run(model, padded(2)), atol=0.02)
+    assert value != "fp16" or kind == "scaled afterwards" or "Softmax" in narrow_operators(converted)
+
+
+NORMS = {
+    "by a power": "s = Pow(h, two)  m = ReduceMean<axes=[-1]>(s)  e = Add(m, tiny)  r = Sqrt(e)  y = Div(h, r)",
+    "by a product": "s = Mul(h, h)  m = ReduceMean<axes=[-1]>(s)  e = Add(m, tiny)  r = Sqrt(e)  "
+    "i = Reciprocal(r)  y = Mul(h, i)",
+    "by pooling": "s = Mul(h, h)  m = GlobalAveragePool(s)  e = Add(m, tiny)  r = Sqrt(e)  y = Div(h, r)",
+    "as one operator": "y = LayerNormalization(h, ones)",
+}
+
+
+@pytest.mark.parametrize("kind", NORMS)
+def test_no_spelling_of_a_norm_overflows_or_divides_by_zero(kind, convert, tmp_path):
+    text = f"g (float[1,2,32] x) => (float[1,2,32] y) {{ h = MatMul(x, w)  {NORMS[kind]} }}"
+    model = parsed(tmp_path, text, w=(32, 32), two=2, tiny=1e-12, ones=np.ones(32))
+    sample = {"x": models.samples(model)[0]["x"] * np.float32([[500], [0]])}
+    for samples in ([sample], []):
+        np.testing.assert_allclose(run(convert(model, TRT, ("fp16",), samples), sample), run(model, sample), atol=0.01)
+
+
+def test_a_layer_whose_measured_values_do_not_fit_stays_in_float_and_is_named(convert, tmp_path):
+    text = "g (float[2,32] x) => (float[2,32] y) { a = MatMul(x, u)  b = MatMul(a, v)  c = Tanh(b)  y = MatMul(c, u) }"
+    model = parsed(tmp_path, text, u=(32, 32), v=np.full((32, 32), 3e4))
+    converted, sample = convert(model, TRT, ("fp16",)), models.samples(model)[0]
+    assert "may not fit in float16: MatMul_1." in convert.notes
+    assert 0 < np.abs(run(converted, sample) - run(model, sample)).max() < 0.01
+
+
+def test_weights_beyond_the_range_are_not_clipped(convert, tmp_path):
+    model = parsed(tmp_path, "g (float[2,32] x) => (float[2,32] y) { y = MatMul(x, w) }", w=np.eye(32) * 1e6)
+    sample = {"x": models.samples(model)[0]["x"] * np.float32(1e-4)}
+    np.testing.assert_array_equal(run(convert(model, TRT, ("fp16",), [sample]), sample), run(model, sample))
+
+
+def test_fp16_covers_attention_and_activations_but_not_sums_of_squares(convert, tmp_path):
+    narrow = narrow_operators(convert(models.transformer(tmp_path / "m.onnx"), TRT, ("fp16",)))
+    assert narrow >= {"MatMul", "Softmax", "Erf"} and narrow.isdisjoint({"ReduceMean", "Pow", "Sqrt"})

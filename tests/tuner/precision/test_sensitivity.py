@@ -1,0 +1,52 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+from tests.tuner.backends.ort import models
+from tests.tuner.precision.steps import ORT, error
+from tuner.data.accuracy.result import Accuracy
+from tuner.precision import sensitivity
+from tuner.precision.offer import Offering
+from tuner.precision.sensitivity import Judge
+from tuner.settings import Settings
+
+LOSSY = "-precision:matmul_32x32:12"
+
+
+@pytest.fixture
+def offer(new_folder, tmp_path):
+    """Of a chain in which one layer has a weight that takes all the steps of its column."""
+    model = onnx.load(models.chain(tmp_path / "m.onnx", (32,) * 15))
+    before, lossy = (numpy_helper.to_array(tensor).copy() for tensor in model.graph.initializer[11:13])
+    before[:, 0], lossy[0] = 0, 100
+    for tensor, array in zip(model.graph.initializer[11:13], (before, lossy), strict=True):
+        tensor.raw_data = array.tobytes()
+    onnx.save(model, path := tmp_path / "m.onnx")
+
+    def offered(epsilon, expression=None):
+        offering = Offering(path, ORT, Settings(int8=True, tune_build_routes=expression))
+        judge = Judge(lambda each: Accuracy({}, float(error(path, each))), lambda found: found.custom / epsilon, 1)
+        offering.prepare(lambda: models.samples(path), new_folder(), judge)
+        return offering.offer()
+
+    return offered
+
+
+def test_only_the_region_that_holds_the_lossy_layer_is_split(offer):
+    found = offer(0.3)
+    regions = {region.name: region for region in found.regions}
+    assert found.searched[-3:] == ["-precision:matmul_32x32:10_11", LOSSY, "-precision:matmul_32x32:13"]
+    assert list(found.knobs) == found.searched and len(found.searched) == 8
+    assert max(found.searched, key=lambda name: regions[name].losses["int8"].custom) == LOSSY
+    assert set(regions[LOSSY].losses) == {"int8", "int8_token"}
+    assert sum(regions[name].share for name in found.searched) == pytest.approx(1)
+
+
+def test_nothing_is_split_where_everything_fits_or_the_expression_names_the_region(offer):
+    assert len(offer(np.inf).searched) == len(offer(0.3, "-precision:.*=*").searched) == 7
+
+
+def test_a_model_too_large_for_the_time_allowed_is_not_measured(offer, monkeypatch):
+    monkeypatch.setattr(sensitivity, "MAX_SECONDS", 0.02)
+    assert not any(region.losses for region in offer(0.3).regions)

@@ -1,0 +1,72 @@
+"""What the parent knows of precision regions. The graphs stay with the workers."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from routes.expression import literal_names, named_knobs
+from routes.knobs import Knob, Knobs
+from tuner.backends.families import PRECISION
+from tuner.data.accuracy.result import Accuracy
+
+KEEP = "keep"
+CALIBRATION = Knob(
+    f"{PRECISION}calibration",
+    ("minmax", "percentile", "entropy"),
+    "minmax",
+    "Where Q/DQ clips: at the samples' extremes, at their 99.99th percentile, or where least information is lost.",
+)
+_ADDED_NODE = re.compile(r"/tuner\d*/")
+
+
+@dataclass(frozen=True)
+class Region:
+    """Heavy operators that one knob converts together."""
+
+    name: str
+    """The knob's."""
+    nodes: tuple[str, ...]
+    """The ONNX names of its heavy nodes. A node with no name of its own has the one that opening the model gave it."""
+    formats: tuple[str, ...]
+    summary: str
+    share: float
+    """An estimate: its multiplications as a share of all heavy operators'."""
+    signature: str
+    """Its operators' kinds, sizes and places in the network, which a new export or new weights leave as they are."""
+    is_listed: bool = True
+    """Listed regions do not overlap. The others are their parts and version 1's regions, and are knobs once named."""
+    parts: tuple[str, ...] = ()
+    """The regions into which it can be split."""
+    changed: tuple[str, ...] = ()
+    """The formats in which this name now makes another graph than it did in version 1."""
+    losses: dict[str, Accuracy] = field(default_factory=dict)
+    """By format, the outputs' losses on a few samples with this region alone converted. Only those measured."""
+
+    @property
+    def knob(self) -> Knob:
+        return Knob(self.name, (KEEP, *self.formats), KEEP, self.summary)
+
+
+def with_named(knobs: Knobs, regions: Iterable[Region], expression: str) -> Knobs:
+    """Add the regions that the expression names. A pattern reaches unlisted ones only where it matches no knob."""
+    others = Knobs(region.knob for region in regions if region.name not in knobs)
+    unmatched = [name for name in literal_names(expression) if not named_knobs(f"{name}=*", knobs)]
+    names = named_knobs(" ".join(f"{name}=*" for name in unmatched), others)
+    return knobs + Knobs(others[name] for name in names)
+
+
+def changed_since_version_1(route: Mapping[str, str], regions: Iterable[Region]) -> list[str]:
+    """The knobs through which a route that version 1 stored now makes another graph, so that its figures are stale."""
+    return [region.name for region in regions if route.get(region.name) in region.changed]
+
+
+def current_names(signatures: Mapping[str, str], regions: Sequence[Region]) -> dict[str, str | None]:
+    """For each stored name and signature, the region that has the signature now, or None where there is none."""
+    own = {region.name: region.signature for region in regions}
+    by_signature = {region.signature: region.name for region in reversed(regions)}
+    return {name: name if own.get(name) == each else by_signature.get(each) for name, each in signatures.items()}
+
+
+def original_node(name: str) -> str:
+    """The node of the user's model whose work a node of a converted model does."""
+    return _ADDED_NODE.split(name)[0]

@@ -1,0 +1,78 @@
+"""NVFP4: blocks of 16 values that share an fp8 scale, under one float32 scale for the tensor."""
+
+from collections.abc import Collection
+from functools import partial
+
+import numpy as np
+import onnx.parser
+import onnx_ir as ir
+
+from tuner.backends.precision import Scheme
+from tuner.graph.editing import operand
+from tuner.precision.calibration import Calibration
+from tuner.precision.network import Network
+from tuner.precision.operators import Operator
+from tuner.precision.quantising import as_scale, largest, quantise
+from tuner.precision.rewrites.base import unexercised
+from tuner.precision.rewrites.half import InHalf, is_wide_matrix, set_matrix
+
+_BLOCK, _SCALE = 16, ir.DataType.FLOAT8E4M3FN
+# TensorRT has this operator built in. Its definition lets any other runtime check the saved model.
+_QUANTISER = """<domain: "trt", opset_import: ["" : 23]>
+TRT_FP4DynamicQuantize <axis, block_size, scale_type> (x, overall) => (values, scales) {
+    blocked = Constant<value_ints = [0, -1, 16]>()  last = Constant<value_ints = [-1]>()
+    largest = Constant<value_float = 6.0>()  least = Constant<value_float = 0.001953125>()
+    wide = Cast<to = 1>(x)  magnitudes = Abs(wide)  blocks = Reshape(magnitudes, blocked)
+    peaks = ReduceMax<keepdims = 0>(blocks, last)  steps = Div(peaks, largest)  relative = Div(steps, overall)
+    positive = Max(relative, least)  scales = Cast<to = 17>(positive)  rounded = DequantizeLinear(scales, overall)
+    values = QuantizeLinear<axis = 1, block_size = 16, output_dtype = 23>(wide, rounded)
+}"""
+
+
+class Blocks(InHalf):
+    """Both operands of each matrix product. The input's block scales are found anew on each run."""
+
+    scheme, clips = Scheme.BLOCKS, True
+
+    def takes(self, operator: Operator) -> bool:
+        return is_wide_matrix(operator) and operator.channels[0] % _BLOCK == 0
+
+    def watch(self, network: Network, calibration: Calibration) -> None:
+        super().watch(network, calibration)
+        for operator in self.operators(network).values():
+            calibration.watch_distribution(operator.data)
+
+    def objections(self, network: Network, nodes: Collection[ir.Node]) -> dict[ir.Node, str]:
+        return {node: why for node in nodes if (why := unexercised(network, operand(node, 0)))}
+
+    def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
+        ranges = {node: network.clipped(operand(node, 0)) for node in chosen}
+        type_of = self.to_half(network, chosen, chosen)
+        quantiser = ir.serde.deserialize_function(onnx.parser.parse_function(_QUANTISER))
+        network.model.functions[quantiser.identifier()] = quantiser
+        for node, (low, high) in ranges.items():
+            node.replace_input_with(0, self._input(network, node, max(high, -low), type_of(node)))
+            set_matrix(node, self._weight(network, node, type_of(node)))
+
+    def _input(self, network: Network, node: ir.Node, peak: float, dtype: ir.DataType) -> ir.Value:
+        data, add, overall = operand(node, 0), partial(network.add, node), network.constant(self._overall(peak))
+        rows = network.reshape(node, data, [-1, network.operators[node].channels[0]])
+        layout = {"axis": -1, "block_size": _BLOCK}
+        maker = add("trt.TRT_FP4DynamicQuantize", rows, overall, outputs=2, scale_type=_SCALE, **layout).producer()
+        assert maker
+        values, scales = maker.outputs
+        rows = add("DequantizeLinear", values, add("DequantizeLinear", scales, overall), **layout)
+        return add("Reshape", add("Cast", rows, to=dtype), add("Shape", data))
+
+    def _weight(self, network: Network, node: ir.Node, dtype: ir.DataType) -> ir.Value:
+        matrix, add = network.operators[node].matrix(), partial(network.add, node)
+        blocks, overall = matrix.reshape(-1, _BLOCK, matrix.shape[1]), self._overall(np.abs(matrix).max())
+        scales = as_scale(np.abs(blocks).max(1) / largest(self.element) / overall, _SCALE)
+        values = quantise(blocks, (scales.astype(np.float32) * overall)[:, None], self.element).reshape(matrix.shape)
+        steps = add("DequantizeLinear", network.constant(scales), network.constant(overall))
+        return add(
+            "Cast", add("DequantizeLinear", network.constant(values), steps, axis=0, block_size=_BLOCK), to=dtype
+        )
+
+    def _overall(self, peak: float) -> np.ndarray:
+        return as_scale(peak / largest(self.element) / largest(_SCALE))

@@ -1,0 +1,93 @@
+"""What each region loses when it alone is converted, and which regions are worth splitting. Nothing is built."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from tuner.core.errors import BuildError, EngineError
+from tuner.data.accuracy.result import Accuracy
+from tuner.graph.opening import save_graph
+from tuner.precision.formats import Formats
+from tuner.precision.preparation import Preparation
+from tuner.precision.rewriting import convert
+
+MAX_SEARCHED_REGIONS = 32
+MAX_SECONDS = 30
+"""By an estimate and not by the clock, so that one command always searches the same regions."""
+_MIN_SHARE_OF_EPSILON = 0.25
+"""A region that loses less fits or does not fit much as a whole."""
+_MIN_SHARE_OF_WORK = 0.01
+"""For the average part. Below this, timing cannot tell what a part gains."""
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Measures converted models on a few samples."""
+
+    losses: Callable[[Path], Accuracy]
+    """Raises EngineError."""
+    share: Callable[[Accuracy], float]
+    """Of ε."""
+    samples: int
+
+
+class Sensitivity:
+    """Spends its time on the first format for every region, then on parts, then on the other formats."""
+
+    def __init__(self, prepared: Preparation, formats: Formats, judge: Judge) -> None:
+        self.regions = {region.name: replace(region, losses={}) for region in prepared.regions}
+        self._plan, self._folder, self._formats, self._judge = prepared.plan, prepared.folder, formats, judge
+        self._runs_left = int(MAX_SECONDS / _seconds(prepared, judge))
+        self._unrunnable: set[str] = set()
+
+    def refine(self, searched: Sequence[str], formats: Sequence[str]) -> list[str]:
+        """The regions to search in place of these. The first of `formats` decides which are split."""
+        if len(searched) > self._runs_left:
+            return list(searched)
+        shares = {name: self._measure(name, formats[0]) for name in searched}
+        names = list(searched)
+        # Where everything fits at once, there is no ε to save.
+        while sum(shares.values()) > 1 and (name := self._worth_splitting(shares)):
+            parts = self.regions[name].parts
+            names[names.index(name) : names.index(name) + 1] = parts
+            del shares[name]
+            shares.update((part, self._measure(part, formats[0])) for part in parts)
+        for value in formats[1:]:
+            # Whole regions say nearly as much as their parts, in far fewer runs.
+            for name in names if len(names) * (len(formats) - 1) <= self._runs_left else searched:
+                self._measure(name, value)
+        return names
+
+    def _worth_splitting(self, shares: dict[str, float]) -> str | None:
+        room = min(MAX_SEARCHED_REGIONS + 1 - len(shares), self._runs_left)
+        for name in sorted(shares, key=lambda name: -shares[name]):
+            region = self.regions[name]
+            is_large = region.share >= _MIN_SHARE_OF_WORK * len(region.parts)
+            if shares[name] > _MIN_SHARE_OF_EPSILON and is_large and 0 < len(region.parts) <= room:
+                return name
+        return None
+
+    def _measure(self, name: str, value: str) -> float:
+        """Its loss as a share of ε, and 0 where that was not measured."""
+        region, path = self.regions[name], self._folder / "alone.onnx"
+        if value not in region.formats or value in self._unrunnable or not self._runs_left:
+            return 0.0
+        self._runs_left -= 1
+        try:
+            save_graph(convert(self._plan, self._folder, self._formats, {name: value}), path)
+            region.losses[value] = self._judge.losses(path)
+        except (BuildError, EngineError):
+            # The reference runtime lacks some of a GPU's types.
+            self._unrunnable.add(value)
+            return 0.0
+        finally:
+            path.unlink(missing_ok=True)
+        share = self._judge.share(region.losses[value])
+        return math.inf if math.isnan(share) else share
+
+
+def _seconds(prepared: Preparation, judge: Judge) -> float:
+    """To convert, open and run one model on a laptop's CPU."""
+    weights = sum(path.stat().st_size for path in prepared.folder.glob("*.bin"))
+    return 0.01 + prepared.nodes * 3e-4 + weights * 1e-9 + prepared.multiplications * judge.samples * 2e-11

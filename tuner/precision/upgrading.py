@@ -1,0 +1,54 @@
+"""The model in each opset that some format needs, and proof that upgrading left its outputs alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from tuner.backends.reference import reference_runner
+from tuner.core.errors import EngineError
+from tuner.core.tensors import Tensors
+from tuner.graph import opening
+from tuner.precision.plan import graph_file
+
+_TOLERANCE = 1e-3
+
+
+def write_upgrades(model: ir.Model, opsets: Iterable[int], folder: Path, sample: Tensors | None) -> dict[int, str]:
+    """Write the model's graph beside its weights, in its own opset and in these. Gives why some cannot be had."""
+    own = opening.opset(model)
+    opening.save_graph(model, folder / graph_file(own))
+    higher, failures = sorted(opset for opset in opsets if opset > own), {}
+    expected = _steady_outputs(folder / graph_file(own), sample) if higher else {}
+    for opset in higher:
+        try:
+            opening.save_graph(opening.upgraded(model, opset), folder / graph_file(opset))
+        except ValueError as error:
+            failures[opset] = str(error)
+            continue
+        found = _steady_outputs(folder / graph_file(opset), sample) if expected else {}
+        if differing := [name for name in expected if name in found and not _agree(expected[name], found[name])]:
+            failures[opset] = f"onnx's converter changes the output {differing[0]!r}"
+    return failures
+
+
+def _steady_outputs(graph: Path, sample: Tensors | None) -> Tensors:
+    """Those that two runs agree on. A model that cannot be run has none, and is upgraded on trust."""
+    if sample is None:
+        return {}
+    try:
+        run = reference_runner(graph)
+        first, second = run(sample), run(sample)
+    except EngineError:
+        return {}
+    return {name: value for name, value in first.items() if _agree(value, second[name])}
+
+
+def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    if first.shape != second.shape or first.dtype.kind != "f":
+        return np.array_equal(first, second)
+    peak = np.abs(first[np.isfinite(first)]).max(initial=0)
+    return np.allclose(first, second, rtol=0, atol=_TOLERANCE * float(peak), equal_nan=True)
