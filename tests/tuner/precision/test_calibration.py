@@ -54,7 +54,7 @@ NESTED = """g (float[1,16,8,8] x) => (float[1,16,8,8] y, float[n,1,16,8,8] all) 
         => (bool d, float[1,16,8,8] t, float[1,16,8,8] u) {
         d = Identity(c)  u = Identity(s)
         t = If(c) <then_branch = taken () => (float[1,16,8,8] r) { r = Conv(s, w) },
-                   else_branch = other () => (float[1,16,8,8] r) { r = Conv(s, v) }>
+                   else_branch = other () => (float[1,16,8,8] r) { a = Relu(s)  r = Conv(a, v) }>
     }> }"""
 
 
