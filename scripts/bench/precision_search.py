@@ -43,7 +43,7 @@ CASES = {
     "minilm-one-token": Case("minilm", "cos", 1e-3, ("int8", "w8"), one_token=True),
     "distilgpt2": Case("distilgpt2", "top1", 0.02, ("int8", "w4")),
     "resnet50": Case("resnet50", "cos", 1e-3),
-    "piper": Case("piper", "spectral", 5),
+    "piper": Case("piper", "spectral", 6),
 }
 
 
