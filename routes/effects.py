@@ -70,8 +70,8 @@ def _sparse_slopes(times: dict[Route, float]) -> dict[tuple[str, str], float]:
     """For values that were only tested in groups, where least squares would smear each effect over its group."""
     import numpy as np
 
-    from routes.surrogate.beliefs import Hints
     from routes.surrogate.encoding import Encoding
+    from routes.surrogate.priors import hinted_priors
     from routes.surrogate.times import TimeModel
 
     choices: defaultdict[str, list[str]] = defaultdict(list)
@@ -79,8 +79,8 @@ def _sparse_slopes(times: dict[Route, float]) -> dict[tuple[str, str], float]:
         choices[name].append(value)
     encoding = Encoding(dict.fromkeys(choices, ""), choices)
     rows, log_times = encoding.rows(route.changes for route in times), np.log(list(times.values()))
-    model = TimeModel(encoding, rows, log_times - log_times[0], np.zeros(len(rows)), Hints.usual(encoding).time)
-    return dict(zip(encoding.features, model.fit.mean.tolist(), strict=True))
+    model = TimeModel(encoding, rows, log_times - log_times[0], np.zeros(len(rows)), hinted_priors(encoding, {}).time)
+    return dict(zip(encoding.features, model.effects.tolist(), strict=True))
 
 
 def contributions(winner: Route, results: Results) -> dict[str, Contribution]:

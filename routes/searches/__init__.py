@@ -5,6 +5,7 @@ from importlib import import_module
 from numbers import Integral
 
 from routes.errors import RouteError, quoted
+from routes.hints import Hints, read_hints
 from routes.searches.base import Outcome, Search
 from routes.space import Space
 
@@ -14,9 +15,19 @@ SEARCHES = tuple(_CLASSES)
 
 
 def make_search(
-    name: str, space: Space, budget: int | None = None, seed: int = 0, prior: Iterable[Outcome] = ()
+    name: str,
+    space: Space,
+    budget: int | None = None,
+    seed: int = 0,
+    prior: Iterable[Outcome] = (),
+    *,
+    hints: Hints | None = None,
 ) -> Search:
-    """A search of `space` in at most `budget` routes. `prior` is `(route, time, loss)` from another sweep."""
+    """A search of `space` in at most `budget` routes.
+
+    `prior` is `(route, time, loss)` from another sweep. `hints` maps `-name=value` to any of `saving`, `loss` and
+    `cost`. Only `adaptive` uses either.
+    """
     if name not in SEARCHES:
         raise RouteError(f"Unknown search {quoted(name)}. Choose from {', '.join(SEARCHES)}.")
     if not isinstance(space, Space):
@@ -26,4 +37,6 @@ def make_search(
     if not isinstance(seed, Integral):
         raise RouteError(f"The seed must be a whole number, not {quoted(seed)}.")
     strategy: type[Search] = getattr(import_module(f"{__name__}.{name.replace('-', '_')}"), _CLASSES[name])
-    return strategy(space, None if budget is None else int(budget), int(seed), prior)
+    return strategy(
+        space, None if budget is None else int(budget), int(seed), prior, read_hints({} if hints is None else hints)
+    )

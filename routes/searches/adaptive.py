@@ -1,120 +1,148 @@
-"""`adaptive`: test many values in each build, and let models of time, loss and failure choose the next.
+"""`adaptive`: test many values in each build, and let models of time, loss, failure and cost choose the next.
 
 It screens with group tests, refines by expected improvement, and closes with routes that hold only what helps. Each
 proposal is worked out afresh from the results, so that a resumed search goes on exactly as the original would.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
+from routes.hints import Hint
 from routes.route import Route
 from routes.searches.base import Outcome, Search
 from routes.space import Space
-from routes.surrogate.beliefs import Beliefs, most_telling
 from routes.surrogate.encoding import Encoding, Levels
-from routes.surrogate.proposals import WORTHWHILE, Proposals
-from routes.surrogate.warm_start import read_prior
+from routes.surrogate.models import Models, most_informative
+from routes.surrogate.priors import add_earlier_sweep, hinted_priors
+from routes.surrogate.proposals import Proposals
 
 _SCREENING_PER_VALUE = 0.5
-_SCREENING_SHARE = 0.8
-_CLOSING_SHARE = 0.05
+_SCREENING_SHARE = 0.75
+_CLOSING_SHARE = 0.04
 _CHECK_EVERY = 8
-_CHANGE_COST = 0.0003  # Keeps values that neither help nor teach out of a route.
-_NOTHING_HIDDEN = 0.003
-_PATIENCE = ((0.0005, 16), (0.005, 32))  # With less than this gain expected, stop after this many builds without one.
+_MIN_GAIN = 0.004  # With little noise, the least gain that is worth more builds.
+_MIN_PATIENCE = 4
+_MAX_PATIENCE = 32
+_PATIENCE_PER_VALUE = 0.25
 _MILD_INTERACTION = 0.02
-_SLACK_EVERY = 3
 _FEW_KNOBS = 32
-_ADDITIVE_EVERY = 4  # Where few knobs interact, the model of single effects still chooses one build in this many.
+_ADDITIVE_EVERY = 8  # Where few knobs interact, the model of single effects still chooses one build in this many.
 _MAX_PENDING = 64
+_THREAD_POOLS = ThreadpoolController()  # Made after NumPy and SciPy have loaded their BLAS, so that it finds both.
 
 
 class Adaptive(Search):
     """Bayesian optimisation of time, constrained by loss and failure."""
 
-    def __init__(self, space: Space, budget: int | None, seed: int, prior: Iterable[Outcome]) -> None:
+    def __init__(
+        self,
+        space: Space,
+        budget: int | None,
+        seed: int,
+        prior: Iterable[Outcome],
+        hints: Mapping[tuple[str, str], Hint],
+    ) -> None:
         self._encoding = Encoding(space.baseline, space.choices)
         usual = min(space.reachable, 32 + round(0.45 * len(self._encoding.features)), 400)
-        self._limit = usual if budget is None else budget
-        super().__init__(space, self._limit, seed, prior)
+        super().__init__(space, usual if budget is None else budget, seed, prior, hints)
         self._seed = seed % 2**64
-        self._hints, self._earlier_winner = read_prior(self._encoding, prior)
+        self._priors = hinted_priors(self._encoding, hints)
+        # The values that the search has to find out about by itself.
+        self._unknown = sum(hints.get(one, Hint()).saving is None for one in self._encoding.features)
+        with _THREAD_POOLS.limit(limits=1, user_api="blas"):
+            self._earlier_winner = add_earlier_sweep(self._encoding, self._priors, prior)
 
     @property
     def most_builds(self) -> int:
-        return min(self._limit, self._space.reachable)
+        return min(self.budget or 0, self._space.reachable)
 
     def _propose(self) -> Route | None:
-        baseline, encoding = self._space.baseline, self._encoding
+        baseline = self._space.baseline
         for opening in (baseline, baseline.with_changes(self._earlier_winner)):
             if self._is_new(opening):
                 return opening
-        if not encoding.features:
+        if not self._encoding.features:
             return None
-        told = list(self._results.items())
-        kept = [told[place] for place in most_telling(list(self._results.values()))]
+        # More threads are slower on matrices this small, take cores from timings, and round differently.
+        with _THREAD_POOLS.limit(limits=1, user_api="blas"):
+            return self._modelled_route()
+
+    def _modelled_route(self) -> Route | None:
+        encoding, told = self._encoding, list(self._results.items())
+        kept = [told[place] for place in most_informative(list(self._results.values()))]
         seen = [(route.changes, result) for route, result in kept if encoding.covers(route.changes)]
         pending = encoding.rows(route.changes for route in list(self._out)[-_MAX_PENDING:])
-        beliefs = Beliefs(encoding, seen, self._hints, pending)
-        spent = len(told) + len(self._out)
-        proposals = Proposals(beliefs, np.vstack([beliefs.rows, pending]), np.random.default_rng([self._seed, spent]))
+        models = Models(encoding, seen, self._priors, pending)
+        rng, taken = np.random.default_rng([self._seed, self._spent]), np.vstack([models.rows, pending])
+        proposals = Proposals(models, taken, rng, self._spent / self._limit, self._seconds)
         while True:
-            wishes = self._wishes(beliefs, proposals, spent)
-            row = next((row for row in wishes if row is not None and proposals.is_new(row)), None)
+            wanted = self._in_order_of_preference(models, proposals)
+            row = next((row for row in wanted if row is not None and proposals.is_allowed(row)), None)
             if row is None:
                 return None
-            if self._is_new(route := baseline.with_changes(encoding.changes(row))):
+            if self._is_new(route := self._space.baseline.with_changes(encoding.changes(row))):
                 return route
             proposals.avoid(row)  # In a long sweep the models do not hold every route.
 
-    def _wishes(self, beliefs: Beliefs, proposals: Proposals, spent: int) -> Iterator[Levels | None]:
-        """Routes in order of preference. The search ends when none of them is new."""
-        if not beliefs.sound.any():
+    def _in_order_of_preference(self, models: Models, proposals: Proposals) -> Iterator[Levels | None]:
+        """The search ends when none of these routes is new."""
+        if not models.sound.any():
             yield proposals.safest()
             return
-        left = self._limit - spent
-        if beliefs.passed.any() and left <= max(min(2, spent // 4), _CLOSING_SHARE * self._limit):
+        spent, left = self._spent, self._limit - self._spent
+        if models.passed.any() and left <= max(min(2, spent // 4), _CLOSING_SHARE * self._limit):
             if left > 1:
+                yield proposals.halved_favourite()
                 yield proposals.favourite
-            yield from _leaner_routes(beliefs, proposals)
-            yield proposals.most_promising(WORTHWHILE)[0]
-        gains_hidden = proposals.hidden_gains.sum() > _NOTHING_HIDDEN
-        screening = min(_SCREENING_PER_VALUE * len(self._encoding.features), _SCREENING_SHARE * self._limit)
-        if gains_hidden and spent < screening:
+            yield from _leaner_routes(models, proposals)
+            yield proposals.most_promising(proposals.min_saving)[0]
+        min_gain = max(_MIN_GAIN, models.time.noise / 2)
+        has_stalled = self._has_stalled(models, min_gain)
+        screening = min(_SCREENING_PER_VALUE * self._unknown, _SCREENING_SHARE * self._limit)
+        is_rugged = _has_few_knobs(models) and models.time.unexplained > _MILD_INTERACTION
+        if spent < screening and not is_rugged and not (has_stalled and proposals.hidden_gains.sum() < 2 * min_gain):
             # A sweep may be cut short at any time, so what has been learnt is cashed in now and then.
-            if spent % _CHECK_EVERY == 0 and proposals.lead_of_favourite() > 2 * beliefs.time.noise:
+            if spent % _CHECK_EVERY == 1 and proposals.lead_of_favourite() > 2 * models.time.noise:
                 yield proposals.favourite
             yield proposals.group_test()
-        if spent % _SLACK_EVERY == _SLACK_EVERY - 1 and beliefs.passed.any():
-            yield proposals.spend_slack()
-        advisers = [proposals.most_promising]
-        if _few_knobs_interact(beliefs):
-            advisers.insert(1 if spent % _ADDITIVE_EVERY == 0 else 0, proposals.best_combination)
-        for advise in advisers:
-            row, expected = advise(_CHANGE_COST)
-            if not any(expected < little and _has_stalled(beliefs, builds) for little, builds in _PATIENCE):
+        yield proposals.slow_builds()
+        yield proposals.halved_favourite()
+        change_cost = proposals.min_saving / 10
+        if not is_rugged or spent % _ADDITIVE_EVERY == 0:
+            row, expected = proposals.most_promising(change_cost)
+            if expected > min_gain or not (has_stalled or _has_few_knobs(models)):
                 yield row
-        if beliefs.passed.any():
-            yield from _leaner_routes(beliefs, proposals)
+        # Where single effects promise nothing more, the builds until the search stalls look for combinations.
+        if _has_few_knobs(models) and not has_stalled:
+            if not is_rugged and spent % 2:
+                yield proposals.far_route()
+            yield proposals.best_combination(change_cost)[0]
+        if models.passed.any():
+            yield from _leaner_routes(models, proposals)
+
+    def _has_stalled(self, models: Models, min_gain: float) -> bool:
+        """Whether the latest builds have found nothing faster. The models alone are too easily convinced."""
+        patience = min(_MIN_PATIENCE + _PATIENCE_PER_VALUE * self._unknown, _MAX_PATIENCE)
+        something_matters = np.ptp(models.fitted) > 2 * min_gain
+        # With no more results than values, effects that add up can explain any of them.
+        if something_matters and len(models.rows) < min(1.5 * self._unknown, _MAX_PATIENCE):
+            return False
+        if something_matters and not models.lossy.any():
+            # Where knobs interact, a route unlike any built may still be better.
+            patience *= 2 * max(1, models.time.unexplained / _MILD_INTERACTION) ** 2
+        times = np.where(models.passed, models.fitted, np.inf)
+        return bool(times[: -round(patience)].min(initial=np.inf) < times.min() + min_gain)
 
 
-def _few_knobs_interact(beliefs: Beliefs) -> bool:
+def _has_few_knobs(models: Models) -> bool:
     """Precision regions are left to the model of single effects, which starts out knowing that they tend to help."""
-    is_small = len(beliefs.encoding.sizes) <= _FEW_KNOBS and not beliefs.lossy.any()
-    return bool(is_small and beliefs.passed.sum() > 3 and beliefs.time.interaction > _MILD_INTERACTION)
+    is_small = len(models.encoding.sizes) <= _FEW_KNOBS and not models.lossy.any()
+    return bool(is_small and models.passed.sum() > 3)
 
 
-def _leaner_routes(beliefs: Beliefs, proposals: Proposals) -> Iterator[Levels]:
-    yield proposals.trimmed_winner(WORTHWHILE)
+def _leaner_routes(models: Models, proposals: Proposals) -> Iterator[Levels]:
+    yield proposals.trimmed_winner(proposals.min_saving)
     yield proposals.favourite
-    yield proposals.trimmed_winner(max(WORTHWHILE, beliefs.time.noise))
-
-
-def _has_stalled(beliefs: Beliefs, builds: int) -> bool:
-    """Whether the latest builds have found nothing faster beyond noise. The models alone are too easily convinced."""
-    times = np.where(beliefs.passed, beliefs.log_times, np.inf)
-    # Where knobs interact, a route unlike any built may still be better.
-    patience = round(builds * max(1, beliefs.time.interaction / _MILD_INTERACTION) ** 2)
-    earlier = times[:-patience].min(initial=np.inf)
-    return bool(earlier < times.min() + max(WORTHWHILE, beliefs.time.noise))
+    yield proposals.trimmed_winner(models.time.noise)

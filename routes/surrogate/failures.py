@@ -1,7 +1,8 @@
 """Why routes fail: a route fails if it holds a bad value, or a bad pair of values, or now and then for no reason.
 
-Whatever has been in a working route is cleared. Belief propagation shares each failure among the suspects left in it,
-so that one culprit common to many failures excuses the rest. Default values are suspects too: the baseline may fail.
+Whatever has been in a working route is cleared. Belief propagation (Pearl 1988) shares each failure among the
+suspects left in it, so that one culprit common to many failures excuses the rest. Default values are suspects too: the
+baseline may fail.
 """
 
 import numpy as np
@@ -11,12 +12,13 @@ from routes.surrogate.encoding import Encoding, Flags, Floats, Levels
 _ROUNDS = 12
 _MAX_PAIRS = 400
 _RATE_PRIOR_VALUES = 30.0
+_SAFE_SHARE = 0.05  # Of the usual risk, for a value that is known to have run.
 
 
 class FailureModel:
     """A noisy-OR model of failure. `blame` is the chance that each feature makes a route fail."""
 
-    def __init__(self, encoding: Encoding, rows: Levels, failed: Flags, hints: Floats) -> None:
+    def __init__(self, encoding: Encoding, rows: Levels, failed: Flags, hints: Floats, safe: Flags) -> None:
         self._offsets = np.cumsum(encoding.sizes) - encoding.sizes
         features = self._offsets[encoding.knob] + encoding.level
         held = self._held(rows, int(encoding.sizes.sum()))
@@ -31,7 +33,7 @@ class FailureModel:
         causes = np.hstack([bad & suspect, bad[:, self._pairs[0]] & bad[:, self._pairs[1]]])
         rate = usual
         for _ in range(2):
-            prior[features] = np.maximum(rate, hints)
+            prior[features] = np.maximum(rate * np.where(safe, _SAFE_SHARE, 1), hints)
             blame = _blame(causes, prior, self._leak / 2)
             blame[: len(suspect)] *= suspect
             rate = (blame[features][tried].sum() + _RATE_PRIOR_VALUES * usual) / (tried.sum() + _RATE_PRIOR_VALUES)

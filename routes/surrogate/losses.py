@@ -18,7 +18,9 @@ _LOSSY = np.log(0.25), 1.2
 _UNAVOIDABLE = np.log(0.01), 3.0
 _POWER = 0.3, 0.35  # and of log p.
 _SHARED_SPREAD = 1.2  # Lossy values are large or small together, as epsilon is tight or loose.
+_MEASURED_SPREAD = 0.2  # Of a loss measured alone, which may have been on other samples.
 _ERRORS = np.geomspace(0.6, 0.04, 6)  # What the norm may miss. Fitting loosely at first avoids poor local optima.
+_USUAL_ERROR = 0.06
 _FAR_ERROR = 0.04  # The further from epsilon, the less a loss has to fit.
 _STEPS = 4
 _MAX_STEP = 1.5
@@ -26,16 +28,25 @@ _DECAY = 20.0  # What the norm misses is nearly a new draw for each set of lossy
 
 
 class Costs(NamedTuple):
-    """Per feature, the mean and spread of its log cost, and whether it is of a kind that usually costs something."""
+    """Per feature, the mean and spread of its log cost, whether it is likely to cost something, and whether it
+    was measured alone."""
 
     mean: Floats
     spread: Floats
     lossy: Flags
+    measured: Flags
 
     @classmethod
-    def usual(cls, lossy: Flags) -> "Costs":
+    def expected(cls, lossy: Flags, alone: Floats) -> "Costs":
+        """`alone` is the loss with each feature as the only change, or NaN where that is not known."""
         mean, spread = np.where(lossy[:, None], _LOSSY, _HARMLESS).T
-        return cls(mean, spread, lossy)
+        measured = ~np.isnan(alone)
+        mean[measured], spread[measured] = np.log(np.clip(alone[measured], 1e-4, 2 * RUINOUS)), _MEASURED_SPREAD
+        return cls(mean, spread, lossy | (alone > 0), measured)
+
+    def worst(self) -> Floats:
+        """What each feature might cost without that being a surprise."""
+        return np.where(self.measured | ~self.lossy, np.exp(self.mean), RUINOUS)
 
 
 class LossModel:
@@ -46,11 +57,13 @@ class LossModel:
         self._held = self._with_defaults(encoding.design(rows))
         rest = np.array([*[_HARMLESS] * len(encoding.sizes), _UNAVOIDABLE, _POWER])
         self._prior_mean, self._variance = np.r_[prior.mean, rest[:, 0]], np.r_[prior.spread, rest[:, 1]] ** 2
-        self._shared = np.r_[_SHARED_SPREAD * prior.lossy, np.zeros(len(rest))]
+        self._shared = np.r_[
+            np.where(prior.measured, _MEASURED_SPREAD, _SHARED_SPREAD * prior.lossy), np.zeros(len(rest))
+        ]
         self._target = np.log(losses + _FLOOR)
         self._logs, best = self._prior_mean, -np.inf
         for error in _ERRORS:
-            evidence = self._fit(error)
+            evidence = self._fit(error) - np.log(error / _USUAL_ERROR) ** 2 / 2
             if evidence > best:
                 best, kept = evidence, (self._logs, error)
         self._logs, self._error = kept
@@ -66,6 +79,11 @@ class LossModel:
         mean += slopes @ (self._prior_mean - self._logs) + shared @ self._weights
         margin: Floats = (np.log(1 + _FLOOR) - mean) / np.sqrt(variance)
         return margin
+
+    def shares(self) -> Floats:
+        """Each feature's share of epsilon, on the scale on which losses add."""
+        shares: Floats = np.exp(np.exp(np.clip(self._logs[-1], -1, 2)) * self.costs())
+        return shares
 
     def costs(self) -> Floats:
         """Each feature's log cost."""

@@ -1,38 +1,44 @@
-"""The kinds of route worth building next, given what is believed."""
+"""The kinds of route worth building next, given the models."""
 
 from functools import cached_property
 
 import numpy as np
 
-from routes.surrogate.beliefs import Beliefs
 from routes.surrogate.climb import Score, climb
-from routes.surrogate.encoding import Floats, Levels
+from routes.surrogate.encoding import Flags, Floats, Levels
+from routes.surrogate.models import Models
+from routes.surrogate.sampling import sample_routes, within_epsilon
 
-WORTHWHILE = 0.003  # A change must be expected to save this share of the time to stay in the winner.
+_MAX_MIN_SAVING = 0.003
 _RISKED_GAIN = 0.05  # Taken to be at stake if a route fails, so that a tiny saving justifies no risk.
-_GROUP_SHARE = 0.45  # Of all knobs. Larger groups stray too far from any route that would be shipped.
-_DOUBTFUL_SHARE = 0.2  # Of the usual hidden gain: a value with less stays out of groups.
-_SLOWNESS_COST = 1.0  # Information, in nats, given up per unit of log time, so that good routes come early.
+_CANDIDATES = 24
+_SLOWNESS_COST = 4.0  # Log information given up per unit of log time, so that good routes come early.
 _INACCURACY_COST = 0.3
-_GROUP_STEPS = 2
-_DROPPED_SHARE = 0.4  # Of the favourite's doubtful values. Values always tested together cannot be told apart.
-
-_OVERLOOKED_GAIN = 0.0005  # Still expected of a value that seems to do nothing, until fast routes have held it.
-_CLOUDING_SLOWNESS = 0.1  # A route this far behind the best, in log time, counts as half a test.
-_CONVINCING_TESTS = 4
-_NEARLY_AS_FAST = 0.05
+_FAILURE_WORTH = 0.5  # Of a nat about failures, against settling one doubtful effect.
+_MANY_KNOBS = 64  # With more, sampled routes stand in for the climb, which takes longer.
+_LARGE_GAIN = 0.03
+_SLOW_BUILD = 0.4  # In log seconds.
 
 
 class Proposals:
-    """Proposals avoid the routes in `taken`, unless they say otherwise."""
+    """Proposals avoid the routes in `taken`, unless they say otherwise.
 
-    def __init__(self, beliefs: Beliefs, taken: Levels, rng: np.random.Generator) -> None:
-        self._beliefs, self._encoding, self._rng = beliefs, beliefs.encoding, rng
+    `progress` is the share of the budget that is spent, and `seconds` the time that is left.
+    """
+
+    def __init__(
+        self, models: Models, taken: Levels, rng: np.random.Generator, progress: float, seconds: float
+    ) -> None:
+        self._models, self._encoding, self._rng = models, models.encoding, rng
+        self._progress, self._seconds = progress, seconds
+        # A region whose saving is too small to measure is still not idle.
+        self._change_weights = np.where(models.expected_to_help, 0.1, 1)
         self._salt = rng.integers(2**62, size=taken.shape[1])
         self._taken = set((taken @ self._salt).tolist())
 
-    def is_new(self, row: Levels) -> bool:
-        return int(row @ self._salt) not in self._taken
+    def is_allowed(self, row: Levels) -> bool:
+        """Whether the route is new, and can be built in the time that is left."""
+        return bool(self._allowed(row[None])[0])
 
     def avoid(self, row: Levels) -> None:
         self._taken.add(int(row @ self._salt))
@@ -40,150 +46,197 @@ class Proposals:
     def safest(self) -> Levels | None:
         """While nothing has worked: the route likeliest to, among random ones near to and far from the baseline."""
         rows = self._encoding.random_rows(self._rng.uniform(0.05, 0.8, 200), self._rng)
-        scores = self._only_new(lambda rows: -self._beliefs.failure.hazard(rows, self._encoding.design(rows)))(rows)
+        scores = self._only_allowed(lambda rows: -self._models.failure.hazard(rows, self._encoding.design(rows)))(rows)
         return rows[scores.argmax()] if scores.max() > -np.inf else None
+
+    @cached_property
+    def min_saving(self) -> float:
+        """What a change must be expected to save to stay in the winner. The less noise, the less can be shown."""
+        return min(_MAX_MIN_SAVING, 0.3 * self._models.time.noise)
 
     @cached_property
     def favourite(self) -> Levels:
         """The route believed best, holding only changes that are believed to help. It may be taken."""
-        return climb(self._encoding, self._ranked[0][0], self._saving(WORTHWHILE), self._rng, steps=12)[0]
+        score = self._saving(self.min_saving)
+        starts = np.vstack([self._ranked[0][:1], self._knapsacks])
+        return climb(self._encoding, starts[score(starts).argmax()], score, self._rng, steps=8)[0]
 
     def lead_of_favourite(self) -> float:
         """How much faster than the best route built the favourite is believed to be."""
         favourite, built = self._saving(0)(np.stack([self.favourite, self._ranked[0][0]]))
         return float(favourite - built)
 
-    def trimmed_winner(self, least_saving: float) -> Levels:
+    def halved_favourite(self) -> Levels | None:
+        """Values that have only been built together share the credit for a gain. This halves the largest such group."""
+        models, (weights, means, spreads) = self._models, self._models.time.components()
+        effects = models.time.effects
+        scatter = np.sqrt((weights * (spreads**2 + (means - effects[:, None]) ** 2)).sum(axis=1))
+        if not (doubtful := (effects < -_LARGE_GAIN) & (scatter > -0.3 * effects) & ~models.lossy).any():
+            return None
+        design = models.time.fit.design
+        alike = np.flatnonzero(doubtful & (design[:, np.argmin(effects * doubtful)] == design.T).all(axis=1))
+        if len(alike) < 2:
+            return None
+        row = self.favourite.copy()
+        row[self._encoding.knob[alike[1::2]]] = 0
+        return row
+
+    def trimmed_winner(self, min_saving: float) -> Levels:
         """The fastest route measured, less the changes not expected to save that much each. It may be taken."""
-        beliefs = self._beliefs
-        winner = beliefs.rows[np.where(beliefs.passed, beliefs.times, np.inf).argmin()]
+        models = self._models
+        winner = models.rows[np.where(models.passed, models.times, np.inf).argmin()]
         nothing = np.zeros(len(self._encoding.features), dtype=bool)
-        return climb(self._encoding, winner, self._saving(least_saving), self._rng, steps=16, allowed=nothing)[0]
+        return climb(self._encoding, winner, self._saving(min_saving), self._rng, steps=16, allowed=nothing)[0]
 
     @cached_property
     def hidden_gains(self) -> Floats:
         """Per feature, the saving expected from learning whether it really helps."""
-        fit = self._beliefs.time.fit
-        spread = np.sqrt(fit.variances[:, 1:])
-        sign = np.where(fit.mean < 0, 1, -1)[:, None]
-        regret = spread * _ramp(sign * fit.means[:, 1:] / spread)
-        gains: Floats = (fit.membership[:, 1:] * regret).sum(axis=1)
-        # The fit can write off a helper that it has only met in slow routes, and would then never test it again.
-        clear_tests = 1 / (1 + ((fit.target - fit.target.min()) / _CLOUDING_SLOWNESS) ** 2) @ fit.design
-        gains += _OVERLOOKED_GAIN * np.exp(-clear_tests / _CONVINCING_TESTS) * fit.membership[:, 0]
-        gains *= 1 - self._beliefs.failure.blame
+        models = self._models
+        weights, means, spreads = models.time.components()
+        sign = np.where(models.time.effects < 0, 1, -1)[:, None]
+        gains: Floats = (weights * spreads * _ramp((sign * means - self.min_saving) / spreads)).sum(axis=1)
+        gains *= 1 - models.failure.blame
         return gains
 
     def group_test(self) -> Levels | None:
-        """The favourite with many doubtful values at once, chosen so that the result teaches the most."""
-        encoding, anchor, noise = self._encoding, self.favourite, self._beliefs.time.noise
-        doubtful = self.hidden_gains >= _DOUBTFUL_SHARE * np.quantile(self.hidden_gains, 0.7)
-        largest = max(4.0, _GROUP_SHARE * len(anchor))
+        """A route with many doubtful values at once, chosen to teach the most about those that may hide a gain."""
+        models, gains = self._models, self.hidden_gains + 1e-12
+        gains /= np.average(gains, weights=gains)
 
         def worth(rows: Levels) -> Floats:
-            mean, deviation, works, accurate = self._beliefs.predict(rows)
+            design = self._encoding.design(rows)
+            mean, settled = models.time.information(design)
+            works, accurate = models.chances(rows, design)
             chance = np.exp(works)
-            of_time = chance * np.log1p((deviation / noise) ** 2) / 2
-            of_failure = -chance * works - (1 - chance) * np.log(1.000001 - chance)
-            excess = np.maximum(np.count_nonzero(rows != anchor, axis=1) - largest, 0)
-            inaccuracy = _INACCURACY_COST * np.maximum(accurate, -4)
-            total: Floats = of_time + of_failure + inaccuracy - _SLOWNESS_COST * mean - excess
-            return total
+            of_failure = -chance * works - (1 - chance) * np.log1p(1e-9 - chance)
+            information = np.log(chance * (settled @ gains) + _FAILURE_WORTH * abs(of_failure) + 1e-9)
+            total: Floats = information + _INACCURACY_COST * np.maximum(accurate, -4) - _SLOWNESS_COST * mean
+            return total - self._log_cost(rows)
 
-        rows = encoding.random_rows(self._rng.uniform(0.2, 1, 16) * largest / len(anchor), self._rng)
-        rows = np.where((rows > 0) & (anchor == 0) & doubtful[encoding.first + rows - 1], rows, anchor)
-        unsure = np.logical_or.reduceat(doubtful & (anchor[encoding.knob] == encoding.level), encoding.first)
-        rows[unsure & (self._rng.random(rows.shape) < _DROPPED_SHARE)] = 0
-        score = self._only_new(worth)
-        row, best = climb(encoding, rows[score(rows).argmax()], score, self._rng, _GROUP_STEPS, doubtful)
-        return row if best > -np.inf else None
+        rows = self._samples(np.full(_CANDIDATES, 1 - 0.8 * self._progress))
+        scores = self._only_allowed(worth)(rows)
+        return rows[scores.argmax()] if scores.max() > -np.inf else None
 
-    def spend_slack(self) -> Levels | None:
-        """The best route plus the lossy values that no route nearly as fast has held, as many as epsilon allows."""
-        beliefs, encoding, best = self._beliefs, self._encoding, self._ranked[0][0]
-        is_near = beliefs.log_times[beliefs.ran] < self._ranked[1][0] + _NEARLY_AS_FAST
-        untried = beliefs.lossy & ~beliefs.time.fit.design[is_near].any(axis=0) & (best[encoding.knob] == 0)
-        if not untried.any():
-            return None
+    def far_route(self) -> Levels:
+        """A check on the model that effects add up: a route with most knobs changed, of those likely to work."""
+        rows = self._encoding.random_rows(np.full(_CANDIDATES, 0.7), self._rng)
+        works = self._models.chances(rows, self._encoding.design(rows))[0] - self._log_cost(rows)
+        row: Levels = rows[np.argmax(works >= works.max() - 0.2)]
+        return row
 
-        def values_gained(rows: Levels) -> Floats:
-            design = encoding.design(rows)
-            works, accurate = beliefs.chances(rows, design)
-            keeps_best = ((rows == best) | (best == 0)).all(axis=1)
-            expected: Floats = keeps_best * design[:, untried].sum(axis=1) * np.exp(works + accurate)
-            return expected
-
-        row, gained = climb(encoding, best, values_gained, self._rng, steps=4, allowed=untried)
-        return row if gained > 0.5 else None
+    def slow_builds(self) -> Levels | None:
+        """The best route plus the values that have been put off for their build time."""
+        encoding, best, costs = self._encoding, self._ranked[0][0], self._models.cost[0]
+        is_due = (costs > _SLOW_BUILD) & ~encoding.design(self._models.rows).any(axis=0)
+        is_due &= ~self._models.lossy
+        [due] = encoding.cheapest(-(is_due / np.maximum(costs, _SLOW_BUILD))[None])
+        return np.where(due > 0, due, best) if due.any() else None
 
     def most_promising(self, change_cost: float) -> tuple[Levels | None, float]:
-        """The route with the greatest expected improvement on the best so far, and that improvement."""
+        """The route with the greatest expected improvement (Jones et al. 1998), and that improvement."""
         built, times = self._ranked
-        costs = times + change_cost * np.count_nonzero(built, axis=1)
+        costs = times + change_cost * self._changes(built)
         to_beat = costs.min()
         # Doubt that a route shares with the best is no reason to build it, or inert changes would look promising.
-        rival = built[costs.argmin()] if self._beliefs.passed.any() else None
+        rival = built[costs.argmin()] if self._models.passed.any() else None
 
         def improvement(rows: Levels) -> Floats:
-            mean, deviation, works, accurate = self._beliefs.predict(rows, rival)
-            lead = to_beat - mean - change_cost * np.count_nonzero(rows, axis=1)
-            total: Floats = np.log(deviation * _ramp(lead / deviation)) + works + accurate
+            mean, deviation, works, accurate = self._models.predict(rows, rival)
+            lead = to_beat - mean - change_cost * self._changes(rows)
+            # A value that either hurts or does nothing has a wide posterior, but no gain to offer.
+            hidden = abs(self._encoding.design(rows) - self._encoding.design(built[:1])) @ self.hidden_gains
+            narrow = np.minimum(deviation, self._models.time.interaction)
+            expected = np.minimum(deviation * _ramp(lead / deviation), narrow * _ramp(lead / narrow) + hidden)
+            total: Floats = np.log(expected) + works + accurate
             return total
 
-        return self._best_near(built[:8], improvement, tries=120)
+        samples = self._samples(self._rng.uniform(0.1, 0.7, _CANDIDATES))
+        return self._best_near(built[:8], improvement, np.vstack([samples, self._knapsacks]))
 
     def best_combination(self, change_cost: float) -> tuple[Levels | None, float]:
         """As `most_promising`, but by the model that assumes no effect adds up. Some route must have passed."""
-        beliefs = self._beliefs
-        built = beliefs.rows[beliefs.passed][np.argsort(beliefs.times[beliefs.passed], kind="stable")]
-        to_beat = (beliefs.speed.predict(built)[0] - change_cost * np.count_nonzero(built, axis=1)).max()
+        models = self._models
+        built = models.rows[models.passed][np.argsort(models.times[models.passed], kind="stable")]
+        to_beat = (models.speed.predict(built)[0] - change_cost * self._changes(built)).max()
 
         def improvement(rows: Levels) -> Floats:
-            mean, deviation = beliefs.speed.predict(rows)
-            works, accurate = beliefs.chances(rows, self._encoding.design(rows))
-            lead = mean - change_cost * np.count_nonzero(rows, axis=1) - to_beat
+            mean, deviation = models.speed.predict(rows)
+            works, accurate = models.chances(rows, self._encoding.design(rows))
+            if models.limits:
+                works = works / 2 + models.limits.log_chance(rows)
+            lead = mean - change_cost * self._changes(rows) - to_beat
             total: Floats = np.log(deviation * _ramp(lead / deviation)) + works + accurate
             return total
 
-        return self._best_near(built[:16], improvement, tries=200)
+        return self._best_near(built[:16], improvement, self._encoding.random_rows(np.full(300, 0.8), self._rng))
 
-    def _best_near(self, built: Levels, log_improvement: Score, tries: int) -> tuple[Levels | None, float]:
-        """Climbs from the first of `built`, and from the best of some mutations of them all."""
-        score, rng = self._only_new(log_improvement), self._rng
-        parents = built[rng.integers(len(built), size=tries)]
+    def _best_near(self, built: Levels, log_improvement: Score, others: Levels) -> tuple[Levels | None, float]:
+        """Climbs from the best of `others`, and from the best of some mutations of `built`."""
+        score, rng = self._only_allowed(lambda rows: log_improvement(rows) - self._log_cost(rows)), self._rng
+        steps = 5 if len(built[0]) <= _MANY_KNOBS else 0
+        parents = built[rng.integers(len(built), size=40 * steps + 20)]
         mutated = rng.random(parents.shape) < rng.uniform(1, 6, (len(parents), 1)) / parents.shape[1]
-        rows = np.where(mutated, rng.integers(self._encoding.sizes, size=parents.shape), parents)
-        ends = [climb(self._encoding, start, score, rng, steps=5) for start in (built[0], rows[score(rows).argmax()])]
+        near = np.where(mutated, rng.integers(self._encoding.sizes, size=parents.shape), parents)
+        ends = [climb(self._encoding, rows[score(rows).argmax()], score, rng, steps) for rows in (near, others)]
         row, best = max(ends, key=lambda end: end[1])
-        return (row if best > -np.inf else None), float(np.exp(best))
+        return (row, float(np.exp(log_improvement(row[None])[0]))) if best > -np.inf else (None, 0.0)
+
+    def _changes(self, rows: Levels) -> Floats:
+        changes: Floats = self._encoding.design(rows) @ self._change_weights
+        return changes
+
+    def _samples(self, spreads: Floats) -> Levels:
+        """Each spread gives a far route and a bolder near one. Both come closer to the best as the budget runs out."""
+        reach = np.repeat([0.5 - 0.2 * self._progress, 0.3 - 0.24 * self._progress], len(spreads))
+        spreads, cooling = np.r_[spreads, 1.3 * spreads], 1 - self._progress
+        return sample_routes(self._models, self._ranked[0][0], spreads, reach, cooling, self._rng)
+
+    @cached_property
+    def _knapsacks(self) -> Levels:
+        """The routes believed to save most within epsilon, with more and less of it to spare."""
+        effects = (
+            self._models.time.effects
+            + self.min_saving * self._change_weights
+            + _RISKED_GAIN * self._models.failure.blame
+        )
+        room = np.linspace(0.5, 1.2, 15)
+        return within_epsilon(self._models, np.tile(effects, (len(room), 1)), room)
+
+    def _log_cost(self, rows: Levels) -> Floats:
+        """Promise is divided by build time, but less so as the budget runs out: cost cooling (Lee et al. 2020)."""
+        cooled: Floats = (1 - self._progress) * np.maximum(self._encoding.design(rows) @ self._models.cost[0], -1)
+        return cooled
 
     @cached_property
     def _ranked(self) -> tuple[Levels, Floats]:
         """The routes that passed (else those that came nearest), best first, and the log times to beat."""
-        beliefs = self._beliefs
-        if not beliefs.passed.any():
-            rows = beliefs.rows[beliefs.sound][np.argsort(beliefs.losses[beliefs.sound], kind="stable")]
-            return rows, np.full(len(rows), beliefs.log_times[beliefs.ran].max() + 1)
-        rows = beliefs.rows[beliefs.passed]
-        means = beliefs.time.predict(self._encoding.design(rows))[0]
+        models = self._models
+        if not models.passed.any():
+            rows = models.rows[models.sound][np.argsort(models.losses[models.sound], kind="stable")]
+            return rows, np.full(len(rows), models.log_times[models.ran].max() + 1)
+        rows, means = models.rows[models.passed], models.fitted[models.passed]
         order = np.argsort(means, kind="stable")
         return rows[order], means[order]
 
     def _saving(self, change_cost: float) -> Score:
         def saving(rows: Levels) -> Floats:
-            mean, _, works, accurate = self._beliefs.predict(rows)
+            mean, _, works, accurate = self._models.predict(rows)
             saved = self._ranked[1][0] + _RISKED_GAIN - mean
             expected: Floats = np.minimum(saved, saved * np.exp(works + accurate))
-            expected -= change_cost * np.count_nonzero(rows, axis=1)
+            expected -= change_cost * self._changes(rows)
             return expected
 
         return saving
 
-    def _only_new(self, score: Score) -> Score:
-        def new_only(rows: Levels) -> Floats:
-            return np.where([key in self._taken for key in (rows @ self._salt).tolist()], -np.inf, score(rows))
+    def _allowed(self, rows: Levels) -> Flags:
+        allowed = np.array([key not in self._taken for key in (rows @ self._salt).tolist()])
+        if self._seconds < np.inf:
+            effects, usual = self._models.cost
+            allowed &= usual * np.exp(self._encoding.design(rows) @ effects) <= self._seconds
+        return allowed
 
-        return new_only
+    def _only_allowed(self, score: Score) -> Score:
+        return lambda rows: np.where(self._allowed(rows), score(rows), -np.inf)
 
 
 def _ramp(z: Floats) -> Floats:

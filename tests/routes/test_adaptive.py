@@ -3,8 +3,12 @@
 import math
 import random
 
+import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
+
 from routes import Knobs, make_search, parse
 from routes.knobs import Knob
+from routes.surrogate.proposals import Proposals
 from tests.routes.sweeps import sweep, switched, switches, winner
 
 FACTORS = {3: 0.85, 17: 0.9, 25: 0.93, 5: 1.4, 11: 1.1}
@@ -50,7 +54,14 @@ def test_it_repairs_a_default_that_fails_or_misses_epsilon():
 
 def test_it_stops_early_where_nothing_matters():
     search = make_search("adaptive", switches(12), budget=200)
-    assert len(sweep(search, lambda _: 1.0)) < 50
+    assert len(sweep(search, lambda route: random.Random(str(route)).gauss(1, 0.015), stderr=0.015)) < 25
+
+
+def test_it_goes_on_while_many_small_effects_are_left_to_find():
+    effects = [random.Random(index).gauss(0, 0.006) for index in range(80)]
+    results = sweep(make_search("adaptive", switches(80), 60), lambda r: math.exp(sum(effects[i] for i in switched(r))))
+    assert len(results) >= 58
+    assert sum(effects[index] for index in switched(winner(results))) < 0.6 * sum(min(one, 0) for one in effects)
 
 
 def test_the_default_budget_grows_with_the_space_and_never_exceeds_it():
@@ -94,3 +105,88 @@ def test_regions_met_only_in_slow_routes_get_another_try_while_epsilon_has_room(
     for on, slow, time in [("", "off", 1), ("0", "off", 0.9), ("01", "off", 0.8), ("", "on", 2), ("0123", "on", 3)]:
         search.tell({"-slow": slow} | {f"-precision:r{index}": "int8" for index in on}, time, 0.05 * len(on))
     assert set(search.ask().changes) == {region.name for region in regions}
+
+
+def test_hints_that_misjudge_every_saving_still_lead_to_the_best_regions_and_an_early_stop():
+    rng = random.Random(0)
+    savings, losses = ([rng.uniform(*bounds) for _ in range(12)] for bounds in ((0.01, 0.07), (0.02, 0.5)))
+    space = parse("-.*=*", Knobs(Knob(f"-precision:{index}", ("keep", "int8"), "keep") for index in range(12)))
+    hints = {f"-precision:{i}=int8": {"saving": savings[i] / 2, "loss": losses[i]} for i in range(12)}
+
+    def outcome(on):
+        return 1 - sum(savings[index] for index in on), sum(losses[index] for index in on)
+
+    def measure(route):
+        return outcome([int(name.partition(":")[2]) for name in route.changes])
+
+    outcomes = (outcome([index for index in range(12) if mask >> index & 1]) for mask in range(4096))
+    best = min(time for time, loss in outcomes if loss <= 1)
+    results = sweep(make_search("adaptive", space, budget=60, hints=hints), measure)
+    assert measure(winner(results[:8]))[0] == pytest.approx(best, rel=0.01)
+    assert len(results) <= 20
+
+
+def test_a_gain_in_one_part_is_found_although_a_loss_in_another_hides_it():
+    def parts(route):
+        on = switched(route)
+        return {f"block{part}": 0.7 ** (part in on) * 1.3 ** (part + 10 in on) for part in range(6)}
+
+    def best_time(by_part):
+        search, results = make_search("adaptive", switches(60), budget=13), []
+        while (route := search.ask()) is not None:
+            results.append((route, sum(parts(route).values()), 0.0))
+            search.tell(*results[-1], parts=parts(route) if by_part else None)
+        return min(time for _, time, _ in results)
+
+    assert best_time(by_part=False) > best_time(by_part=True) + 0.2
+    assert best_time(by_part=True) < 4.6  # At least five of the six gains.
+
+
+@pytest.mark.parametrize("hints", [{"-k0=on": {"cost": 20}}, None], ids=["hinted", "learnt"])
+def test_a_value_that_is_slow_to_build_is_put_off_but_not_lost(hints):
+    search, results = make_search("adaptive", switches(30), budget=30, hints=hints), []
+    while (route := search.ask()) is not None:
+        on = switched(route)
+        results.append((route, 0.9 ** len(on & {0, 3}) * 1.2 ** (5 in on), 0.0))
+        search.tell(*results[-1], cost=20 ** (0 in on))
+    assert sum(0 in switched(route) for route, _, _ in results[:15]) <= (3 if hints else 8)
+    assert switched(winner(results)) >= {0, 3}
+
+
+def test_a_route_that_would_outlast_the_time_left_is_not_asked_for():
+    search = make_search("adaptive", switches(6), hints={"-k0=on": {"cost": 50, "saving": 0.3}})
+    search.tell({}, 1.0, cost=10)
+    search.set_remaining(seconds=100)
+    results = sweep(search, lambda _: 1.0, cost=10)
+    assert results
+    assert not any(0 in switched(route) for route, _, _ in results)
+
+
+def test_changes_that_left_the_engine_as_it_was_are_dropped_however_lucky_its_time():
+    space = switches(12)
+    search = make_search("adaptive", space, budget=14)
+    search.tell(space.baseline, 1.0)
+    search.tell({f"-k{index}": "on" for index in range(8)}, 0.97, stderr=0.015, same_as=space.baseline)
+    results = sweep(search, lambda route: 0.9 ** (9 in switched(route)), stderr=0.015)
+    assert {9} in [switched(route) for route, _, _ in results]
+
+
+def test_two_values_that_were_only_built_together_are_told_apart_before_the_end():
+    search = make_search("adaptive", switches(4), budget=6)
+    for on, time in [("", 1), ("01", 0.5), ("2", 1), ("013", 0.5)]:
+        search.tell({f"-k{index}": "on" for index in on}, time)
+    assert {1} in [switched(route) for route, _, _ in sweep(search, lambda route: 0.5 ** (1 in switched(route)))]
+
+
+def test_it_computes_on_one_blas_thread(monkeypatch):
+    threads = []
+
+    def note_threads(_):
+        threads.extend(pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas")
+
+    monkeypatch.setattr(Proposals, "safest", note_threads)
+    search = make_search("adaptive", switches(3))
+    search.tell({}, None)
+    with threadpool_limits(2, "blas"):
+        search.ask()
+    assert set(threads) == {1}

@@ -94,6 +94,59 @@ def test_a_bad_result_raises_our_error(name, arguments):
         make_search(name, SPACE).tell(*arguments)
 
 
+@every_search
+def test_parts_costs_and_hints_are_accepted_and_replay_to_the_same_routes(name):
+    def make():
+        hints = {"-copy_ppg=off": {"saving": 0.1, "loss": 0.6, "cost": 2}, "-gone=1": {"saving": 0.5}}
+        return make_search(name, SPACE, budget=10, hints=hints)
+
+    def tell(search, route, order):
+        time, loss = measure(route) or (None, 0.0)
+        parts = [("a", time or 0), ("b", 1.0), (route["-copy_ppg"], 0.2), ("empty", 0)][::order]
+        search.tell(route, time, loss, parts=dict(parts), cost=1 + len(route.changes))
+
+    search, resumed, asked = make(), make(), []
+    while len(asked) < 7:
+        asked.append(search.ask())
+        tell(search, asked[-1], 1)
+    for route in asked[:-1]:
+        tell(resumed, route, -1)
+    assert resumed.ask() == asked[-1]
+
+
+@every_search
+@pytest.mark.parametrize(("left", "routes"), [({"trials": 2}, 2), ({"seconds": 35}, 3), ({"seconds": -1}, 0)])
+def test_the_budget_shrinks_to_what_is_left_and_can_grow_back(name, left, routes):
+    search = make_search(name, SPACE, budget=6)
+    search.tell(SPACE.baseline, 1.0, cost=10)
+    search.set_remaining(**left)
+    assert len(sweep(search, measure, cost=10)) == routes
+    search.set_remaining()
+    assert len(sweep(search, measure)) == 5 - routes
+
+
+@pytest.mark.parametrize(
+    "extra", [{"parts": [1]}, {"parts": {"a": math.nan}}, {"parts": {"a": "1"}}, {"cost": -1}, {"cost": math.inf}]
+)
+def test_bad_parts_or_costs_raise_our_error(extra):
+    with pytest.raises(RouteError):
+        make_search("fast", SPACE).tell({}, 1.0, **extra)
+
+
+@pytest.mark.parametrize(
+    "hints",
+    [
+        [],
+        {"-a": {}},
+        {"-a=1": 1},
+        *({"-a=1": one} for one in ({"gain": 1}, {"saving": 1}, {"loss": math.nan}, {"cost": 0})),
+    ],
+)
+def test_bad_hints_raise_our_error(hints):
+    with pytest.raises(RouteError):
+        make_search("fast", SPACE, hints=hints)
+
+
 @pytest.mark.parametrize("arguments", [("best", SPACE), ("fast", "-a=1"), ("fast", SPACE, -1), ("fast", SPACE, 1, "x")])
 def test_a_bad_request_raises_our_error(arguments):
     with pytest.raises(RouteError):

@@ -6,7 +6,7 @@ import numpy as np
 
 from routes import make_search
 from routes.surrogate.encoding import Encoding
-from routes.surrogate.speeds import SpeedModel
+from routes.surrogate.speeds import LimitModel, SpeedModel
 from tests.routes.sweeps import sweep, switched, switches, winner
 
 SPACE = switches(6)
@@ -26,6 +26,15 @@ def test_a_route_still_out_narrows_the_doubt_and_leaves_the_mean():
     (mean, deviation), (mean_with, deviation_with) = (model.predict(ROWS[8:9]) for model in models)
     assert np.allclose(mean, mean_with)
     assert deviation_with < deviation / 2
+
+
+def test_a_limit_on_the_product_of_two_sizes_is_learnt_from_failures():
+    sizes = [str(2**power) for power in range(8)]
+    encoding = Encoding({"-x": "1", "-y": "1"}, {"-x": sizes, "-y": sizes})
+    rows = np.random.default_rng(0).permutation(np.array(list(itertools.product(range(8), repeat=2))))
+    works = rows.sum(axis=1) <= 7
+    chances = np.exp(LimitModel(encoding, rows[:30], works[:30]).log_chance(rows[30:]))
+    assert np.mean((chances > 0.5) == works[30:]) >= 0.9
 
 
 def paired_time(route):
