@@ -6,12 +6,13 @@ import random
 import tracemalloc
 from fractions import Fraction
 
+import numpy as np
 import pytest
 
 from tests.workloads.engines import plain_factory, route
 from workloads import catalog, memory
 from workloads.errors import WorkloadError
-from workloads.knapsack import solvers, undominated
+from workloads.knapsack import rows, search, solvers
 from workloads.knapsack.budget import Budget, read_budget
 from workloads.knapsack.checkpointing import choose_saved, solve_budget
 from workloads.knapsack.formulations import SHIFT
@@ -60,18 +61,91 @@ def test_exact_methods_agree_with_enumeration(method):
         assert value(instance, method) == best_by_enumeration(instance), instance
 
 
+def best_by_one_row(instance):
+    row = np.zeros(instance.capacity + 1, instance.value_type())
+    for weight, worth in zip(instance.weights, instance.values, strict=True):
+        rows.advance(row, weight, worth)
+    return row[-1]
+
+
+VALUES_BY_CLASS = {
+    "uncorrelated": lambda weight, draw: draw(1, 60),
+    "weakly correlated": lambda weight, draw: max(0, weight + draw(-6, 6)),
+    "strongly correlated": lambda weight, draw: weight + 6,
+    "inverse": lambda weight, draw: max(0, weight - 6),
+    "subset sum": lambda weight, draw: weight,
+    "profit ceiling": lambda weight, draw: 3 * -(-weight // 3),
+    "near the limit of int64": lambda weight, draw: weight * 2**50 + draw(0, 2**48),
+    "beyond int64": lambda weight, draw: weight * 10**20 + draw(0, 3),
+}
+
+
+@pytest.mark.parametrize("kind", VALUES_BY_CLASS)
+@pytest.mark.parametrize("first_core", [1, 24])
+def test_the_bounds_never_shut_out_the_optimum(monkeypatch, kind, first_core):
+    monkeypatch.setattr(search, "_FIRST_CORE", first_core)
+    draw = random.Random(0).randint
+    for _ in range(60):
+        monkeypatch.setattr(search, "_SMALL_TABLE_CELLS", 2 ** draw(0, 12))
+        weights = [draw(0, 60) for _ in range(draw(2, 120))]
+        values = [VALUES_BY_CLASS[kind](weight, draw) for weight in weights]
+        instance = Instance(values, weights, draw(1, sum(weights) + 1) // draw(1, 4))
+        assert value(instance) == best_by_one_row(instance), instance
+
+
+def beyond_the_bounds(items, capacity):
+    """Even weights under an odd capacity, so that no choice meets the bound. One odd item hides the common factor."""
+    weights = [2 * weight for weight in generate(items, 0, seed=1).weights]
+    return Instance([*weights, 1], [*weights, 999], capacity | 1)
+
+
 @pytest.mark.parametrize("shift", SHIFT.values)
 @pytest.mark.parametrize("method", ["hirschberg", "table"])
-def test_every_shift_solves_an_instance_of_several_batches(method, shift):
-    instance = generate(150, 2500, seed=1)
-    assert value(instance, method, route(shift=shift, unroll=2)) == value(instance, "table", factory=None)
+def test_every_shift_solves_a_hard_instance_with_one_engine(monkeypatch, method, shift):
+    monkeypatch.setattr(rows, "_MIN_ENGINE_CELLS", 0)
+    instance, runs = beyond_the_bounds(400, 5000), []
+
+    def factory(model):
+        runs.append(0)
+        engine = plain_factory(model)
+        return lambda inputs: runs.append(1) or engine(inputs)
+
+    assert value(instance, method, route(shift=shift, unroll=2), factory) == best_by_one_row(instance)
+    assert runs.count(0) == 1 < runs.count(1)
+
+
+def test_an_engines_rows_equal_numpys_where_losses_cut_them_short(monkeypatch):
+    monkeypatch.setattr(rows, "_MIN_ENGINE_CELLS", 0)
+    weights, losses = np.random.default_rng(0).integers(0, 300, (2, 300), np.int32)
+    arguments = (weights, np.sort(losses), 100, 3000)
+    expected = rows.Rows().cheapest(*arguments)
+    assert 0 < np.count_nonzero(expected) < len(expected)
+    for shift in SHIFT.values:
+        np.testing.assert_array_equal(rows.Rows(plain_factory, route(shift=shift)).cheapest(*arguments), expected)
+
+
+@pytest.mark.parametrize("kind", ["uncorrelated", "weakly correlated", "strongly correlated", "subset sum"])
+def test_the_bounds_spare_nearly_all_of_the_table(monkeypatch, kind):
+    draw, cells, advance = random.Random(0).randint, [], rows.advance
+    weights = [draw(1, 1000) for _ in range(3000)]
+    instance = Instance([VALUES_BY_CLASS[kind](weight, draw) for weight in weights], weights, 300_000)
+    monkeypatch.setattr(rows, "advance", lambda row, *item: cells.append(len(row)) or advance(row, *item))
+    value(instance, factory=lambda model: pytest.fail("So little work needs no engine."))
+    assert sum(cells) < 3000 * 300_000 / 10
+
+
+def test_bounds_solve_a_capacity_too_fine_for_a_row_or_for_lists_of_every_item():
+    draw = random.Random(0).randint
+    values, weights = ([draw(1, 10**9) for _ in range(3000)] for _ in range(2))
+    instance = Instance(values, weights, sum(weights) // 2)
+    assert value(instance) > instance.value_of(solve(instance, None, {}, "greedy").items)
 
 
 @pytest.mark.parametrize("shift", SHIFT.values)
 @pytest.mark.parametrize("base", [2**24, 2**29, 2**31, 2**53, 2**60, 2**63, 10**30])
 def test_large_values_stay_exact(base, shift):
     instance = Instance([base + 1, base + 2, base + 4, base + 3], [3, 3, 4, 4], 7)
-    assert value(instance, how=route(shift=shift)) == 2 * base + 6
+    assert value(instance, "table", route(shift=shift)) == value(instance) == 2 * base + 6
 
 
 @pytest.mark.parametrize("max_weight", [10**6, 10**9, 10**25])
@@ -82,7 +156,7 @@ def test_a_capacity_too_fine_for_a_row_is_still_exact(max_weight):
 
 def test_what_cannot_fit_is_refused_with_another_method(monkeypatch):
     monkeypatch.setattr(memory, "installed_bytes", lambda: 2**20)
-    monkeypatch.setattr(solvers, "_MAX_STATES", 100)
+    monkeypatch.setattr(solvers, "_LIMITS", search.Limits(2**24, 100))
     with pytest.raises(WorkloadError, match=r"full table needs.*--method hirschberg"):
         value(generate(200, 2000, 0), "table")
     sizes = [10**9 + 3**item for item in range(12)]
@@ -107,7 +181,7 @@ def test_ilp_is_exact_on_numbers_beyond_its_solvers_tolerance():
 def test_any_choice_that_fits_is_perfected(most):
     for instance in tiny_instances(150, most, most):
         for known in ([], solve(instance, None, {}, "greedy").items):
-            items, optimal = undominated.perfected(instance, known)
+            items, optimal = search.perfected(instance, known)
             assert (instance.value_of(items), optimal) == (best_by_enumeration(instance), True), instance
             assert instance.weight_of(items) <= instance.capacity
 
@@ -130,7 +204,7 @@ def test_greedy_goes_by_value_for_weight():
 
 
 def test_hirschberg_needs_a_fraction_of_the_table():
-    instance, peaks = generate(1500, 15_000, 0), {}
+    instance, peaks = beyond_the_bounds(1500, 15_000), {}
     for method in ("hirschberg", "table"):
         tracemalloc.start()
         value(instance, method)
@@ -170,7 +244,7 @@ def test_a_large_budget_with_all_its_digits_is_proved_or_says_that_it_is_not(mon
     draw = random.Random(0).random
     budget = Budget([draw() / 500 for _ in range(1000)], [draw() for _ in range(1000)], 0.5)
     best = solve_budget(budget, None, {}, "hirschberg")
-    monkeypatch.setattr(undominated, "_MAX_PROOF_STATES", 1)
+    monkeypatch.setattr(search, "_PROOF_LIMITS", search.Limits(1, 1))
     unproved = solve_budget(budget, None, {}, "hirschberg")
     assert (best.optimal, unproved.optimal) == (True, False)
     assert budget.value_of(best.items) > budget.value_of(unproved.items)
@@ -228,6 +302,7 @@ def test_both_formats_are_read_as_people_save_them(tmp_path, data):
         ("2 5\n3 -4\n7 2", "line 2 .*weight must not be negative"),
         ("2 5\nnan 4\n7 2", "line 2 .*value must be a number"),
         ("2 1e999999999\n3 4\n7 2", "line 1 .*capacity must be a number"),
+        ("10000001 5\n3 4", "line 1 .*over the limit of 10,000,000"),
         ("PK\0\0", "not a text file"),
     ],
 )

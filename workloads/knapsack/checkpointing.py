@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from workloads.knapsack.budget import Budget
+from workloads.knapsack.search import Choice, perfected
 from workloads.knapsack.solvers import solve
-from workloads.knapsack.undominated import Choice, perfected
 from workloads.protocol import RunnerFactory
 
 

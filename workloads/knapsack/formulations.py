@@ -10,9 +10,8 @@ import onnx
 from numpy.typing import DTypeLike
 
 from workloads.builder import Builder, Typed
+from workloads.knapsack.rows import BATCH
 from workloads.protocol import chosen, formulation_knob
-
-BATCH = 64
 
 SHIFT = formulation_knob("shift", "gather|elements|sentinel|pad|slice", "gather", "How the row moves by a weight.")
 CONTROL = formulation_knob("control", "loop|scan", "loop", "The operator that repeats over the items.")
@@ -72,8 +71,9 @@ def _sentinel(body: Builder, row: Typed, weight: str) -> str:
 
 
 def _pad(body: Builder, row: Typed, weight: str) -> str:
-    pads = body.op("Mul", body.op("Cast", weight, to=onnx.TensorProto.INT64), body.constant([1, 0]))
-    return body.op("Slice", body.op("Pad", row.name, pads), body.constant([0]), body.constant(row.shape))
+    # A negative pad cuts as much from the end.
+    pads = body.op("Mul", body.op("Cast", weight, to=onnx.TensorProto.INT64), body.constant([1, -1]))
+    return body.op("Pad", row.name, pads)
 
 
 def _slice(body: Builder, row: Typed, weight: str) -> str:

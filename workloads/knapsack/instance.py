@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from workloads.errors import WorkloadError
 from workloads.files import Line, read_lines
 
+MAX_ITEMS = 10**7
 _NUMBER = re.compile(r"[+-]?(\d{1,100}\.?\d{0,100}|\.\d{1,100})([eE][+-]?\d{1,2})?")
 _HEADER = "the file must start with the number of items and the capacity."
 
@@ -53,9 +56,9 @@ class Instance:
         return exact_type(sum(self.values))
 
 
-def exact_type(largest: int) -> np.dtype[np.generic]:
+def exact_type(largest: int, narrowest: DTypeLike = np.int32) -> np.dtype[np.generic]:
     """The narrowest type that holds `largest`: Python's own integers where no engine's type does."""
-    return np.dtype(np.int32 if largest < 2**31 else np.int64 if largest < 2**63 else object)
+    return np.dtype(narrowest if largest < 2**31 else np.int64 if largest < 2**63 else object)
 
 
 def generate(items: int, capacity: int, seed: int) -> Instance:
@@ -66,17 +69,19 @@ def generate(items: int, capacity: int, seed: int) -> Instance:
 
 def read(path: Path) -> Instance:
     """Pisinger's format (`n capacity`, items, perhaps a 0/1 solution) or kplib's (`n`, `capacity`, items)."""
-    lines = list(read_lines(path))
-    if not lines:
+    lines = read_lines(path)
+    first = next(lines, None)
+    if first is None:
         raise WorkloadError(f"{path} is empty: {_HEADER}")
-    header_lines = 2 if len(lines[0].fields) == 1 else 1
-    header = [(line, field) for line in lines[:header_lines] for field in line.fields]
+    header = [(line, field) for line in (first, *islice(lines, len(first.fields) == 1)) for field in line.fields]
     if len(header) != 2:
         raise header[-1][0].error(_HEADER)
     count, capacity = _number(*header[0], "number of items"), _number(*header[1], "capacity")
     if count.denominator != 1:
-        raise lines[0].error("the number of items must be a whole number.")
-    values, weights = _items(lines[0], lines[header_lines:], int(count))
+        raise first.error("the number of items must be a whole number.")
+    if count > MAX_ITEMS:
+        raise first.error(f"the number of items, which comes first, is over the limit of {MAX_ITEMS:,}.")
+    values, weights = _items(first, lines, int(count))
     value_scale, weight_scale = (math.lcm(*(number.denominator for number in side)) for side in (values, weights))
     return Instance(
         [int(value * value_scale) for value in values],
@@ -87,16 +92,16 @@ def read(path: Path) -> Instance:
     )
 
 
-def _items(first: Line, lines: list[Line], count: int) -> tuple[list[Exact], list[Exact]]:
+def _items(first: Line, lines: Iterator[Line], count: int) -> tuple[list[Exact], list[Exact]]:
     values, weights = [], []
-    for line in lines[:count]:
+    for line in islice(lines, count):
         if len(line.fields) != 2:
             raise line.error(f"each of the {count} items is two numbers, `value weight`, with a point for decimals.")
         values.append(_number(line, line.fields[0], "value"))
         weights.append(_number(line, line.fields[1], "weight"))
-    if len(lines) < count:
-        raise first.error(f"{count} items are announced, but {len(lines)} follow. Correct the count.")
-    rest = lines[count:]
+    if len(values) < count:
+        raise first.error(f"{count} items are announced, but {len(values)} follow. Correct the count.")
+    rest = list(islice(lines, 2))
     if rest and len(rest[0].fields) == count and set(rest[0].fields) <= {"0", "1"}:
         rest = rest[1:]
     if rest:

@@ -8,14 +8,13 @@ import onnx
 
 from workloads.errors import WorkloadError
 from workloads.knapsack.budget import SUFFIX, read_budget
-from workloads.knapsack.formulations import BATCH, KNOBS, step_graph
+from workloads.knapsack.formulations import KNOBS, step_graph
 from workloads.knapsack.instance import Instance, generate, read
-from workloads.knapsack.rows import advance, batch_inputs
+from workloads.knapsack.rows import BATCH, MAX_WIDTH, advance, batch_inputs
 from workloads.protocol import Tensors, Workload
 
 # Items and capacity.
 SIZES = {"small": (200, 2_000), "medium": (2_000, 20_000), "large": (10_000, 50_000)}
-MAX_WIDTH = 2**24
 _SAMPLES = 3
 
 
