@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 from onnx import helper, numpy_helper
 
 # The newest that both ONNX Runtime and TensorRT have long accepted; `onnx` defaults to newer ones.
@@ -53,6 +53,10 @@ class Builder:
         name = self._fresh("constant")
         self._constants.append(numpy_helper.from_array(np.asarray(value, dtype), name))
         return name
+
+    def slices(self, array: NDArray[Any]) -> Typed:
+        """A constant for `loop` or `scan` to slice."""
+        return Typed(self.constant(array, array.dtype), array.dtype, array.shape[1:])
 
     def filled(self, value: float, shape: Sequence[int]) -> str:
         return self.op("Expand", self.constant(value, np.float32), self.constant(shape))

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -11,6 +12,8 @@ import pytest
 from tests.workloads.engines import error, plain_factory, route
 from workloads import catalog
 from workloads.errors import WorkloadError
+from workloads.graph.layers import LAYERS
+from workloads.graph.structure import generate
 
 every_workload = pytest.mark.parametrize("name", catalog.NAMES)
 
@@ -19,8 +22,8 @@ def small(name, seed=0):
     return catalog.get(name).problem("small", None, seed)
 
 
-def distinct_graphs(name):
-    problem, knobs = small(name), catalog.get(name).knobs()
+def distinct_graphs(problem, name):
+    knobs = catalog.get(name).knobs()
     routes = (
         dict(zip(knobs, values, strict=True)) for values in itertools.product(*(k.values for k in knobs.values()))
     )
@@ -32,7 +35,7 @@ def test_every_formulation_is_valid_onnx_and_matches_the_reference(name):
     problem = small(name)
     default, sample = problem.graph({}), problem.samples()[-1]
     expected = problem.reference(sample)
-    for data, each in distinct_graphs(name).items():
+    for data, each in distinct_graphs(problem, name).items():
         model = onnx.load_from_string(data)
         onnx.checker.check_model(model, full_check=True)
         assert (model.graph.input, model.graph.output) == (default.graph.input, default.graph.output), each
@@ -43,7 +46,10 @@ def test_every_formulation_is_valid_onnx_and_matches_the_reference(name):
 
 @every_workload
 def test_every_knob_value_changes_some_graph(name):
-    reached = {setting for each in distinct_graphs(name).values() for setting in each.items()}
+    problem = small(name)
+    if name in LAYERS:  # Dense enough that even the largest step cannot hold a bucket.
+        problem = replace(problem, structure=generate(200, 6000, np.random.default_rng(0)))
+    reached = {setting for each in distinct_graphs(problem, name).values() for setting in each.items()}
     knobs = catalog.get(name).knobs().values()
     assert reached == {(knob.name, value) for knob in knobs for value in knob.values}
 

@@ -5,7 +5,7 @@ from tests.workloads.engines import error, plain_factory, route
 from workloads import catalog, memory
 from workloads.errors import WorkloadError
 from workloads.graph.layers import generate_inputs
-from workloads.graph.layout import LAYOUT
+from workloads.graph.layout import LAYOUT, plan
 from workloads.graph.loading import read
 from workloads.graph.problem import LAYERS, GraphProblem
 from workloads.graph.structure import Structure
@@ -89,6 +89,27 @@ def test_scores_too_large_to_exponentiate():
     assert_layouts_match(problem, LAYOUT.values, within=1e-4)
 
 
+@pytest.mark.parametrize("scale", [1e31, 1e37])
+def test_a_score_however_low_is_not_taken_for_padding(scale):
+    degrees = [3, 4, 5, 7, 601, 590, 515, *[3] * 600]
+    sources = [source for degree in degrees for source in range(degree)]
+    problem = problem_on("graph-attention", sources, np.repeat(np.arange(len(degrees)), degrees), len(degrees))
+    # Every score is the same, so padding that counts at all shifts the mean.
+    for name, fill in {"query": -scale, "key": 1, "target": -scale, "attention": 1}.items():
+        problem.inputs[name][:] = fill
+    assert_layouts_match(problem, LAYOUT.values)
+
+
+@both_workloads
+def test_online_steps_take_short_rows_whole_and_long_ones_in_pieces(name):
+    degrees = [400, 391, 302, *[5, 6, 7] * 133]
+    sources = [source for degree in degrees for source in range(degree)]
+    problem = problem_on(name, sources, np.repeat(np.arange(len(degrees)), degrees), len(degrees))
+    groups = plan(problem.structure, route(layout="online"), 128, 1)
+    assert [(group.steps > 1, group.whole_rows) for group in groups] == [(True, True), (True, False)]
+    assert_layouts_match(problem, ["online"])
+
+
 def test_the_online_form_fits_where_the_edge_list_does_not(monkeypatch):
     everyone = np.arange(300)
     problem = problem_on("graph-attention", np.tile(everyone, 300), np.repeat(everyone, 300), 300)
@@ -152,7 +173,7 @@ ONES = np.ones((2, 1, 4))
         ({"edges": [[0, -1]]}, r"'edges': entry \[0, 1\] is -1"),
         ({"edges": [[0.5, 1]]}, r"'edges': entry \[0, 0\] is 0.5"),
         ({"edges": [[0, 2**31 - 2]]}, "without gaps"),
-        ({"edges": np.array([[0, None]])}, "'edges': it cannot be read"),
+        ({"edges": np.array([[0, None]])}, "'edges': its type is object"),
         ({"edges": [["a", "b"]]}, "'edges': its type is"),
         ({"edges": [[0, 1]], "edge_index": [[0], [1]]}, "only one"),
         ({"edge_index": [[0], [3]], "num_nodes": 3}, "'edge_index'.*only 3 nodes"),

@@ -10,8 +10,8 @@ from workloads.graph.layout import CONTRACT, Group, in_node_order
 from workloads.graph.structure import Structure
 from workloads.protocol import chosen
 
-# Finite, so that a masked score less the running maximum is never NaN.
-_MASKED = -1e30
+# No finite score is lower. Padding repeats a real neighbour and comes last, so a row's largest score is always finite.
+_MASKED = -np.inf
 
 
 class Attention:
@@ -63,15 +63,23 @@ class Attention:
         graph = self._graph
         table, real = group.tables(self._structure)
         bias = np.where(real, np.float32(0), np.float32(_MASKED))
-        own = graph.op("Gather", self._own, graph.constant(group.members[:, None], np.int32), axis=1)
-        if group.steps > 1:
-            pieces = [
-                Typed(graph.constant(array, array.dtype), array.dtype, array.shape[1:]) for array in (table, bias)
-            ]
-            return self._online(group, own, pieces)
-        scores, messages = self._scores(graph, own, graph.constant(table[0], np.int32))
-        weights = graph.op("Softmax", graph.op("Add", scores, graph.constant(bias[0], np.float32)), axis=2)
-        return self._weighted_sum(graph, weights, messages)
+        members = group.members.astype(np.int32).reshape(-1, group.rows_a_step, 1)
+        if group.steps == 1:
+            constants = [graph.constant(array[0], array.dtype) for array in (members, table, bias)]
+            return self._whole_rows(graph, *constants)
+        if not group.whole_rows:
+            own = graph.op("Gather", self._own, graph.constant(members[0], np.int32), axis=1)
+            return self._online(group, own, [graph.slices(table), graph.slices(bias)])
+
+        def step(body: Builder, carried: list[str], tile: list[str]) -> list[Typed]:
+            return [Typed(self._whole_rows(body, *tile), np.float32, (self._heads, group.rows_a_step, self._channels))]
+
+        [stacked] = graph.loop(group.steps, [], step, [graph.slices(array) for array in (members, table, bias)])
+        return graph.reshape(graph.op("Transpose", stacked, perm=[1, 0, 2, 3]), self._heads, -1, self._channels)
+
+    def _whole_rows(self, body: Builder, members: str, neighbours: str, bias: str) -> str:
+        scores, messages = self._scores(body, body.op("Gather", self._own, members, axis=1), neighbours)
+        return self._weighted_sum(body, body.op("Softmax", body.op("Add", scores, bias), axis=2), messages)
 
     def _online(self, group: Group, own: str, pieces: list[Typed]) -> str:
         """Carry each row's largest score, and its sums of weights and of messages scaled to that score."""

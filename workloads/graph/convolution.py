@@ -32,13 +32,13 @@ def neighbour_sum(
         table = np.where(real, table, structure.nodes)  # Padding reads the row of zeros.
         if group.steps == 1:
             return piece_sum(graph, graph.constant(table[0], np.int32), group.piece)
-        shape = (len(group.members), width)
-        total = Typed(graph.filled(0, shape), np.float32, shape)
+        shape, pieces = (group.rows_a_step, width), [graph.slices(table.astype(np.int32))]
 
         def step(body: Builder, carried: list[str], piece: list[str]) -> list[Typed]:
-            return [total.renamed(body.op("Add", carried[0], piece_sum(body, piece[0], group.piece)))]
+            part = piece_sum(body, piece[0], group.piece)
+            return [Typed(body.op("Add", carried[0], part) if carried else part, np.float32, shape)]
 
-        pieces = Typed(graph.constant(table, np.int32), np.int32, table.shape[1:])
-        return graph.loop(group.steps, [total], step, [pieces])[0]
+        totals = [] if group.whole_rows else [Typed(graph.filled(0, shape), np.float32, shape)]
+        return graph.reshape(graph.loop(group.steps, totals, step, pieces)[0], -1, width)
 
     return in_node_order(graph, groups, structure.nodes, group_sum, zeros)
