@@ -11,6 +11,7 @@ from workloads.graph.layers import generate_inputs
 from workloads.graph.problem import LAYERS, GraphProblem
 from workloads.graph.structure import generate
 from workloads.knapsack.formulations import step_graph
+from workloads.transport.formulations import sums_graph
 
 trt = pytest.importorskip("tensorrt_rtx")
 
@@ -70,3 +71,8 @@ def test_both_convolutions_build_without_storing_a_message_for_each_edge():
 def test_tiled_transport_builds_in_less_memory_than_the_default():
     problem = catalog.get("transport").problem("small", None, 0)
     assert activation_bytes(problem.graph(route(passes="tiled"))) < activation_bytes(problem.graph({}))
+
+
+def test_the_stored_kernel_builds_as_a_sweep_and_as_the_solver_ask_for_it():
+    for both_matrices in (True, False):
+        assert activation_bytes(sums_graph(200, 150, route(passes="kernel"), both_matrices)) > 0

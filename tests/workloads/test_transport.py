@@ -3,6 +3,8 @@ import threading
 import numpy as np
 import pytest
 import qdldl
+from scipy import sparse
+from scipy.optimize import linprog
 
 from tests.workloads.engines import plain_factory, route
 from workloads.errors import WorkloadError
@@ -13,11 +15,12 @@ from workloads.transport.instance import Instance, line_densities, read, uniform
 from workloads.transport.solvers import Options, solve
 
 KNOWN_COST = 0.121677642
+KERNEL = route(passes="kernel")
 PROBLEMS = {"I": uniform_costs(220, 220), "II": line_densities(200, 150)}
 
 
-def solved(instance, how=None, **options):
-    solution = solve(instance, plain_factory, how or {}, Options(**options))
+def solved(instance, how=KERNEL, **options):
+    solution = solve(instance, plain_factory, how, Options(**options))
     gradient = np.concatenate([solution.plan.sum(1) - instance.a, solution.plan.sum(0) - instance.b])
     assert np.linalg.norm(gradient) == pytest.approx(solution.gradient_norm, rel=1e-3, abs=1e-15)
     assert solution.converged == (solution.gradient_norm <= Options(**options).tolerance)
@@ -42,7 +45,8 @@ def test_a_float32_engine_reaches_the_tolerance(name, passes, alpha):
 
 def test_a_tighter_tolerance_gives_every_known_digit_with_the_engine_doing_the_work(monkeypatch):
     in_all, in_float64 = (counting(monkeypatch, Dual, name) for name in ("_sums", "exactly_at"))
-    assert round(solved(PROBLEMS["II"], tolerance=1e-11).cost, 9) == KNOWN_COST
+    solution = solved(PROBLEMS["II"], tolerance=1e-12, max_iterations=500)
+    assert (solution.converged, round(solution.cost, 9)) == (True, KNOWN_COST)
     assert 5 * len(in_float64) < len(in_all)
 
 
@@ -57,11 +61,59 @@ def test_sinkhorn_agrees_in_more_iterations(alpha):
 @pytest.mark.parametrize("candidates", [True, False])
 @pytest.mark.parametrize("reuse", [1, 10])
 def test_each_addition_can_be_turned_off(monkeypatch, reuse, candidates):
-    analyses, sinkhorn_steps = counting(monkeypatch, qdldl, "Solver"), counting(monkeypatch, Dual, "sinkhorn_step")
-    early = solved(PROBLEMS["II"], reuse=reuse, candidates=candidates, max_iterations=30)
-    assert (early.iterations, early.converged) == (30, False)
-    assert (len(analyses), bool(sinkhorn_steps)) == (30 // reuse, candidates)
+    analyses, sweeps = counting(monkeypatch, qdldl, "Solver"), counting(monkeypatch, solvers, "_candidate")
+    monkeypatch.setattr(solvers, "_MAX_FIRST_RATIO", 1000)  # One eta, as each begins with an analysis.
+    early = solved(PROBLEMS["II"], reuse=reuse, candidates=candidates, max_iterations=20)
+    assert (early.iterations, early.converged) == (20, False)
+    assert (len(analyses), bool(sweeps)) == (20 // reuse, candidates)
     assert solved(PROBLEMS["II"], reuse=reuse, candidates=candidates).converged
+
+
+def clouds(eta, rows=120, columns=90):
+    random = np.random.default_rng(0)
+    cost = np.square(random.normal(size=(rows, 1, 3)) - random.normal(0.5, size=(columns, 3))).sum(2)
+    return Instance(cost / cost.max(), *(random.dirichlet(np.full(size, 0.5)) for size in (rows, columns)), eta)
+
+
+@pytest.mark.parametrize("passes", ["kernel", "fused"])
+@pytest.mark.parametrize("instance", [uniform_costs(90, 90, eta=1e-6), line_densities(120, 90, 1e-6), clouds(1e-6)])
+def test_a_range_of_a_million_etas_converges_to_the_unregularised_cost(instance, passes):
+    solution = solved(instance, route(passes=passes), max_iterations=1000)
+    rows, columns = instance.cost.shape
+    sums = sparse.vstack([sparse.kron(sparse.eye(rows), np.ones(columns)), sparse.hstack([sparse.eye(columns)] * rows)])
+    exact = linprog(instance.cost.ravel(), A_eq=sums.tocsr()[1:], b_eq=np.concatenate([instance.a, instance.b])[1:])
+    assert solution.converged
+    assert solution.cost == pytest.approx(exact.fun, abs=2e-6)
+
+
+def test_the_kernel_is_renewed_far_less_often_than_it_is_used(monkeypatch):
+    products, renewals = (counting(monkeypatch, Dual, name) for name in ("_sums", "fold"))
+    assert solved(PROBLEMS["II"]).converged
+    assert 15 * len(renewals) < len(products)
+
+
+@pytest.mark.parametrize("method", ["splr", "sinkhorn"])
+def test_a_mass_too_small_for_float32_gets_its_own_share_of_the_plan(method):
+    given = uniform_costs(20, 30, eta=0.01)
+    a = np.concatenate([[1e-60], np.full(19, 1 / 19)])
+    solution = solved(Instance(given.cost, a, given.b, given.eta), method=method)
+    assert solution.converged
+    assert 0.5e-60 < solution.plan[0].sum() < 2e-60
+
+
+def test_forbidden_pairs_with_a_huge_cost_get_no_mass():
+    given = line_densities(60, 50, 0.01)
+    forbidden = np.random.default_rng(0).random(given.cost.shape) < 0.3
+    solution = solved(Instance(np.where(forbidden, 1e9, given.cost), given.a, given.b, given.eta))
+    assert solution.converged
+    assert solution.plan[forbidden].max() < 1e-100
+
+
+@pytest.mark.parametrize("iterations", [1, 5, 30])
+def test_a_solve_that_is_cut_short_gives_a_finite_plan_at_the_eta_asked_for(iterations):
+    solution = solved(line_densities(120, 90, 1e-6), max_iterations=iterations)
+    assert (solution.iterations, solution.converged) == (iterations, False)
+    assert solution.plan.sum() == pytest.approx(1, rel=1e-3)
 
 
 def test_candidates_are_computed_while_the_analysis_runs(monkeypatch):
@@ -73,13 +125,13 @@ def test_candidates_are_computed_while_the_analysis_runs(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("alpha", ALPHA.values)
+@pytest.mark.parametrize("how", [KERNEL, *(route(alpha=alpha) for alpha in ALPHA.values)], ids=str)
 @pytest.mark.parametrize("eta", [1, 1e-2, 1e-4])
 @pytest.mark.parametrize("shape", [(1, 1), (1, 5), (4, 1), (3, 3), (40, 30)])
-def test_awkward_shapes_and_marginals(shape, eta, alpha):
+def test_awkward_shapes_and_marginals(shape, eta, how):
     random = np.random.default_rng(0)
     a, b = (random.dirichlet(np.full(size, 0.3)) for size in shape)
-    assert solved(Instance(random.uniform(-0.5, 0.5, shape), a, b, eta), route(alpha=alpha)).converged
+    assert solved(Instance(random.uniform(-0.5, 0.5, shape), a, b, eta), how).converged
 
 
 def test_an_engine_that_gives_nonsense_cannot_claim_convergence():

@@ -2,30 +2,37 @@
 
 A point is `x = (alpha, beta)`, its plan is `exp(alpha[i] + beta[j] - cost[i, j])`, and the function to minimise is
 `sum(plan) - alpha.a - beta.b`. The duals grow to 1/eta, where float32 would lose the digits that matter. So a recent
-point, the anchor, is folded into the cost in float64, and the engine sees only the step away from it.
+point, the anchor, is folded into the cost in float64, and the engine sees only the step away from it. The anchor's plan
+is the stabilised kernel of Schmitzer (2019), and is renewed once the duals have moved far.
 
-That leaves float32's rounding of the sums themselves, about 2e-8 in the gradient's norm. So near the optimum the
+That leaves float32's rounding of the sums themselves, about 1e-7 of the marginals' norm. So near the optimum the
 anchor's sums are taken once in float64, and the engine gives only their change: it is handed the step magnified, and
 its answer is scaled back, which shrinks its rounding error by as much. Should even that stall, which it can where long
 steps barely change the plan, the steps too long to magnify are evaluated in float64.
 """
 
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from workloads.protocol import Array, Runner, Tensors
+from workloads.protocol import Array, Runner
 from workloads.transport.instance import Instance
 
-# Below this, a float32 sum has lost digits to underflow.
-_MIN_SUM = 1e-30
-# NumPy's exp is many times slower where it underflows, and nothing so small can change a sum.
-_MIN_EXPONENT = -600.0
-_MAX_STEP = 20.0
-_NEAR_OPTIMUM = 1e-5  # The gradient's norm, as a share of the marginals'.
+# NumPy's exp is slower near underflow, and nothing so small can change a sum.
+_MIN_EXPONENT = -500.0
+# Within a step, an entry raised to this floor stays negligible, and its products stay clear of slow subnormal numbers.
+_MIN_KERNEL_EXPONENT, _MAX_STEP = -68.0, 16.0
+# A smaller sum may consist of floored entries, so a smaller mass is raised until the solve is over.
+_MIN_SUM, _MIN_MASS = 1e-21, 1e-19
+_BLOCK_ENTRIES = 2**15  # Several passes over a block cost one trip to memory.
 # Short enough for the sums to change linearly, and long enough for float32 to resolve the change.
 _MAGNIFIED_STEP = 1e-3
-_ROUNDING_FLOOR = 1e-6
+_ROUNDING_FLOOR = 1e-6  # The gradient's norm, as a share of the marginals'.
+_BRISK_FALL = 100
 _STALLED_FOLDS = 3
 _USEFUL_GAIN = 10
 
@@ -36,78 +43,112 @@ class Point(NamedTuple):
     x: Array
     sums: Array
     gradient: Array
-
-    @property
-    def norm(self) -> float:
-        return float(np.linalg.norm(self.gradient))
+    norm: float
 
 
-def exact_sums(inputs: Tensors) -> Tensors:
-    """What the engine computes, in float64."""
-    plan = floored_exp(inputs["beta"].astype(np.float64) - inputs["cost"] + inputs["alpha"][:, None])
-    return {"row_sums": plan.sum(1), "column_sums": plan.sum(0)}
-
-
-def floored_exp(exponents: Array) -> Array:
+def floored_exp(exponents: Array, floor: float = _MIN_EXPONENT) -> Array:
     """In place."""
     with np.errstate(over="ignore"):
-        np.exp(np.maximum(exponents, _MIN_EXPONENT, out=exponents), out=exponents)
+        np.exp(np.maximum(exponents, floor, out=exponents), out=exponents)
     return exponents
 
 
-class Dual:
-    """The function to minimise, for one instance."""
+def kernel_of(cost: Array) -> Array:
+    return floored_exp(-cost, _MIN_KERNEL_EXPONENT)
 
-    def __init__(self, instance: Instance, engine: Runner) -> None:
-        self.cost = instance.cost / instance.eta
+
+class Dual:
+    """The function to minimise. The engine's `matrix` is the anchor's plan (`kernel`), or minus its log (`cost`)."""
+
+    def __init__(self, instance: Instance, engine: Runner, matrix_name: str) -> None:
+        self.cost, self.eta = instance.cost, instance.eta
         self.rows, self.columns = self.cost.shape
-        self.marginals = np.concatenate([instance.a, instance.b])
-        self._scale = float(np.linalg.norm(self.marginals))
-        self._min_norm, self._stalls = np.inf, 0
-        self._anchor_sums: tuple[Array, Array] | None = None
-        self._engine = engine
+        self._given = np.concatenate([instance.a, instance.b])
+        self.marginals = np.maximum(self._given, _MIN_MASS)
+        self.scale = float(np.linalg.norm(self.marginals))
+        self.matrix = np.empty(self.cost.shape, np.float32)
+        self._engine, self._matrix_name = engine, matrix_name
         self._sides = (slice(0, self.rows), slice(self.rows, None))
         self._anchor = np.zeros(self.rows + self.columns)
-        self.folded = np.empty(self.cost.shape, np.float32)
+        self._anchor_sums: tuple[Array, Array] | None = None
+        self._min_norm, self._stalls = np.inf, 0
 
-    def start(self) -> Point:
-        """One Sinkhorn step for alpha, from beta = 0."""
-        return self.fold(self._exact_step(np.zeros(self.rows + self.columns), 0))
+    def start(self, eta: float, beta: Array) -> Point:
+        """Begin again at this eta, with one Sinkhorn step for alpha."""
+        self.eta, self._min_norm, self._stalls = eta, np.inf, 0
+        x = np.concatenate([np.log(self.marginals[: self.rows]), beta])
+        return self.sinkhorn_step(self.fold(x, levelled=True), 0)
 
-    def fold(self, x: Array) -> Point:
-        """Make `x` the anchor; `folded` is then minus the logarithm of its plan."""
-        self._anchor = x
-        np.subtract(self.cost - x[self.rows :], x[: self.rows, None], out=self.folded, casting="same_kind")
-        self._anchor_sums = None
+    def fold(self, x: Array, exactly: bool = False, levelled: bool = False) -> Point:
+        """Make `x` the anchor. `exactly` takes its sums in float64; `levelled` moves each row's peak to its mass."""
+        self._anchor, self._anchor_sums = x, None
+        for rows, exponents in self._exponents(x):
+            if levelled:
+                excess = exponents.max(1) - x[rows]
+                exponents -= excess[:, None]
+                x[rows] -= excess
+            self.matrix[rows] = exponents
+            if self._matrix_name == "kernel":
+                floored_exp(self.matrix[rows], _MIN_KERNEL_EXPONENT)
+            else:
+                self.matrix[rows] *= -1
         rounded = self.at(x)
-        if not rounded.norm < _NEAR_OPTIMUM * self._scale:
+        if not exactly:
             return rounded
         exact = self.exactly_at(x)
         self._anchor_sums = (exact.sums, rounded.sums)
-        if self._min_norm <= exact.norm < _ROUNDING_FLOOR * self._scale:
-            self._stalls += 1
+        self._stalls += self._min_norm <= exact.norm
         self._min_norm = min(self._min_norm, exact.norm)
         return exact
 
-    def has_drifted(self, x: Array) -> bool:
-        return bool(np.abs(x - self._anchor).max() > _MAX_STEP)
+    def refreshed(self, point: Point, earlier_norm: float = math.inf) -> Point:
+        """The same point, made the anchor if it has moved far, or if rounding may have slowed the norm's fall."""
+        distance = np.abs(self._step(point.x)).max()
+        noise = _ROUNDING_FLOOR * self.scale * (1 + distance)
+        if self._anchor_sums is not None and point.norm < earlier_norm / 2:
+            noise *= min(1.0, distance / _MAGNIFIED_STEP)
+        if earlier_norm / _BRISK_FALL < point.norm < noise:
+            return self.fold(point.x, exactly=True)
+        return self.fold(point.x) if distance > _MAX_STEP else point
 
     def at(self, x: Array) -> Point:
-        step = x - self._anchor
+        step = self._step(x)
         if self._anchor_sums is None:
-            return self._point(x, self._sums(self._engine, self.folded, step.astype(np.float32)))
+            return self._point(x, self._sums(step))
         exact, rounded = self._anchor_sums
         gain = max(1.0, _MAGNIFIED_STEP / (float(np.abs(step).max()) or 1.0))
         if gain < _USEFUL_GAIN and self._stalls >= _STALLED_FOLDS:
             return self.exactly_at(x)
-        moved = self._sums(self._engine, self.folded, (gain * step).astype(np.float32))
-        return self._point(x, exact + (moved - rounded) / gain)
+        return self._point(x, exact + (self._sums(gain * step) - rounded) / gain)
 
-    def exactly_at(self, x: Array) -> Point:
-        return self._point(x, self._sums(exact_sums, self.cost, x))
+    def exactly_at(self, x: Array, plan: Array | None = None) -> Point:
+        """In float64, keeping the plan if there is a place for it."""
+        sums = np.zeros(len(x))
+        for rows, exponents in self._exponents(x):
+            block = floored_exp(exponents)
+            sums[rows] = block.sum(1)
+            sums[self.rows :] += block.sum(0)
+            if plan is not None:
+                plan[rows] = block
+        return self._point(x, sums)
 
-    def plan(self, x: Array) -> Array:
-        return floored_exp(x[self.rows :] - self.cost + x[: self.rows, None])
+    def with_given_masses(self, x: Array) -> Array:
+        return np.asarray(x + np.log(self._given / self.marginals))
+
+    def entries(self, x: Array, rows: Array, columns: Array) -> Array:
+        return floored_exp(x[rows] + x[self.rows + columns] - self.cost[rows, columns] / self.eta)
+
+    def scaled_plan(self, x: Array, factors: Array, every: int = 1) -> Iterator[tuple[int, Array]]:
+        """One row in `every` of the plan, times a factor for each row and column: float32 blocks, by first row."""
+        factors = (np.exp(self._step(x)) * factors).astype(np.float32)
+        matrix, height = self.matrix[::every], max(1, 2 * _BLOCK_ENTRIES // self.columns)
+        for top in range(0, len(matrix), height):
+            block = matrix[top : top + height]
+            if self._matrix_name == "cost":
+                block = kernel_of(block)
+            block = block * factors[self.rows :]
+            block *= factors[: self.rows : every][top : top + height, None]
+            yield top * every, block
 
     def rise(self, start: Point, end: Point) -> float:
         """How much higher the function is at `end`."""
@@ -121,21 +162,41 @@ class Dual:
         """Match the rows' marginals (side 0) or the columns' (side 1)."""
         part = self._sides[side]
         sums, x = point.sums[part], point.x.copy()
-        if not (np.isfinite(sums).all() and sums.min() > _MIN_SUM):
-            return self.at(self._exact_step(x, side))
-        x[part] += np.log(self.marginals[part] / sums)
-        return self.at(x)
+        trusted = np.isfinite(sums) & (sums > _MIN_SUM)
+        log_sums = np.log(sums, where=trusted, out=np.zeros(len(sums)))
+        for line in np.flatnonzero(~trusted):
+            exponents = x[self._sides[1 - side]] - (self.cost[:, line] if side else self.cost[line]) / self.eta
+            peak = exponents.max()
+            log_sums[line] = x[part][line] + peak + np.log(floored_exp(exponents - peak).sum())
+        x[part] += np.log(self.marginals[part]) - log_sums
+        return self.fold(x) if np.abs(self._step(x)).max() > _MAX_STEP else self.at(x)
 
-    def _exact_step(self, x: Array, side: int) -> Array:
-        exponents = x[self.rows :] - self.cost if side == 0 else x[: self.rows] - self.cost.T
-        peaks = exponents.max(1)
-        exponents -= peaks[:, None]
-        x[self._sides[side]] = np.log(self.marginals[self._sides[side]]) - peaks - np.log(floored_exp(exponents).sum(1))
-        return x
+    def _step(self, x: Array) -> Array:
+        """From the anchor, less the shift from beta to alpha that changes no plan."""
+        step = x - self._anchor
+        alpha, beta = (step[side] for side in self._sides)
+        shift = (max(alpha.max(), -beta.min()) + min(alpha.min(), -beta.max())) / 2
+        return np.concatenate([alpha - shift, beta + shift])
 
-    def _sums(self, engine: Runner, cost: Array, x: Array) -> Array:
-        outputs = engine({"cost": cost, "alpha": x[: self.rows], "beta": x[self.rows :]})
-        return np.concatenate([outputs["row_sums"], outputs["column_sums"]], dtype=np.float64)
+    def _exponents(self, x: Array) -> Iterator[tuple[slice, Array]]:
+        height = max(1, _BLOCK_ENTRIES // self.columns)
+        for top in range(0, self.rows, height):
+            rows = slice(top, min(top + height, self.rows))
+            exponents = self.cost[rows] * (-1 / self.eta)
+            exponents += x[self.rows :]
+            exponents += x[rows, None]
+            yield rows, exponents
+
+    def _sums(self, step: Array) -> Array:
+        step = step.astype(np.float32)
+        outputs = self._engine({self._matrix_name: self.matrix, "alpha": step[: self.rows], "beta": step[self.rows :]})
+        across, down = (outputs[name].astype(np.float64) for name in ("row_sums", "column_sums"))
+        # Totals that differ by rounding would give a slope along the one direction without curvature.
+        total = float(down.sum())
+        if 0 < total < math.inf and math.isclose(across.sum(), total, rel_tol=1e-4):
+            down *= across.sum() / total
+        return np.concatenate([across, down])
 
     def _point(self, x: Array, sums: Array) -> Point:
-        return Point(x, sums, sums - self.marginals)
+        gradient = sums - self.marginals
+        return Point(x, sums, gradient, float(np.linalg.norm(gradient)))

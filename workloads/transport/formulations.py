@@ -12,7 +12,10 @@ from workloads.builder import Builder, Typed
 from workloads.protocol import chosen, formulation_knob
 
 PASSES = formulation_knob(
-    "passes", "fused|multi|tiled", "fused", "One Exp for both sums; a log-sum-exp for each; or fused, in tiles of rows."
+    "passes",
+    "fused|multi|tiled|kernel",
+    "fused",
+    "One Exp for both sums; a log-sum-exp for each; fused, in tiles of rows; or products with a stored kernel.",
 )
 TILE = formulation_knob("tile", "16|32|64|128|256", "64", "Rows in a tile (tiled).")
 CONTRACT = formulation_knob("contract", "reduce|matmul", "reduce", "The operator that sums (fused, tiled).")
@@ -24,13 +27,25 @@ KNOBS = (PASSES, TILE, CONTRACT, ALPHA)
 _NO_MASS = -1e30
 
 
-def sums_graph(rows: int, columns: int, route: Mapping[str, str]) -> onnx.ModelProto:
-    """`(cost[rows, columns], alpha[rows], beta[columns]) -> (row_sums, column_sums)`."""
+def matrix_name(route: Mapping[str, str]) -> str:
+    """The matrix that a formulation reads: `cost`, or `kernel`, which is `exp(-cost)`."""
+    return "kernel" if chosen(PASSES, route) == "kernel" else "cost"
+
+
+def sums_graph(rows: int, columns: int, route: Mapping[str, str], both_matrices: bool = False) -> onnx.ModelProto:
+    """`(matrix[rows, columns], alpha[rows], beta[columns]) -> (row_sums, column_sums)`.
+
+    A sweep gives every formulation the same inputs, and so asks for `both_matrices`.
+    """
     graph = Builder()
-    for name, shape in (("cost", [rows, columns]), ("alpha", [rows]), ("beta", [columns])):
-        graph.input(name, np.float32, shape)
+    for name in ("cost", "kernel") if both_matrices else (matrix_name(route),):
+        graph.input(name, np.float32, [rows, columns])
+    graph.input("alpha", np.float32, [rows])
+    graph.input("beta", np.float32, [columns])
     passes = chosen(PASSES, route)
-    if passes == "multi":
+    if passes == "kernel":
+        row_sums, column_sums = _products(graph)
+    elif passes == "multi":
         row_sums, column_sums = _log_sum_exps(graph)
     elif passes == "fused":
         row_sums, column_sums = _fused(graph, "cost", "alpha", (rows, columns), route)
@@ -39,6 +54,13 @@ def sums_graph(rows: int, columns: int, route: Mapping[str, str]) -> onnx.ModelP
     graph.output("row_sums", Typed(row_sums, np.float32, [rows]))
     graph.output("column_sums", Typed(column_sums, np.float32, [columns]))
     return graph.model("transport")
+
+
+def _products(graph: Builder) -> tuple[str, str]:
+    # With the vector on the right, ONNX Runtime's product is many times slower.
+    u, v = (graph.reshape(graph.op("Exp", name), 1, -1) for name in ("alpha", "beta"))
+    across, down = graph.op("Gemm", v, "kernel", transB=1), graph.op("Gemm", u, "kernel")
+    return graph.reshape(graph.op("Mul", u, across), -1), graph.reshape(graph.op("Mul", v, down), -1)
 
 
 def _log_sum_exps(graph: Builder) -> tuple[str, str]:
@@ -52,7 +74,6 @@ def _fused(body: Builder, cost: str, alpha: str, shape: tuple[int, int], route: 
     def summed(matrix: str, axis: int) -> str:
         if chosen(CONTRACT, route) == "reduce":
             return body.reduce("Sum", matrix, axis)
-        # With the vector on the right, ONNX Runtime's product is many times slower.
         ones = body.constant(np.ones((1, shape[axis])), np.float32)
         return body.reshape(body.op("Gemm", ones, matrix, transB=axis), -1)
 

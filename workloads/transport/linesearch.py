@@ -9,23 +9,24 @@ from workloads.transport.dual import Dual, Point
 
 _DECREASE, _FLATTENING = 1e-4, 0.9
 _TRIALS = 20
+_MAX_FIRST_STEP = 8.0
 
 
-def line_search(dual: Dual, start: Point, direction: Array, length: float) -> tuple[Point, float] | None:
-    """The point reached and its step length, or None if no step goes downhill."""
+def line_search(dual: Dual, start: Point, direction: Array) -> Point | None:
+    """The point reached, or None if no step goes downhill."""
     first_slope = float(start.gradient @ direction)
     if not first_slope < 0:
         return None
     low, low_slope, high, high_slope = 0.0, first_slope, math.inf, math.inf
-    best = None
+    best, length = None, _MAX_FIRST_STEP / max(float(np.ptp(direction[: dual.rows])), _MAX_FIRST_STEP)
     for _ in range(_TRIALS):
         point = dual.at(start.x + length * direction)
         slope = float(point.gradient @ direction) if np.isfinite(point.sums).all() else math.inf
         lower = slope < math.inf and dual.rise(start, point) <= _DECREASE * length * first_slope
         if lower and abs(slope) <= -_FLATTENING * first_slope:
-            return point, length
+            return point
         if slope < 0:  # The function is convex, so this point is lower, whatever its rounded value says.
-            low, low_slope, best = length, slope, (point, length)
+            low, low_slope, best = length, slope, point
         else:
             high, high_slope = length, slope
         if high == math.inf:

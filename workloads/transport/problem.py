@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from workloads.protocol import Tensors, Workload
-from workloads.transport.dual import Dual, exact_sums
+from workloads.transport.dual import Dual, floored_exp, kernel_of
 from workloads.transport.formulations import KNOBS, sums_graph
 from workloads.transport.instance import DEFAULT_ETA, Instance, line_densities, read
 
@@ -22,18 +22,20 @@ class TransportProblem:
 
     def graph(self, route: Mapping[str, str]) -> onnx.ModelProto:
         rows, columns = self.instance.cost.shape
-        return sums_graph(rows, columns, route)
+        return sums_graph(rows, columns, route, both_matrices=True)
 
     def samples(self) -> list[Tensors]:
         """A short and a long step away from the point that one Sinkhorn sweep reaches."""
-        dual = Dual(self.instance, exact_sums)
-        dual.fold(dual.sinkhorn_step(dual.start(), 1).x)
+        dual = Dual(self.instance, self.reference, "cost")
+        dual.fold(dual.sinkhorn_step(dual.start(self.instance.eta, np.zeros(dual.columns)), 1).x)
+        matrices = {"cost": dual.matrix, "kernel": kernel_of(dual.matrix)}
         random = np.random.default_rng(self._seed)
         steps = (step * random.standard_normal([dual.rows + dual.columns], np.float32) for step in _SAMPLE_STEPS)
-        return [{"cost": dual.folded, "alpha": x[: dual.rows], "beta": x[dual.rows :]} for x in steps]
+        return [{**matrices, "alpha": x[: dual.rows], "beta": x[dual.rows :]} for x in steps]
 
     def reference(self, inputs: Tensors) -> Tensors:
-        return exact_sums(inputs)
+        plan = floored_exp(inputs["beta"].astype(np.float64) - inputs["cost"] + inputs["alpha"][:, None])
+        return {"row_sums": plan.sum(1), "column_sums": plan.sum(0)}
 
 
 TRANSPORT = Workload(

@@ -1,25 +1,30 @@
-"""Sinkhorn, and the sparse-plus-low-rank quasi-Newton method (SPLR) with cuRegOT's two additions."""
+"""Sinkhorn, and the sparse-plus-low-rank quasi-Newton method (SPLR) with cuRegOT's two additions.
 
-from collections import deque
+Both run under eta-scaling (Schmitzer, 2019): rough solves at larger values of eta bring the duals close first.
+"""
+
+import math
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import count, islice
 
 import numpy as np
 
 from workloads.errors import WorkloadError
 from workloads.protocol import Array, RunnerFactory
 from workloads.transport.dual import Dual, Point
-from workloads.transport.formulations import sums_graph
-from workloads.transport.hessian import SparseHessian
+from workloads.transport.formulations import matrix_name, sums_graph
+from workloads.transport.hessian import Curvature, SparseHessian
 from workloads.transport.instance import Instance
 from workloads.transport.linesearch import line_search
 
-_ENTRIES_A_LINE = 10
-_FIRST_SHARE = 0.1
+_MAX_FIRST_RATIO = 100  # The costs' range over eta.
+_ETA_FACTOR = 4
+_SHORT_MOVE = 1.0  # A stage that moves the duals less than this lets the next one be skipped.
+_ROUGH_TOLERANCE = 3e-3  # As a share of the marginals' norm.
+_MAX_ENTRIES_A_LINE, _ENTRY_GROWTH = 4, 1.25
 _CANDIDATE_STEPS = 7  # One for alpha, then three sweeps.
-_SINKHORN_FOLD_EVERY = 50
+_SINKHORN_CHECK_EVERY = 50
 
 
 @dataclass(frozen=True)
@@ -50,58 +55,85 @@ class Solution:
 
 def solve(instance: Instance, factory: RunnerFactory, route: Mapping[str, str], options: Options) -> Solution:
     rows, columns = instance.cost.shape
-    dual = Dual(instance, factory(sums_graph(rows, columns, route)))
-    points = _sinkhorn(dual, options) if options.method == "sinkhorn" else _splr(dual, options)
+    dual = Dual(instance, factory(sums_graph(rows, columns, route)), matrix_name(route))
+    plan = np.empty((rows, columns))
     # A trial step may overflow, and is then shortened.
     with np.errstate(over="ignore", invalid="ignore"):
-        iterations, point = deque(enumerate(islice(points, options.max_iterations + 1)), maxlen=1)[0]
-        norm, plan = dual.exactly_at(point.x).norm, dual.plan(point.x)
-        cost = float(np.vdot(plan, instance.cost)) * instance.mass
+        point, iterations = _approach(dual, instance, options)
+        # Only a norm from float64 ends the solve.
+        while True:
+            point, iterations = _descend(dual, point, options.tolerance, iterations, options)
+            norm = dual.exactly_at(dual.with_given_masses(point.x), plan).norm
+            if norm <= options.tolerance or iterations == options.max_iterations:
+                break
+            point = dual.fold(point.x, exactly=True)._replace(norm=norm)
+        cost = float(np.einsum("ij,ij->", plan, instance.cost)) * instance.mass
     return Solution(plan, cost, norm, iterations, norm <= options.tolerance)
 
 
-def _is_optimal(dual: Dual, point: Point, options: Options) -> bool:
-    return point.norm <= options.tolerance and dual.exactly_at(point.x).norm <= options.tolerance
+def _approach(dual: Dual, instance: Instance, options: Options) -> tuple[Point, int]:
+    """The starting point at the instance's eta, and the iterations spent on larger ones."""
+    multiple, spread = 1, float(np.ptp(instance.cost))
+    while spread / (multiple * instance.eta) > _MAX_FIRST_RATIO:
+        multiple *= _ETA_FACTOR
+    before = beta = np.log(dual.marginals[dual.rows :])  # The optimum at an infinite eta.
+    iterations, last_factor = 0, math.inf
+    while multiple > 1:
+        start = dual.start(multiple * instance.eta, beta)
+        point, iterations = _descend(dual, start, _ROUGH_TOLERANCE * dual.scale, iterations, options)
+        reached = point.x[dual.rows :]
+        factor = min(multiple, _ETA_FACTOR**2 if np.ptp(reached - beta) < _SHORT_MOVE else _ETA_FACTOR)
+        # The duals come to be linear in 1 / eta.
+        before, beta = reached, reached + (reached - before) * (factor - 1) / (1 - 1 / last_factor)
+        multiple, last_factor = multiple // factor, factor
+    return dual.start(instance.eta, beta), iterations
 
 
-def _sinkhorn(dual: Dual, options: Options) -> Iterator[Point]:
-    point = dual.start()
-    for iteration in count(1):
-        yield point
-        if _is_optimal(dual, point, options):
-            return
-        if iteration % _SINKHORN_FOLD_EVERY == 0 or dual.has_drifted(point.x) or point.norm <= options.tolerance:
-            point = dual.fold(point.x)
-        point = dual.sinkhorn_step(dual.sinkhorn_step(point, 1), 0)
+def _descend(dual: Dual, point: Point, tolerance: float, iterations: int, options: Options) -> tuple[Point, int]:
+    points = _sinkhorn(dual, point) if options.method == "sinkhorn" else _splr(dual, point, options)
+    while not point.norm <= tolerance and iterations < options.max_iterations:
+        point, iterations = next(points), iterations + 1
+    return point, iterations
 
 
-def _splr(dual: Dual, options: Options) -> Iterator[Point]:
-    point, previous = dual.start(), None
-    max_entries = _ENTRIES_A_LINE * max(dual.rows, dual.columns)
-    shift_scale = 1 / max(float(np.ptp(dual.cost)), 1.0)
-    share, first_norm, last_norm, length = _FIRST_SHARE, point.norm, point.norm, 1.0
-    yield point
+def _sinkhorn(dual: Dual, point: Point) -> Iterator[Point]:
+    last_norm = math.inf
+    while True:
+        point = dual.refreshed(point, last_norm)
+        last_norm = point.norm
+        for _ in range(_SINKHORN_CHECK_EVERY):
+            point = dual.sinkhorn_step(dual.sinkhorn_step(point, 1), 0)
+            yield point
+
+
+def _splr(dual: Dual, point: Point, options: Options) -> Iterator[Point]:
+    curvature, entries = Curvature(), float(dual.rows + dual.columns)
+    max_entries, last_norm = _MAX_ENTRIES_A_LINE * entries, math.inf
     with ThreadPoolExecutor(1) as analyst:
-        while not _is_optimal(dual, point, options):
-            point = dual.fold(point.x)
-            share = min(max(share * (1.1 if last_norm < min(point.norm, first_norm) else 0.99), 0.01), 1.0)
+        while True:
+            point = dual.refreshed(point, last_norm)
             last_norm = point.norm
-            hessian = SparseHessian(dual, max(1, int(share * max_entries)), shift_scale)
+            hessian = SparseHessian(dual, point, int(entries))
             analysis = analyst.submit(hessian.factorise, point)
             candidate = _candidate(dual, point) if options.candidates else None
             analysis.result()
+            # More entries save iterations, until their fill-in makes a factorisation dearer than a gradient.
+            is_cheap = hessian.work() < dual.cost.size
+            entries = min(entries * _ENTRY_GROWTH, max_entries) if is_cheap else entries / _ENTRY_GROWTH
             for age in range(options.reuse):
                 if age:
+                    point = dual.refreshed(point)
                     hessian.factorise(point)
-                found = line_search(dual, point, hessian.direction(point, previous), min(1.0, 1.5 * length))
+                found = line_search(dual, point, curvature.direction(hessian, point.gradient))
                 if found is None:  # Sinkhorn's steps always go downhill.
-                    previous, point, length = None, _candidate(dual, point), 1.0
+                    curvature, point = Curvature(), _candidate(dual, point)
                 else:
-                    previous, (point, length) = point, found
+                    curvature.learn(point, found)
+                    point = found
                 if age == 0 and candidate and candidate.norm < 10 * point.norm and dual.rise(point, candidate) < 0:
                     point = candidate
                 yield point
-                if found is None or point.norm <= options.tolerance:
+                if found is None:
                     break
 
 
