@@ -1,18 +1,20 @@
-"""Reads users' instance files: lines of fields, and archives of arrays."""
+"""Reads users' text files as lines of fields."""
 
+import io
 import re
-import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
-import numpy as np
 import webencodings
 
 from workloads.errors import WorkloadError
-from workloads.protocol import Array
 
+MAX_FILE_BYTES = 2**30
+# A pipe shows its size only by being read, and what has been read must be held.
+MAX_STREAM_BYTES = 2**27
+_CHUNK_BYTES = 2**20
+_LINE = re.compile(r"([^\r\n]*)(?:\r\n|\r|\n|$)")
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
 # A spreadsheet's error, such as #DIV/0!, stands for a lost number and is no comment.
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?]).*|^\s*%.*")
@@ -34,8 +36,8 @@ class Line(NamedTuple):
 
 def read_lines(path: Path) -> Iterator[Line]:
     """The lines that hold anything, split at blanks, commas or semicolons."""
-    for number, raw in enumerate(re.split(r"\r\n|\r|\n", read_text(path)), 1):
-        text = _COMMENT.sub("", raw).strip()
+    for number, match in enumerate(_LINE.finditer(read_text(path)), 1):
+        text = _COMMENT.sub("", match[1]).strip()
         fields = [field.strip('"') for field in _SEPARATOR.split(text)]
         while fields and not fields[-1]:  # Spreadsheets fill short rows with empty cells.
             fields.pop()
@@ -44,59 +46,34 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 
 def read_text(path: Path) -> str:
+    pieces: list[str] = []
     try:
-        # Only comments can hold other encodings' letters, so replacing them loses nothing.
-        text: str = webencodings.decode(path.read_bytes(), "utf-8", errors="replace")[0]
+        with path.open("rb") as opened:
+            file = _within_limit(path, opened)
+            # Only comments can hold other encodings' letters, so replacing them loses nothing.
+            for piece in webencodings.iter_decode(iter(lambda: file.read(_CHUNK_BYTES), b""), "utf-8", "replace")[0]:
+                if "\0" in piece:
+                    raise WorkloadError(f"{path} is not a text file. Save it as plain UTF-8 text.")
+                pieces.append(piece)
     except OSError as error:
-        raise _unreadable(path, error) from None
-    if "\0" in text:
-        raise WorkloadError(f"{path} is not a text file. Save it as plain UTF-8 text.")
-    return text
+        raise unreadable(path, error) from None
+    return "".join(pieces)
 
 
-def _unreadable(path: Path, error: OSError) -> WorkloadError:
+def unreadable(path: Path, error: OSError) -> WorkloadError:
     return WorkloadError(f"Cannot read {path}: {error.strerror or error}. Check the path.")
 
 
-class Archive:
-    """An `.npz` file whose arrays are checked as they are taken."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            with zipfile.ZipFile(path) as archive:
-                self.names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        except OSError as error:
-            raise _unreadable(path, error) from None
-        except zipfile.BadZipFile:
-            raise WorkloadError(f"{path} is not an .npz file, or is cut short. Write it with numpy.savez.") from None
-
-    def error(self, name: str, problem: str) -> WorkloadError:
-        return WorkloadError(f"{self.path}, array {name!r}: {problem}")
-
-    def numbers(self, name: str, *axes: str) -> Array:
-        """A finite real array with one dimension for each of the named axes."""
-        array = self._read(name)
-        if array.dtype.kind not in "biuf":
-            raise self.error(name, f"its type is {array.dtype}. Store real numbers.")
-        if not axes and array.size == 1:
-            array = array.reshape(())
-        if array.ndim != len(axes):
-            raise self.error(name, f"its shape is {list(array.shape)}, but it must be [{', '.join(axes)}].")
-        self.refuse_where(name, array, ~np.isfinite(array), "Every entry must be finite.")
-        return array
-
-    def refuse_where(self, name: str, array: Array, wrong: Array, rule: str) -> None:
-        if wrong.any():
-            place = np.unravel_index(wrong.argmax(), wrong.shape)
-            entry = f"entry {[int(index) for index in place]}" if place else "it"
-            raise self.error(name, f"{entry} is {array[place]}. {rule}")
-
-    def _read(self, name: str) -> Array:
-        if name not in self.names:
-            raise self.error(name, f"it is missing. The file holds: {', '.join(map(repr, self.names)) or 'nothing'}.")
-        try:
-            with zipfile.ZipFile(self.path) as archive, archive.open(f"{name}.npy") as stream:
-                return np.lib.format.read_array(stream, allow_pickle=False)
-        except (OSError, ValueError, EOFError, RuntimeError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-            raise self.error(name, f"it cannot be read ({error}). Store plain numbers with numpy.savez.") from None
+def _within_limit(path: Path, file: BinaryIO) -> BinaryIO:
+    size = path.stat().st_size
+    if size > MAX_FILE_BYTES:
+        raise WorkloadError(
+            f"{path} has {size:,} bytes, over the limit of {MAX_FILE_BYTES:,} for text. "
+            "Check the path, or give a large graph as an .npz file."
+        )
+    if size and path.is_file():
+        return file
+    data = file.read(MAX_STREAM_BYTES + 1)
+    if len(data) > MAX_STREAM_BYTES:
+        raise WorkloadError(f"{path} runs past the limit of {MAX_STREAM_BYTES:,} bytes for a stream. Give a file.")
+    return io.BytesIO(data)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workloads.archive import Archive
 from workloads.errors import WorkloadError
-from workloads.files import Archive, Line, read_lines
+from workloads.files import Line, read_lines
 from workloads.graph.layers import AXES, INPUTS, input_names
 from workloads.graph.structure import Structure
 from workloads.memory import require_memory
@@ -62,41 +63,52 @@ def _read_archive(archive: Archive, layers: tuple[str, ...]) -> GraphFile:
     if directed and "edges" in archive.names:
         raise archive.error("edges", "the file also holds 'edge_index'. Keep only one of them.")
     name, axes = ("edge_index", ("2", "edges")) if directed else ("edges", ("edges", "2"))
-    ends = _whole_numbers(archive, name, *axes)
-    if ends.shape[axes.index("2")] != 2 or not ends.size:
-        raise archive.error(name, f"its shape is {list(ends.shape)}, but it must be [{', '.join(axes)}], not empty.")
-    sizes = {"nodes": int(_whole_numbers(archive, "num_nodes"))} if "num_nodes" in archive.names else {}
-    inputs = _read_inputs(archive, layers, sizes)
+    shape = archive.shape(name, *axes)
+    if shape[axes.index("2")] != 2 or 0 in shape:
+        raise archive.error(name, f"its shape is {list(shape)}, but it must be [{', '.join(axes)}], not empty.")
+    sizes = {}
+    if "num_nodes" in archive.names:
+        archive.shape("num_nodes")
+        sizes["nodes"] = int(_whole_numbers(archive, "num_nodes"))
+        _require_nodes(archive, name, sizes["nodes"])
+    inputs = {each: _features(archive, each) for each in _input_names(archive, layers, sizes)}
+    ends = _whole_numbers(archive, name)
     nodes = sizes.get("nodes", int(ends.max()) + 1)
     archive.refuse_where(name, ends, ends >= nodes, f"There are only {nodes} nodes, numbered from 0.")
-    require_memory(
-        nodes * _BYTES_A_NODE, f"{archive.path}, with {nodes:,} nodes,", f"Number {name!r} from 0, without gaps."
-    )
+    _require_nodes(archive, name, nodes)
     sources, targets = ends if directed else ends.T
     structure = Structure.from_edges(sources, targets, nodes, both_ways=not directed)
     unread = tuple(other for other in archive.names if other not in (name, "num_nodes", *inputs))
     return GraphFile(structure, np.arange(nodes), inputs, unread)
 
 
-def _whole_numbers(archive: Archive, name: str, *axes: str) -> Array:
-    array = archive.numbers(name, *axes)
+def _require_nodes(archive: Archive, name: str, nodes: int) -> None:
+    fix = f"Number {name!r} from 0, without gaps."
+    require_memory(nodes * _BYTES_A_NODE, f"{archive.path}, with {nodes:,} nodes,", fix)
+
+
+def _whole_numbers(archive: Archive, name: str) -> Array:
+    array = archive.numbers(name)
     exact = array.astype(np.float64)
     wrong = (exact < 0) | (exact > _MAX_ID) | (exact % 1 != 0)
     archive.refuse_where(name, array, wrong, f"It must be a whole number from 0 to {_MAX_ID}.")
     return array.astype(np.int64)
 
 
-def _read_inputs(archive: Archive, layers: tuple[str, ...], sizes: dict[str, int]) -> Tensors:
+def _input_names(archive: Archive, layers: tuple[str, ...], sizes: dict[str, int]) -> list[str]:
     """Fills in `sizes`. A layer whose arrays are only partly there is an error, not a reason to generate the rest."""
-    present = tuple(layer for layer in layers if set(INPUTS[layer]) & set(archive.names))
-    inputs = {}
-    for name in input_names(present):
-        array = archive.numbers(name, *AXES[name])
-        wanted = [sizes.setdefault(axis, size) for axis, size in zip(AXES[name], array.shape, strict=True)]
-        if list(array.shape) != wanted or not array.size:
-            problem = f"its shape is {list(array.shape)}, but [{', '.join(AXES[name])}] is {wanted}, none of them 0."
+    names = input_names(tuple(layer for layer in layers if set(INPUTS[layer]) & set(archive.names)))
+    for name in names:
+        shape = list(archive.shape(name, *AXES[name]))
+        wanted = [sizes.setdefault(axis, size) for axis, size in zip(AXES[name], shape, strict=True)]
+        if shape != wanted or 0 in shape:
+            problem = f"its shape is {shape}, but [{', '.join(AXES[name])}] is {wanted}, none of them 0."
             raise archive.error(name, problem)
-        too_large = np.abs(array.astype(np.float64)) > np.finfo(np.float32).max
-        archive.refuse_where(name, array, too_large, "Every entry must fit in float32.")
-        inputs[name] = np.ascontiguousarray(array, np.float32)
-    return inputs
+    return names
+
+
+def _features(archive: Archive, name: str) -> Array:
+    array = archive.numbers(name)
+    too_large = np.abs(array.astype(np.float64)) > np.finfo(np.float32).max
+    archive.refuse_where(name, array, too_large, "Every entry must fit in float32.")
+    return np.ascontiguousarray(array, np.float32)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from workloads.archive import Archive
 from workloads.errors import WorkloadError
-from workloads.files import Archive
 from workloads.protocol import Array
 
 DEFAULT_ETA = 0.001
@@ -29,7 +29,7 @@ class Instance:
     def __post_init__(self) -> None:
         if not 0 < self.eta < math.inf:
             raise WorkloadError(f"eta is {self.eta}. It must be a finite number above 0.")
-        if float(np.abs(self.cost).max()) / _MAX_COST_OVER_ETA > self.eta:
+        if float(max(self.cost.max(), -self.cost.min())) / _MAX_COST_OVER_ETA > self.eta:
             raise WorkloadError(f"eta is {self.eta}, too small beside the largest cost for float64. Raise it.")
 
 
@@ -65,27 +65,30 @@ def line_densities(rows: int, columns: int, eta: float = DEFAULT_ETA) -> Instanc
 def read(path: Path, eta: float | None, default_eta: float | None = None) -> TransportFile:
     """`eta` overrides the file's own, which overrides `default_eta`, a share of the range of the costs."""
     archive = Archive(path)
-    cost = archive.numbers("M", "rows", "columns").astype(np.float64)
-    a, b = _marginal(archive, "a", "rows", cost.shape[0]), _marginal(archive, "b", "columns", cost.shape[1])
-    if not math.isclose(a.sum(), b.sum(), rel_tol=_SAME_TOTAL):
-        raise archive.error("b", f"it sums to {b.sum():.9g}, but 'a' sums to {a.sum():.9g}. Give them the same total.")
+    for name, axis, size in zip("ab", ("rows", "columns"), archive.shape("M", "rows", "columns"), strict=True):
+        if (length := archive.shape(name, axis)[0]) != size:
+            raise archive.error(name, f"it has {length} entries, but 'M' has {size} {axis}.")
     if eta is None and "eta" in archive.names:
+        archive.shape("eta")
         stored = archive.numbers("eta")
         archive.refuse_where("eta", stored, stored <= 0, "It must be above 0.")
         eta = float(stored)
+    if eta is None and default_eta is None:
+        raise WorkloadError(f"{path} has no array 'eta'. Give the regularisation with --eta.")
+    a, b = _marginal(archive, "a"), _marginal(archive, "b")
+    if not math.isclose(a.sum(), b.sum(), rel_tol=_SAME_TOTAL):
+        raise archive.error("b", f"it sums to {b.sum():.9g}, but 'a' sums to {a.sum():.9g}. Give them the same total.")
+    cost = np.ascontiguousarray(archive.numbers("M"), np.float64)
     if eta is None:
-        if default_eta is None:
-            raise WorkloadError(f"{path} has no array 'eta'. Give the regularisation with --eta.")
-        eta = default_eta * (float(np.ptp(cost)) or 1.0)
+        eta = (default_eta or 0) * (float(np.ptp(cost)) or 1.0)
     rows, columns = a > 0, b > 0
-    instance = Instance(cost[np.ix_(rows, columns)], a[rows] / a.sum(), b[columns] / b.sum(), eta, float(a.sum()))
-    return TransportFile(instance, rows, columns)
+    if not (rows.all() and columns.all()):
+        cost = cost[np.ix_(rows, columns)]
+    return TransportFile(Instance(cost, a[rows] / a.sum(), b[columns] / b.sum(), eta, float(a.sum())), rows, columns)
 
 
-def _marginal(archive: Archive, name: str, axis: str, length: int) -> Array:
-    masses = archive.numbers(name, axis).astype(np.float64)
-    if len(masses) != length:
-        raise archive.error(name, f"it has {len(masses)} entries, but 'M' has {length} {axis}.")
+def _marginal(archive: Archive, name: str) -> Array:
+    masses = archive.numbers(name).astype(np.float64)
     archive.refuse_where(name, masses, masses < 0, "No mass may be negative.")
     archive.refuse_where(name, masses, masses > _MAX_MASS, "Scale the masses down.")
     if not masses.any():
