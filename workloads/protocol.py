@@ -20,7 +20,6 @@ DEFAULT_SIZE = "medium"
 Array: TypeAlias = "NDArray[Any]"
 Tensors: TypeAlias = "dict[str, NDArray[Any]]"
 Runner: TypeAlias = Callable[[Tensors], Tensors]
-Engine: TypeAlias = Runner
 RunnerFactory: TypeAlias = Callable[["ModelProto"], Runner]
 
 

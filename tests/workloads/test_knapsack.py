@@ -116,8 +116,8 @@ def test_every_shift_solves_a_hard_instance_with_one_engine(monkeypatch, method,
 
 def test_an_engines_rows_equal_numpys_where_losses_cut_them_short(monkeypatch):
     monkeypatch.setattr(rows, "_MIN_ENGINE_CELLS", 0)
-    weights, losses = np.random.default_rng(0).integers(0, 300, (2, 300), np.int32)
-    arguments = (weights, np.sort(losses), 100, 3000)
+    weights, losses = np.random.default_rng(0).integers(0, 100, (2, 300), np.int32)
+    arguments = (weights * 3, np.sort(losses), 100, 3000)
     expected = rows.Rows().cheapest(*arguments)
     assert 0 < np.count_nonzero(expected) < len(expected)
     for shift in SHIFT.values:

@@ -86,6 +86,13 @@ def test_a_range_of_a_million_etas_converges_to_the_unregularised_cost(instance,
     assert solution.cost == pytest.approx(exact.fun, abs=2e-6)
 
 
+def test_marginals_that_span_many_orders_converge_at_a_range_of_a_million_etas():
+    for seed in range(12):
+        random = np.random.default_rng(seed)
+        a, b = (np.maximum(random.dirichlet(np.full(size, 0.1)), 1e-200) for size in (40, 60))
+        assert solved(Instance(random.random((40, 60)), a, b, 1e-6), max_iterations=500).converged, seed
+
+
 def test_the_kernel_is_renewed_far_less_often_than_it_is_used(monkeypatch):
     products, renewals = (counting(monkeypatch, Dual, name) for name in ("_sums", "fold"))
     assert solved(PROBLEMS["II"]).converged

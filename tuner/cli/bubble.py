@@ -12,11 +12,11 @@ from tuner.core.text import printable
 from workloads.bubble import Pipeline
 
 _DECIMAL = re.compile(r"(\d{1,30}\.?\d{0,30}|\.\d{1,30})([eE][+-]?\d{1,2})?")
-_MOST_STAGES = 100_000
+_MAX_STAGES = 100_000
 
 
 @click.command("bubble")
-@click.option("--stages", type=click.IntRange(1, _MOST_STAGES), metavar="P", help="The number of equal stages.")
+@click.option("--stages", type=click.IntRange(1, _MAX_STAGES), metavar="P", help="The number of equal stages.")
 @click.option("--stageTimes", "times", metavar="MS,MS,...", help="Each stage's time for one microbatch.")
 @click.option(
     "--tuningCacheFile",
@@ -30,7 +30,7 @@ _MOST_STAGES = 100_000
 @click.option("--targetEfficiency", "target", metavar="SHARE", help="Find the microbatches for this: 0.9 or 90%.")
 @click.option(
     "--interleave",
-    type=click.IntRange(1, _MOST_STAGES),
+    type=click.IntRange(1, _MAX_STAGES),
     default=1,
     metavar="V",
     help="Chunks of the model on each device. Default: 1.",

@@ -1,4 +1,4 @@
-"""Engines for the workloads' solvers, which make a graph for each shape that they meet and run it in this process."""
+"""Engines for the workloads' solvers, which are built and run in this process."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,16 +16,16 @@ from tuner.backends import BACKENDS
 from tuner.backends.choice import choose_backend
 from tuner.backends.protocol import Backend
 from tuner.core.errors import TunerError
-from tuner.reports.summary import Summary, summarise
 from tuner.settings import Settings
-from tuner.store.history import History
-from tuner.store.reading import read_cache
 from workloads import catalog
+from workloads.protocol import PREFIX
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from workloads.protocol import Engine
+    from tuner.reports.summary import Summary
+    from tuner.store.history import History
+    from workloads.protocol import Runner
 
 # What a sweep's timings rested on, beside the route. Not its plugins: no workload needs one, and they are code.
 _BUILD_SETTINGS = (
@@ -43,19 +44,25 @@ def _ignore(line: str) -> None:
     pass
 
 
-class Engines:
-    """`build` is the engine factory, and `route` names the formulation to hand it."""
+class EngineBuilder:
+    """`build` is the solver's factory, and `route` names the formulation. The back end starts when first needed."""
 
-    def __init__(self, backend_name: str, backend: Backend, route: Route, resources: ExitStack) -> None:
-        self.backend_name, self.route = backend_name, route
-        self._backend, self._resources = backend, resources
+    def __init__(self, settings: Settings, resources: ExitStack) -> None:
+        self.backend_name, self.route = settings.backend, Route()
+        self._settings, self._resources = settings, resources
 
-    def build(self, model: ModelProto) -> Engine:
+    @cached_property
+    def backend(self) -> Backend:
+        backend = BACKENDS[self.backend_name].open(self._settings)
+        backend.describe()
+        return backend
+
+    def build(self, model: ModelProto) -> Runner:
         folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="tuner-")))
         (folder / "model.onnx").write_bytes(model.SerializeToString())
         (folder / "engine").mkdir()
-        built = self._backend.build(folder / "model.onnx", self.route, [], folder / "engine")
-        engine = self._backend.load(built.engine)
+        built = self.backend.build(folder / "model.onnx", self.route, [], folder / "engine")
+        engine = self.backend.load(built.engine)
         self._resources.callback(engine.close)
         return engine.run
 
@@ -63,8 +70,8 @@ class Engines:
 @contextmanager
 def open_engines(
     workload: str, backend_name: str, route: str | None, cache: Path | None, say: Say = _ignore
-) -> Iterator[Engines]:
-    """With the route that is given, or the cache's winner, or the default. `say` hears which back end that means."""
+) -> Iterator[EngineBuilder]:
+    """With the route that is given, or the cache's winner, or the best known. `say` hears which back end that is."""
     if route is not None and cache is not None:
         raise TunerError("Give the route with --setBuildRoute or with --tuningCacheFile, not both.")
     if cache is None:
@@ -73,14 +80,20 @@ def open_engines(
         settings = _winning_settings(workload, backend_name, cache, say)
     name, announcement = choose_backend(settings)
     say(announcement)
-    backend = BACKENDS[name].open(replace(settings, backend=name))
-    backend.describe()
-    knobs = catalog.get(workload).knobs() + backend.knobs([]).knobs
     with ExitStack() as resources:
-        yield Engines(name, backend, single_route(settings.set_build_route or "", knobs), resources)
+        builder = EngineBuilder(replace(settings, backend=name), resources)
+        # What the user asks for is checked even if the solve turns out to need no engine.
+        if settings.set_build_route or settings.backend != "auto":
+            knobs = catalog.get(workload).knobs() + builder.backend.knobs([]).knobs
+            builder.route = single_route(settings.set_build_route or "", knobs)
+        if cache is None and not any(knob.startswith(PREFIX) for knob in builder.route):
+            builder.route = Route({**builder.route, **catalog.best_formulation(workload, BACKENDS[name].on_cpu)})
+        yield builder
 
 
 def _winning_settings(workload: str, backend_name: str, cache: Path, say: Say) -> Settings:
+    from tuner.store.reading import read_cache
+
     history = read_cache(cache)
     tuned = history.settings
     if tuned.workload != workload:
@@ -94,6 +107,8 @@ def _winning_settings(workload: str, backend_name: str, cache: Path, say: Say) -
 
 
 def winner_of(history: History, say: Say) -> Summary:
+    from tuner.reports.summary import summarise
+
     summary = summarise(history)
     if summary.route is None:
         raise TunerError(f"No route in {history.path} has passed. See `tuner report`, or go on with --continue.")

@@ -1,4 +1,4 @@
-"""`tuner workload solve NAME FILE`: each workload's own solver, on the default route or a tuned one."""
+"""`tuner workload solve NAME FILE`: each workload's own solver, on the best known route or a tuned one."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tuner.core.text import printable
 from tuner.settings.table import BACKEND_NAMES
 
 if TYPE_CHECKING:
-    from tuner.cli.workload_engines import Engines
+    from tuner.cli.workload_engines import EngineBuilder
     from workloads.protocol import Array
 
 _NOT_CONVERGED = 1
@@ -29,7 +29,7 @@ _OUT = click.option("--out", type=Path, metavar="FILE.npz", help="Write the resu
 
 @click.group(options_metavar="", subcommand_metavar="NAME FILE [OPTIONS]")
 def solve() -> None:
-    """Solve your own instance, with the default route or a tuned one."""
+    """Solve your own instance, with the best known formulation or a tuned route."""
 
 
 def _solver(name: str) -> Callable[[Callable[..., Plain]], click.Command]:
@@ -66,7 +66,7 @@ def _solver(name: str) -> Callable[[Callable[..., Plain]], click.Command]:
     default="hirschberg",
     help="All but greedy seek the optimum. Default: hirschberg.",
 )
-def _knapsack(file: Path, engines: Engines, method: str) -> Plain:
+def _knapsack(file: Path, engines: EngineBuilder, method: str) -> Plain:
     """The best items within a capacity. FILE: Pisinger's or kplib's text, or a checkpointing budget as .json."""
     from workloads.knapsack import budget, checkpointing, instance, solvers
 
@@ -107,7 +107,7 @@ def _graph_solver(name: str, layers: tuple[str, str], summary: str) -> None:
     )
     @click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Seeds features that FILE lacks.")
     @_OUT
-    def run_layer(file: Path, engines: Engines, layer: str | None, seed: int, out: Path | None) -> Plain:
+    def run_layer(file: Path, engines: EngineBuilder, layer: str | None, seed: int, out: Path | None) -> Plain:
         import numpy as np
 
         from workloads.graph.loading import read
@@ -142,7 +142,12 @@ _graph_solver("graph-conv", ("sum", "mean"), "The sum or mean over each node's n
 @click.option("--method", type=click.Choice(["splr", "sinkhorn"]), default="splr", help="Default: splr.")
 @click.option("--tolerance", type=float, default=1e-8, metavar="X", help="The gradient norm to reach. Default: 1e-8.")
 @click.option(
-    "--maxIterations", "most", type=click.IntRange(1, 10**9), default=10_000, metavar="N", help="Default: 10000."
+    "--maxIterations",
+    "max_iterations",
+    type=click.IntRange(1, 10**9),
+    default=10_000,
+    metavar="N",
+    help="Default: 10000.",
 )
 @click.option(
     "--reuseAnalysis",
@@ -156,11 +161,11 @@ _graph_solver("graph-conv", ("sum", "mean"), "The sum or mean over each node's n
 @_OUT
 def _transport(
     file: Path,
-    engines: Engines,
+    engines: EngineBuilder,
     eta: float | None,
     method: str,
     tolerance: float,
-    most: int,
+    max_iterations: int,
     reuse: int,
     no_candidates: bool,
     out: Path | None,
@@ -168,7 +173,7 @@ def _transport(
     """The entropic optimal plan. FILE: an .npz with costs M and marginals a and b."""
     from workloads.transport import instance, solvers
 
-    options = solvers.Options(method, tolerance, most, reuse, candidates=not no_candidates)
+    options = solvers.Options(method, tolerance, max_iterations, reuse, candidates=not no_candidates)
     given = instance.read(file, eta)
     solution = solvers.solve(given.instance, engines.build, engines.route, options)
     if out:

@@ -16,7 +16,7 @@ _DIAGONAL_MARGIN = 1 + 1e-6
 # Far from the optimum, these keep a step short along whatever the plan barely links: for each line, and overall.
 _LINE_DAMPING, _DAMPING = 0.1, 0.01
 _MAX_PAIRS = 20
-# A step of 1 changes an entry of the Hessian by a factor of e, so what was learnt before a longer one is stale.
+# A step of 1 changes an entry of the Hessian by a factor of e, so a longer one makes all that was learnt stale.
 _MAX_REMEMBERED_STEP = 1.0
 
 
@@ -86,7 +86,7 @@ class Curvature:
         curvature = float(change @ step)
         if np.abs(step).max() > _MAX_REMEMBERED_STEP:
             self._pairs.clear()
-        if curvature > 1e-6 * (change @ change):
+        elif curvature > 1e-6 * (change @ change):
             self._pairs.append((step, change, curvature))
 
     def direction(self, hessian: SparseHessian, gradient: Array) -> Array:

@@ -22,6 +22,7 @@ _MAX_FIRST_RATIO = 100  # The costs' range over eta.
 _ETA_FACTOR = 4
 _SHORT_MOVE = 1.0  # A stage that moves the duals less than this lets the next one be skipped.
 _ROUGH_TOLERANCE = 3e-3  # As a share of the marginals' norm.
+_MAX_ROUGH_RATIO = 10_000
 _MAX_ENTRIES_A_LINE, _ENTRY_GROWTH = 4, 1.25
 _CANDIDATE_STEPS = 7  # One for alpha, then three sweeps.
 _SINKHORN_CHECK_EVERY = 50
@@ -76,17 +77,24 @@ def _approach(dual: Dual, instance: Instance, options: Options) -> tuple[Point, 
     multiple, spread = 1, float(np.ptp(instance.cost))
     while spread / (multiple * instance.eta) > _MAX_FIRST_RATIO:
         multiple *= _ETA_FACTOR
-    before = beta = np.log(dual.marginals[dual.rows :])  # The optimum at an infinite eta.
+    before = beta = _centred(np.log(dual.marginals[dual.rows :]), instance)  # The optimum at an infinite eta.
+    # A light cluster that a rough stage leaves out of place has that much further to go at each smaller eta.
+    tolerance = _ROUGH_TOLERANCE * dual.scale / max(1.0, spread / instance.eta / _MAX_ROUGH_RATIO)
     iterations, last_factor = 0, math.inf
     while multiple > 1:
         start = dual.start(multiple * instance.eta, beta)
-        point, iterations = _descend(dual, start, _ROUGH_TOLERANCE * dual.scale, iterations, options)
-        reached = point.x[dual.rows :]
+        point, iterations = _descend(dual, start, tolerance, iterations, options)
+        reached = _centred(point.x[dual.rows :], instance)
         factor = min(multiple, _ETA_FACTOR**2 if np.ptp(reached - beta) < _SHORT_MOVE else _ETA_FACTOR)
         # The duals come to be linear in 1 / eta.
         before, beta = reached, reached + (reached - before) * (factor - 1) / (1 - 1 / last_factor)
         multiple, last_factor = multiple // factor, factor
     return dual.start(instance.eta, beta), iterations
+
+
+def _centred(beta: Array, instance: Instance) -> Array:
+    """A shift of beta that alpha makes up for changes no plan, but would grow from stage to stage and cost digits."""
+    return np.asarray(beta - beta @ instance.b)
 
 
 def _descend(dual: Dual, point: Point, tolerance: float, iterations: int, options: Options) -> tuple[Point, int]:
