@@ -1,103 +1,167 @@
-"""Time to a gradient norm of 1e-8 on both test problems: our solver, its two ablations, POT and regot.
+"""Time to a gradient norm of 1e-8: our solver beside POT's methods, as the solve alone and as the whole command.
 
-python scripts/bench/transport.py        (needs the `bench` extra)
+python scripts/bench/transport.py [--ablations]        (needs the `bench` extra)
 
 Each solver runs in a new process, which is ended at the time cap. Every plan is judged here, in float64.
 """
 
 import argparse
+import json
 import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
-import ot
-import regot
+from whole_command import SOLVE, in_turns
 
 from tuner.cli.workload_engines import open_engines
-from workloads.transport.instance import line_densities, uniform_costs
+from workloads.transport.instance import Instance, line_densities, uniform_costs
 from workloads.transport.solvers import Options, solve
 
-TOLERANCE = 1e-8
-UNLIMITED = 10**7
-PROBLEMS = {"I": uniform_costs, "II": line_densities}
+TOLERANCE, UNLIMITED = 1e-8, 10**7
+MAX_RUNS, ENOUGH_SECONDS = 5, 1.0
+POT_COMMAND = """
+import sys, numpy, ot
+given = dict(numpy.load(sys.argv[1]))
+plan = ot.sinkhorn(given["a"], given["b"], given["M"], float(given["eta"]), numItermax=10**7, stopThr=1e-8)
+print(numpy.vdot(plan, given["M"]))
+"""
 
 
-def ours(**options):
+def colours(rows, columns, eta):
+    """Problem III: two palettes, each of five clusters in the colour cube, with uneven weights, at squared distance."""
+    random = np.random.default_rng(2025)
+    x, y = (random.random((5, 3))[random.integers(5, size=n)] + random.normal(0, 0.1, (n, 3)) for n in (rows, columns))
+    cost = np.square(x[:, None] - y).sum(2)
+    return Instance(cost / cost.max(), *(random.dirichlet(np.full(n, 2.0)) for n in (rows, columns)), eta)
+
+
+PROBLEMS = {"I": uniform_costs, "II": line_densities, "III": colours}
+
+
+def ours(route=None, **options):
     def run(instance):
-        with open_engines("transport", "onnxruntime", None, None) as engines:
-            solution = solve(instance, engines.build, {}, Options(max_iterations=UNLIMITED, **options))
-        return solution.plan, solution.iterations
+        with open_engines("transport", "onnxruntime", route, None) as engines:
+            return solve(instance, engines.build, engines.route, Options(max_iterations=UNLIMITED, **options)).plan
 
     return run
 
 
 def pot(method):
     def run(instance):
-        plan, log = ot.sinkhorn(
-            instance.a, instance.b, instance.cost, instance.eta, method, UNLIMITED, TOLERANCE, log=True
-        )
-        return plan, log["niter"]
+        import ot
+
+        return ot.sinkhorn(instance.a, instance.b, instance.cost, instance.eta, method, UNLIMITED, TOLERANCE)
 
     return run
 
 
 def regot_splr(instance):
+    import regot
+
     cost = np.asfortranarray(instance.cost)
-    result = regot.sinkhorn_splr(cost, instance.a, instance.b, instance.eta, tol=TOLERANCE, max_iter=100_000)
-    return result.plan, result.niter
+    return regot.sinkhorn_splr(cost, instance.a, instance.b, instance.eta, tol=TOLERANCE, max_iter=100_000).plan
 
 
-SOLVERS = {
-    "Our SPLR": ours(),
-    "Our SPLR, analysis not reused": ours(reuse=1),
-    "Our SPLR, no candidates": ours(candidates=False),
-    "Our Sinkhorn": ours(method="sinkhorn"),
-    "POT Sinkhorn": pot("sinkhorn"),
-    "POT log-domain Sinkhorn": pot("sinkhorn_log"),
-    "regot SPLR": regot_splr,
+PEERS = {
+    f"POT `{method}`": pot(method)
+    for method in ("sinkhorn", "sinkhorn_stabilized", "sinkhorn_log", "sinkhorn_epsilon_scaling")
 }
+ABLATIONS = {
+    "Ours, `passes=fused`": ours("-workload:passes=fused"),
+    "Ours, `--reuseAnalysis 1`": ours(reuse=1),
+    "Ours, `--noCandidates`": ours(candidates=False),
+    "Ours, `--method sinkhorn`": ours(method="sinkhorn"),
+    "`regot` SPLR": regot_splr,
+}
+SOLVERS = {"Ours": ours(), **PEERS, **ABLATIONS}
 
 
-def timed(solver, problem, shape, pipe):
+def timed(solver, problem, shape, eta, pipe):
     warnings.simplefilter("ignore")
-    SOLVERS[solver](PROBLEMS[problem](8, 6, eta=0.1))  # Imports are not timed.
-    instance = PROBLEMS[problem](*shape)
-    pipe.send("started")
-    start = time.perf_counter()
-    plan, iterations = SOLVERS[solver](instance)
-    seconds = time.perf_counter() - start
-    gradient = np.concatenate([plan.sum(1) - instance.a, plan.sum(0) - instance.b])
-    pipe.send((seconds, iterations, np.linalg.norm(gradient)))
+    instance = PROBLEMS[problem](*shape, eta=eta)
+    while True:
+        pipe.send("started")
+        start = time.perf_counter()
+        plan = SOLVERS[solver](instance)
+        seconds = time.perf_counter() - start
+        gradient = np.concatenate([plan.sum(1) - instance.a, plan.sum(0) - instance.b])
+        pipe.send((seconds, float(np.linalg.norm(gradient)), float((plan * instance.cost).sum())))
 
 
-def cell(solver, problem, shape, cap):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["ot", "regot", "tuner.backends.ort.backend", "workloads.transport.solvers"])
+def measure(context, solver, case, cap):
+    """The median seconds, the norm and the cost, or None past the cap."""
     here, there = context.Pipe(duplex=False)
-    process = context.Process(target=timed, args=(solver, problem, shape, there))
+    process = context.Process(target=timed, args=(solver, *case, there))
     process.start()
     there.close()
+    times = []
     try:
-        here.recv()
-        if not here.poll(cap):
-            return f"over {cap:g} s"
-        seconds, iterations, norm = here.recv()
-        return f"{seconds:.2f} s, {iterations:,} iterations, norm {norm:.1e}"
+        while len(times) < MAX_RUNS and sum(times) < ENOUGH_SECONDS:
+            here.recv()
+            if not here.poll(cap):
+                return None
+            seconds, norm, cost = here.recv()
+            times.append(seconds)
     finally:
         process.kill()
         process.join()
+    return statistics.median(times), norm, cost
+
+
+def row(context, solvers, case, cap):
+    results = {solver: measure(context, solver, case, cap) for solver in solvers}
+    converged = {solver: result for solver, result in results.items() if result and result[1] <= 2 * TOLERANCE}
+    seconds, _, cost = converged["Ours"]
+    assert all(abs(result[2] - cost) < 1e-6 for result in converged.values()), converged
+    cells = [
+        f"{result[0]:.2f}" if solver in converged else f"stops at {result[1]:.0e}" if result else f"over {cap:g}"
+        for solver, result in results.items()
+    ]
+    if PEERS.keys() <= results.keys():
+        best = min((converged[peer][0] for peer in PEERS if peer in converged), default=None)
+        cells.append(f"{best / seconds:.1f}×" if best else f"over {cap / seconds:.1f}×")
+    print(f"| {case[0]} | {case[2]:g} | {' | '.join(cells)} |", flush=True)
+
+
+def whole_commands(shape, eta, rounds):
+    print("\n| Whole command | Ours, s | POT `sinkhorn`, s | Ratio | Ours, MB | POT, MB |\n|---|---|---|---|---|---|")
+    for name, problem in PROBLEMS.items():
+        instance = problem(*shape, eta=eta)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "instance.npz")
+            np.savez(path, M=instance.cost, a=instance.a, b=instance.b, eta=eta)
+            commands = [[*SOLVE, "transport", path, "--json"], [sys.executable, "-c", POT_COMMAND, path]]
+            own, peer = in_turns(commands, rounds)
+        assert abs(json.loads(own.output)["cost"] - float(peer.output)) < 1e-6
+        times = f"{own.seconds:.2f} | {peer.seconds:.2f} | {peer.seconds / own.seconds:.1f}×"
+        print(f"| {name} | {times} | {own.megabytes:.0f} | {peer.megabytes:.0f} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", type=int, nargs=2, default=(1600, 1200))
-    parser.add_argument("--cap", type=float, default=20, help="seconds for each solver")
+    parser.add_argument("--shape", type=int, nargs=2, default=(2000, 1500))
+    parser.add_argument("--etas", type=float, nargs="+", default=(1e-3, 1e-4))
+    parser.add_argument("--cap", type=float, default=5, help="seconds for each solver")
+    parser.add_argument("--rounds", type=int, default=3, help="of the whole commands; 0 leaves them out")
+    parser.add_argument("--ablations", action="store_true", help="compare with our other settings and regot instead")
     arguments = parser.parse_args()
-    print("| Solver | Problem I | Problem II |\n|---|---|---|")
-    for solver in SOLVERS:
-        cells = [cell(solver, problem, arguments.shape, arguments.cap) for problem in PROBLEMS]
-        print(f"| {solver} | {' | '.join(cells)} |", flush=True)
+    os.environ["POT_BACKEND_DISABLE_PYTORCH"] = "1"  # POT would otherwise import PyTorch where it is installed.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["ot", "regot", "tuner.backends.ort.backend", "workloads.transport.problem"])
+    solvers = ["Ours", *(ABLATIONS if arguments.ablations else PEERS)]
+    columns = ["Problem", "η", *solvers, *([] if arguments.ablations else ["Ratio"])]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    for eta in arguments.etas:
+        for problem in PROBLEMS:
+            row(context, solvers, (problem, arguments.shape, eta), arguments.cap)
+    if arguments.rounds and not arguments.ablations:
+        whole_commands(arguments.shape, arguments.etas[0], arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from workloads.transport.instance import line_densities
 CONFIGS = sorted(path for path in (ROOT / "configs").glob("*.yaml") if ".route" not in path.suffixes)
 ORT = "--backend=onnxruntime"
 QUICK = (ORT, "--duration=0", "--warmUp=0", "--iterations=3")
+BEST_KNAPSACK = "-workload:shift=pad -workload:control=scan -workload:unroll=4"
 KNAPSACK = ("workload", "solve", "knapsack", "items.txt")
 
 
@@ -62,7 +63,7 @@ def test_list_gives_every_workload_and_knob(tuner, cli):
     listed = tuner("workload", "list")["workloads"]
     assert [entry["name"] for entry in listed] == list(catalog.NAMES)
     assert listed[0]["knobs"]["-workload:control"] == {"values": ["loop", "scan"], "default": "loop"}
-    assert "-workload:passes=[fused|multi|tiled]" in cli("workload", "list").out
+    assert "-workload:passes=[fused|multi|tiled|kernel]" in cli("workload", "list").out
 
 
 def test_solve_offers_what_the_workloads_have():
@@ -132,7 +133,7 @@ def test_each_config_tunes_its_workload(tuner, config):
 
 def test_a_knapsack_is_solved_as_json_or_as_lines(tuner, cli):
     best = {"value": 23, "weight": 11, "items": [1, 3], "optimal": True}
-    assert tuner(*KNAPSACK, ORT) == {**best, "backend": "onnxruntime", "route": ""}
+    assert tuner(*KNAPSACK, ORT) == {**best, "backend": "onnxruntime", "route": BEST_KNAPSACK}
     assert cli(*KNAPSACK, ORT, "--method=greedy").out.startswith("value: 16\nweight: 6\nitems: 0 1\noptimal: False\n")
 
 
@@ -156,11 +157,12 @@ def test_a_signal_stops_scipys_solver_without_waiting_for_python():
 
 
 def test_solving_on_the_tensorrt_stand_in(tuner):
+    route = "--setBuildRoute=-builder:optimization_level=4"
     with simulated():
-        result = tuner(*KNAPSACK, "--backend=tensorrt", "--setBuildRoute=-builder:optimization_level=4")
-        assert (result["value"], result["backend"]) == (23, "tensorrt")
+        result = tuner(*KNAPSACK, "--backend=tensorrt", route, "--method=table")
+        assert (result["value"], result["backend"], result["route"]) == (23, "tensorrt", route.partition("=")[2])
         result = tuner("workload", "solve", "transport", "line.npz", "--eta=0.01", "--backend=tensorrt")
-        assert result["gradient_norm"] <= 1e-8
+        assert (result["converged"], result["route"]) == (True, "-workload:passes=kernel")
 
 
 def test_large_values_are_printed_exactly(tuner, folder):
@@ -183,8 +185,24 @@ def test_the_route_reaches_both_the_graph_and_the_back_end(sweep, tuner, monkeyp
 
     monkeypatch.setattr(OnnxRuntimeBackend, "build", watched)
     for flag in (ORT, "--setBuildRoute=-workload:shift=slice -ort:threads=2", f"--tuningCacheFile={sweep}"):
-        assert tuner(*KNAPSACK, ORT, flag)["value"] == 23
+        assert tuner(*KNAPSACK, ORT, flag, "--method=table")["value"] == 23
     assert seen == [(False, None), (True, "2"), (True, "1")]
+
+
+@pytest.mark.parametrize(
+    ("given", "used"),
+    [("-ort:threads=1", f"-ort:threads=1 {BEST_KNAPSACK}"), ("-workload:unroll=2", "-workload:unroll=2")],
+)
+def test_a_route_gets_the_best_formulation_only_if_it_names_none(tuner, given, used):
+    assert tuner(*KNAPSACK, ORT, f"--setBuildRoute={given}")["route"] == used
+
+
+def test_a_knapsack_that_needs_no_engine_starts_no_back_end():
+    code = (
+        f"import sys; from tuner.cli.main import execute; assert execute({list(KNAPSACK)}) == 0\n"
+        "assert not {'onnx', 'onnxruntime', 'tensorrt', 'scipy'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
 
 
 def test_a_cache_must_fit_the_request(sweep, tuner, folder):

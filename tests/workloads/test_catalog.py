@@ -91,3 +91,11 @@ def test_a_wrong_choice_is_refused_with_the_right_ones(ask, message):
 def test_the_catalog_imports_nothing_heavy():
     code = "import sys, workloads.catalog; print({'numpy', 'onnx'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@every_workload
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_the_best_formulation_names_only_the_workloads_own_values(name, on_cpu):
+    best, knobs = catalog.best_formulation(name, on_cpu), catalog.get(name).knobs()
+    assert best or not on_cpu
+    assert all(value in knobs[knob].values for knob, value in best.items())

@@ -62,9 +62,11 @@ class Relaxation:
         return self._bound - (known_value + 1) * self.scale
 
     def core(self, slack: int, size: int) -> Core:
-        """The `size` cheapest flips on each side, cheapest first. It is complete if no other is within the slack."""
+        """About `size` flips on each side, cheapest first. It is complete if no other is within the slack."""
         undecided = np.flatnonzero(self.losses <= slack)
         sides = undecided[undecided < self.base][::-1], undecided[undecided >= self.base]
+        if max(map(len, sides)) <= 2 * size:  # So few more are not worth another round.
+            size *= 2
         removable, addable = (side[np.argsort(self.losses[side], kind="stable")[:size]] for side in sides)
         added = self._max_weight(np.sort(addable), slack)
         removed = min(self._max_weight(np.sort(removable)[::-1], slack), added + slack // self.price - self.room)
