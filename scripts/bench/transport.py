@@ -115,7 +115,7 @@ def measure(context, solver, case, cap):
 
 
 def row(context, solvers, case, cap):
-    results = {solver: measure(context, solver, case, cap) for solver in solvers}
+    results = {solver: measure(context, solver, case, None if solver == "Ours" else cap) for solver in solvers}
     converged = {solver: result for solver, result in results.items() if result and result[1] <= 2 * TOLERANCE}
     seconds, _, cost = converged["Ours"]
     assert all(abs(result[2] - cost) < 1e-6 for result in converged.values()), converged

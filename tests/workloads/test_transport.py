@@ -1,4 +1,5 @@
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -106,6 +107,15 @@ def test_a_mass_too_small_for_float32_gets_its_own_share_of_the_plan(method):
     solution = solved(Instance(given.cost, a, given.b, given.eta), method=method)
     assert solution.converged
     assert 0.5e-60 < solution.plan[0].sum() < 2e-60
+
+
+def test_a_large_amount_that_all_costs_share_changes_only_the_total():
+    given = Instance(
+        np.random.default_rng(0).integers(1000, size=(30, 20)) / 1024, np.full(30, 1 / 30), np.full(20, 0.05), 0.001
+    )
+    plain, shifted = (solved(replace(given, cost=given.cost + shared), tolerance=1e-10) for shared in (0, 2**26))
+    assert shifted.converged
+    np.testing.assert_allclose(shifted.plan, plain.plan, atol=1e-8)
 
 
 def test_forbidden_pairs_with_a_huge_cost_get_no_mass():

@@ -84,8 +84,10 @@ def open_engines(
         builder = EngineBuilder(replace(settings, backend=name), resources)
         # What the user asks for is checked even if the solve turns out to need no engine.
         if settings.set_build_route or settings.backend != "auto":
-            knobs = catalog.get(workload).knobs() + builder.backend.knobs([]).knobs
-            builder.route = single_route(settings.set_build_route or "", knobs)
+            backend = builder.backend
+            if settings.set_build_route:
+                knobs = catalog.get(workload).knobs() + backend.knobs([]).knobs
+                builder.route = single_route(settings.set_build_route, knobs)
         if cache is None and not any(knob.startswith(PREFIX) for knob in builder.route):
             builder.route = Route({**builder.route, **catalog.best_formulation(workload, BACKENDS[name].on_cpu)})
         yield builder

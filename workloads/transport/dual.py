@@ -14,12 +14,13 @@ steps barely change the plan, the steps too long to magnify are evaluated in flo
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from workloads.protocol import Array, Runner
+from workloads.transport.blocks import map_blocks
 from workloads.transport.instance import Instance
 
 # NumPy's exp is slower near underflow, and nothing so small can change a sum.
@@ -28,7 +29,6 @@ _MIN_EXPONENT = -500.0
 _MIN_KERNEL_EXPONENT, _MAX_STEP = -68.0, 16.0
 # A smaller sum may consist of floored entries, so a smaller mass is raised until the solve is over.
 _MIN_SUM, _MIN_MASS = 1e-21, 1e-19
-_BLOCK_ENTRIES = 2**15  # Several passes over a block cost one trip to memory.
 # Short enough for the sums to change linearly, and long enough for float32 to resolve the change.
 _MAGNIFIED_STEP = 1e-3
 _ROUNDING_FLOOR = 1e-6  # The gradient's norm, as a share of the marginals'.
@@ -61,7 +61,9 @@ class Dual:
     """The function to minimise. The engine's `matrix` is the anchor's plan (`kernel`), or minus its log (`cost`)."""
 
     def __init__(self, instance: Instance, engine: Runner, matrix_name: str) -> None:
-        self.cost, self.eta = instance.cost, instance.eta
+        low, high = instance.cost_bounds
+        # What all costs share changes no plan, and would take digits from the duals.
+        self.cost, self.eta = instance.cost - low if abs(low) > high - low else instance.cost, instance.eta
         self.rows, self.columns = self.cost.shape
         self._given = np.concatenate([instance.a, instance.b])
         self.marginals = np.maximum(self._given, _MIN_MASS)
@@ -81,8 +83,9 @@ class Dual:
 
     def fold(self, x: Array, exactly: bool = False, levelled: bool = False) -> Point:
         """Make `x` the anchor. `exactly` takes its sums in float64; `levelled` moves each row's peak to its mass."""
-        self._anchor, self._anchor_sums = x, None
-        for rows, exponents in self._exponents(x):
+
+        def fill(rows: slice) -> None:
+            exponents = self._exponents(x, rows)
             if levelled:
                 excess = exponents.max(1) - x[rows]
                 exponents -= excess[:, None]
@@ -92,6 +95,9 @@ class Dual:
                 floored_exp(self.matrix[rows], _MIN_KERNEL_EXPONENT)
             else:
                 self.matrix[rows] *= -1
+
+        list(map_blocks(fill, self.rows, self.columns))
+        self._anchor, self._anchor_sums = x, None
         rounded = self.at(x)
         if not exactly:
             return rounded
@@ -124,12 +130,13 @@ class Dual:
     def exactly_at(self, x: Array, plan: Array | None = None) -> Point:
         """In float64, keeping the plan if there is a place for it."""
         sums = np.zeros(len(x))
-        for rows, exponents in self._exponents(x):
-            block = floored_exp(exponents)
+
+        def add_up(rows: slice) -> Array:
+            block = floored_exp(self._exponents(x, rows, None if plan is None else plan[rows]))
             sums[rows] = block.sum(1)
-            sums[self.rows :] += block.sum(0)
-            if plan is not None:
-                plan[rows] = block
+            return np.asarray(block.sum(0))
+
+        sums[self.rows :] = sum(map_blocks(add_up, self.rows, self.columns))
         return self._point(x, sums)
 
     def with_given_masses(self, x: Array) -> Array:
@@ -138,17 +145,16 @@ class Dual:
     def entries(self, x: Array, rows: Array, columns: Array) -> Array:
         return floored_exp(x[rows] + x[self.rows + columns] - self.cost[rows, columns] / self.eta)
 
-    def scaled_plan(self, x: Array, factors: Array, every: int = 1) -> Iterator[tuple[int, Array]]:
-        """One row in `every` of the plan, times a factor for each row and column: float32 blocks, by first row."""
-        factors = (np.exp(self._step(x)) * factors).astype(np.float32)
-        matrix, height = self.matrix[::every], max(1, 2 * _BLOCK_ENTRIES // self.columns)
-        for top in range(0, len(matrix), height):
-            block = matrix[top : top + height]
-            if self._matrix_name == "cost":
-                block = kernel_of(block)
-            block = block * factors[self.rows :]
-            block *= factors[: self.rows : every][top : top + height, None]
-            yield top * every, block
+    def scaled_plan(self, x: Array, factors: Array) -> Callable[[slice], Array]:
+        """Gives rows of the plan in float32, times a factor for each row and column."""
+        across, down = np.split((np.exp(self._step(x)) * factors).astype(np.float32), [self.rows])
+
+        def part(rows: slice) -> Array:
+            block: Array = (self.matrix[rows] if self._matrix_name == "kernel" else kernel_of(self.matrix[rows])) * down
+            block *= across[rows, None]
+            return block
+
+        return part
 
     def rise(self, start: Point, end: Point) -> float:
         """How much higher the function is at `end`."""
@@ -178,14 +184,11 @@ class Dual:
         shift = (max(alpha.max(), -beta.min()) + min(alpha.min(), -beta.max())) / 2
         return np.concatenate([alpha - shift, beta + shift])
 
-    def _exponents(self, x: Array) -> Iterator[tuple[slice, Array]]:
-        height = max(1, _BLOCK_ENTRIES // self.columns)
-        for top in range(0, self.rows, height):
-            rows = slice(top, min(top + height, self.rows))
-            exponents = self.cost[rows] * (-1 / self.eta)
-            exponents += x[self.rows :]
-            exponents += x[rows, None]
-            yield rows, exponents
+    def _exponents(self, x: Array, rows: slice, out: Array | None = None) -> Array:
+        exponents: Array = np.multiply(self.cost[rows], -1 / self.eta, out=out)
+        exponents += x[self.rows :]
+        exponents += x[rows, None]
+        return exponents
 
     def _sums(self, step: Array) -> Array:
         step = step.astype(np.float32)

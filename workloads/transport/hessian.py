@@ -7,6 +7,7 @@ import qdldl
 from scipy import sparse
 
 from workloads.protocol import Array
+from workloads.transport.blocks import map_blocks
 from workloads.transport.dual import Dual, Point
 
 _MIN_COUPLING = 1e-6
@@ -61,17 +62,19 @@ def _strongest(dual: Dual, point: Point, max_entries: int) -> Array:
 
     A sample of the rows gives a floor that about twice as many pass, which spares sorting the whole plan.
     """
-    factors = np.maximum(point.sums, dual.marginals) ** -0.5
+    plan = dual.scaled_plan(point.x, np.maximum(point.sums, dual.marginals) ** -0.5)
     every = max(1, dual.rows // _SAMPLED_ROWS)
-    sample = np.concatenate([block.ravel() for _, block in dual.scaled_plan(point.x, factors, every)])
+    sample = plan(slice(0, dual.rows, every))
     sample = sample[sample > _MIN_COUPLING]
     wanted = 2 * max_entries // every
     floor = np.partition(sample, -wanted)[-wanted] if 0 < wanted < len(sample) else _MIN_COUPLING
-    places, sizes = [], []
-    for top, block in dual.scaled_plan(point.x, factors):
+
+    def above_floor(rows: slice) -> tuple[Array, Array]:
+        block = plan(rows).ravel()
         found = np.flatnonzero(block > floor)
-        places.append(found + top * dual.columns)
-        sizes.append(block.ravel()[found])
+        return found + rows.start * dual.columns, block[found]
+
+    places, sizes = zip(*map_blocks(above_floor, dual.rows, dual.columns), strict=True)
     return np.concatenate(places)[np.argsort(-np.concatenate(sizes))[:max_entries]]
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -29,8 +30,12 @@ class Instance:
     def __post_init__(self) -> None:
         if not 0 < self.eta < math.inf:
             raise WorkloadError(f"eta is {self.eta}. It must be a finite number above 0.")
-        if float(max(self.cost.max(), -self.cost.min())) / _MAX_COST_OVER_ETA > self.eta:
+        if max(map(abs, self.cost_bounds)) / _MAX_COST_OVER_ETA > self.eta:
             raise WorkloadError(f"eta is {self.eta}, too small beside the largest cost for float64. Raise it.")
+
+    @cached_property
+    def cost_bounds(self) -> tuple[float, float]:
+        return float(self.cost.min()), float(self.cost.max())
 
 
 @dataclass(frozen=True)

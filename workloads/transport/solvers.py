@@ -74,22 +74,22 @@ def solve(instance: Instance, factory: RunnerFactory, route: Mapping[str, str], 
 
 def _approach(dual: Dual, instance: Instance, options: Options) -> tuple[Point, int]:
     """The starting point at the instance's eta, and the iterations spent on larger ones."""
-    multiple, spread = 1, float(np.ptp(instance.cost))
-    while spread / (multiple * instance.eta) > _MAX_FIRST_RATIO:
+    multiple, ratio = 1, (instance.cost_bounds[1] - instance.cost_bounds[0]) / instance.eta
+    while ratio / multiple > _MAX_FIRST_RATIO:
         multiple *= _ETA_FACTOR
     before = beta = _centred(np.log(dual.marginals[dual.rows :]), instance)  # The optimum at an infinite eta.
     # A light cluster that a rough stage leaves out of place has that much further to go at each smaller eta.
-    tolerance = _ROUGH_TOLERANCE * dual.scale / max(1.0, spread / instance.eta / _MAX_ROUGH_RATIO)
+    tolerance = max(options.tolerance, _ROUGH_TOLERANCE * dual.scale / max(1.0, ratio / _MAX_ROUGH_RATIO) ** 2)
     iterations, last_factor = 0, math.inf
     while multiple > 1:
-        start = dual.start(multiple * instance.eta, beta)
+        start = _sweep(dual, dual.start(multiple * instance.eta, beta))
         point, iterations = _descend(dual, start, tolerance, iterations, options)
         reached = _centred(point.x[dual.rows :], instance)
         factor = min(multiple, _ETA_FACTOR**2 if np.ptp(reached - beta) < _SHORT_MOVE else _ETA_FACTOR)
         # The duals come to be linear in 1 / eta.
         before, beta = reached, reached + (reached - before) * (factor - 1) / (1 - 1 / last_factor)
         multiple, last_factor = multiple // factor, factor
-    return dual.start(instance.eta, beta), iterations
+    return _sweep(dual, dual.start(instance.eta, beta)), iterations
 
 
 def _centred(beta: Array, instance: Instance) -> Array:
@@ -104,13 +104,17 @@ def _descend(dual: Dual, point: Point, tolerance: float, iterations: int, option
     return point, iterations
 
 
+def _sweep(dual: Dual, point: Point) -> Point:
+    return dual.sinkhorn_step(dual.sinkhorn_step(point, 1), 0)
+
+
 def _sinkhorn(dual: Dual, point: Point) -> Iterator[Point]:
     last_norm = math.inf
     while True:
         point = dual.refreshed(point, last_norm)
         last_norm = point.norm
         for _ in range(_SINKHORN_CHECK_EVERY):
-            point = dual.sinkhorn_step(dual.sinkhorn_step(point, 1), 0)
+            point = _sweep(dual, point)
             yield point
 
 
