@@ -91,7 +91,7 @@ def test_scores_too_large_to_exponentiate():
 
 @pytest.mark.parametrize("scale", [1e31, 1e37])
 def test_a_score_however_low_is_not_taken_for_padding(scale):
-    degrees = [3, 4, 5, 7, 601, 590, 515, *[3] * 600]
+    degrees = [3, 4, 5, 7, *range(590, 602), *[3] * 600]
     sources = [source for degree in degrees for source in range(degree)]
     problem = problem_on("graph-attention", sources, np.repeat(np.arange(len(degrees)), degrees), len(degrees))
     # Every score is the same, so padding that counts at all shifts the mean.
@@ -102,11 +102,11 @@ def test_a_score_however_low_is_not_taken_for_padding(scale):
 
 @both_workloads
 def test_online_steps_take_short_rows_whole_and_long_ones_in_pieces(name):
-    degrees = [400, 391, 302, *[5, 6, 7] * 133]
+    degrees = [*range(391, 400), *[5, 6, 7] * 133]
     sources = [source for degree in degrees for source in range(degree)]
     problem = problem_on(name, sources, np.repeat(np.arange(len(degrees)), degrees), len(degrees))
     groups = plan(problem.structure, route(layout="online"), 128, 1)
-    assert [(group.steps > 1, group.whole_rows) for group in groups] == [(True, True), (True, False)]
+    assert {group.whole_rows for group in groups if group.steps > 1} == {True, False}
     assert_layouts_match(problem, ["online"])
 
 

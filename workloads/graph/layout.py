@@ -25,7 +25,7 @@ KNOBS = (LAYOUT, GROWTH, PIECE, CONTRACT)
 
 # A step holds a piece for this many nodes: enough for an operator to outweigh its call, and few enough for the cache.
 _STEP_SHARE, _MAX_STEP_NODES = 0.25, 4096
-_MIN_PIECE = 128
+_MIN_PIECE, _MAX_PARTS = 128, 3
 _HEAVY_QUANTILE = 0.99
 # Both ONNX's file format and many of the back ends' kernels count in 32 bits.
 _MAX_TENSOR = 2 * GIB
@@ -70,7 +70,13 @@ def plan(structure: Structure, route: Mapping[str, str], row_bytes: int, layers:
     for bucket in np.unique(bucket_of[degrees > 0]):
         members = np.flatnonzero((bucket_of == bucket) & (degrees > 0))
         width = int(degrees[members].max())
-        groups.append(_in_steps(members, width, step_slots) if layout == "online" else Group(members, 1, width))
+        if layout != "online":
+            groups.append(Group(members, 1, width))
+            continue
+        # A bucket that takes several steps anyway is cut by degree, so that its lighter parts need less padding.
+        parts = min(_MAX_PARTS, len(members), -(-len(members) * width // step_slots))
+        for part in np.array_split(members[np.argsort(degrees[members], kind="stable")], parts):
+            groups.append(_in_steps(part, int(degrees[part].max()), step_slots))
     at_once = [group.rows_a_step * group.piece for group in groups]
     slots = sum(count * group.steps for count, group in zip(at_once, groups, strict=True))
     _require_fit(layout, max(at_once) * row_bytes, slots * layers)
