@@ -1,4 +1,4 @@
-"""Tuned over default for each workload: the engine, as `tuner run` confirms it, and the whole solve.
+"""For each workload: the tuned engine over the default one, and a whole solve on it over one with no flags.
 
 python scripts/bench/workload_sweeps.py [NAME...]
 
@@ -88,7 +88,7 @@ def main():
     parser.add_argument("--duration", default="0.5", help="seconds for which a contender is timed")
     parser.add_argument("--pairs", type=int, default=6, help="pairs of whole solves")
     arguments = parser.parse_args()
-    print("| Workload | Winner | Runner | Speed-up | Whole solve | Speed-up |\n|---|---|---|---|---|---|")
+    print("| Workload | Winner | Engine | Speed-up | Whole solve | Speed-up |\n|---|---|---|---|---|---|")
     for name in arguments.names:
         with tempfile.TemporaryDirectory() as folder:
             print(f"| {' | '.join(row(name, Path(folder), arguments))} |", flush=True)
