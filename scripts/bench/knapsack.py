@@ -18,7 +18,6 @@ import numpy as np
 from ortools.algorithms.python import knapsack_solver
 from whole_command import SOLVE, in_turns
 
-from tuner.cli.workload_engines import open_engines
 from workloads.knapsack.instance import Instance, read
 from workloads.knapsack.solvers import solve
 
@@ -69,12 +68,12 @@ def timed(function):
     return result, 1000 * statistics.median(seconds)
 
 
-def compare(name, instance, engines, cap):
+def compare(name, instance, cap):
     def total(items):
         assert sum(instance.weights[item] for item in items) <= instance.capacity
         return sum(instance.values[item] for item in items)
 
-    choice, ours = timed(lambda: solve(instance, engines.build, engines.route, "hirschberg"))
+    choice, ours = timed(lambda: solve(instance, None, {}, "hirschberg"))
     items, numpy = timed(lambda: knapsack_hirschberg.hirschberg(instance.values, instance.weights, instance.capacity))
     value, branching = timed(lambda: or_tools(instance, cap))
     assert choice.optimal and total(choice.items) == total(items) and value in (None, total(items)), name
@@ -109,9 +108,8 @@ def main():
     instances += [(kind, generated(kind, arguments.items, arguments.capacity)) for kind in CLASSES]
     instances += [(kind, generated(kind, arguments.items // 10)) for kind in CLASSES]
     print("| Instance | Items × capacity | Ours, ms | NumPy, ms | Ratio | OR-Tools, ms |\n|---|---|---|---|---|---|")
-    with open_engines("knapsack", "onnxruntime", None, None) as engines:
-        for name, instance in instances:
-            compare(name, instance, engines, arguments.cap)
+    for name, instance in instances:
+        compare(name, instance, arguments.cap)
     whole_commands(generated("weakly correlated", arguments.items, arguments.capacity), arguments.rounds)
 
 

@@ -18,6 +18,7 @@ from tuner.reports.summary import summarise
 from tuner.store.reading import read_cache
 from workloads import catalog
 from workloads.graph.problem import LAYERS
+from workloads.knapsack import rows
 from workloads.knapsack.solvers import METHODS
 from workloads.transport.instance import line_densities
 
@@ -195,6 +196,16 @@ def test_the_route_reaches_both_the_graph_and_the_back_end(sweep, tuner, monkeyp
 )
 def test_a_route_gets_the_best_formulation_only_if_it_names_none(tuner, given, used):
     assert tuner(*KNAPSACK, ORT, f"--setBuildRoute={given}")["route"] == used
+
+
+def test_hirschberg_on_a_cpu_uses_an_engine_only_on_a_route_that_is_given(tuner, monkeypatch):
+    monkeypatch.setattr(rows, "_MIN_ENGINE_CELLS", 0)
+    built, build = [], OnnxRuntimeBackend.build
+    monkeypatch.setattr(OnnxRuntimeBackend, "build", lambda *arguments: built.append(1) or build(*arguments))
+    # No choice fills the odd capacity and meets the bound, so no item is fixed.
+    np.savetxt("items.txt", [(301, 2001), (1, 999), *((2 * size, 2 * size) for size in range(1, 301))], "%d")
+    assert (tuner(*KNAPSACK, ORT)["value"], len(built)) == (2000, 0)
+    assert (tuner(*KNAPSACK, ORT, "--setBuildRoute=-workload:shift=slice")["value"], len(built)) == (2000, 1)
 
 
 def test_a_knapsack_that_needs_no_engine_starts_no_back_end():

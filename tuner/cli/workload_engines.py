@@ -49,6 +49,7 @@ class EngineBuilder:
 
     def __init__(self, settings: Settings, resources: ExitStack) -> None:
         self.backend_name, self.route = settings.backend, Route()
+        self.is_untuned_cpu = BACKENDS[settings.backend].on_cpu and not settings.set_build_route
         self._settings, self._resources = settings, resources
 
     @cached_property

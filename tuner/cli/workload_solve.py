@@ -71,11 +71,13 @@ def _knapsack(file: Path, engines: EngineBuilder, method: str) -> Plain:
     from workloads.knapsack import budget, checkpointing, instance, solvers
 
     given = budget.read_budget(file) if file.suffix.lower() == budget.SUFFIX else instance.read(file)
+    # On a CPU, NumPy slides a row in two passes, and the best engine needs three.
+    factory = None if engines.is_untuned_cpu and method == "hirschberg" else engines.build
     with _around_highs() if method == "ilp" else nullcontext():
         if isinstance(given, budget.Budget):
-            items, optimal = checkpointing.solve_budget(given, engines.build, engines.route, method)
+            items, optimal = checkpointing.solve_budget(given, factory, engines.route, method)
         else:
-            items, optimal = solvers.solve(given, engines.build, engines.route, method)
+            items, optimal = solvers.solve(given, factory, engines.route, method)
     if not optimal and method != "greedy":
         _say("note: this choice fits, but a better one may exist. With fewer digits, the best can be proved.")
     value, weight = _number(given.value_of(items)), _number(given.weight_of(items))
