@@ -65,14 +65,16 @@ def minimal_route(
     expected: Mapping[str, float] | None = None,
     *,
     default_passes: bool = True,
+    is_free: Callable[[dict[str, str]], bool] = lambda changes: False,
 ) -> MinimalRoute | None:
     """Trim a winner's `changes` in at most `budget` calls of `measure`. None where the winner could not be measured.
 
     `measure` is given a route's changes, the winner's first, and gives None for one that fails or misses epsilon.
     `expected` is each changed knob's estimated speed-up. It only decides which changes are taken away together.
     Unless `default_passes`, ratios may be to any one engine, and some change always stays.
+    Routes that are `is_free`, having been built before, do not count against the budget.
     """
-    builds = _Builds(changes, measure, budget)
+    builds = _Builds(changes, measure, budget, is_free)
     builds.known[frozenset()] = Measurement(0.0, 0.0) if default_passes else None
     if builds.measure(frozenset(changes)) is None:
         return None
@@ -83,10 +85,32 @@ def minimal_route(
     return MinimalRoute(builds.changes(frozenset().union(*kept)), whole, _contributions(builds, kept), builds.count)
 
 
+def credit(
+    changes: Mapping[str, str], measure: Measure, is_known: Callable[[dict[str, str]], bool], whole: Contribution
+) -> list[Contribution]:
+    """Share the `whole` speed-up, which was timed afresh, among its changes by the routes that are known."""
+    builds = _Builds(changes, measure, 0, is_known)
+    builds.known[frozenset()] = Measurement(0.0, 0.0)
+    searched = builds.measure(frozenset(changes))
+    if searched is None or searched.log_ratio >= 0:
+        return [whole]
+    found = _contributions(builds, [frozenset([name]) for name in changes])
+    if len(found) == 1:
+        return [whole]
+    scale = math.log(whole.speedup) / -searched.log_ratio
+    scaled = [(each, math.exp(min(math.log(each.speedup) * scale, 700))) for each in found]
+    return [
+        each._replace(speedup=share, low=min(each.low, share), high=max(each.high, share)) for each, share in scaled
+    ]
+
+
 class _Builds:
     """The routes measured so far, by the names of their changes. Routes with one engine share one measurement."""
 
-    def __init__(self, changes: Mapping[str, str], measure: Measure, budget: int) -> None:
+    def __init__(
+        self, changes: Mapping[str, str], measure: Measure, budget: int, is_free: Callable[[dict[str, str]], bool]
+    ) -> None:
+        self._is_free = is_free
         self._changes, self._measure, self._budget, self.count = dict(changes), measure, budget, 0
         self.known: dict[_Names, Measurement | None] = {}
 
@@ -94,11 +118,11 @@ class _Builds:
         return {name: value for name, value in self._changes.items() if name in names}
 
     def can_measure(self, names: _Names) -> bool:
-        return names in self.known or self.count < self._budget
+        return names in self.known or self.count < self._budget or self._is_free(self.changes(names))
 
     def measure(self, names: _Names) -> Measurement | None:
         if names not in self.known and self.can_measure(names):
-            self.count += 1
+            self.count += not self._is_free(self.changes(names))
             self.known[names] = self._checked(self._measure(self.changes(names)))
         return self.known.get(names)
 

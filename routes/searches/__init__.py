@@ -6,7 +6,8 @@ from numbers import Integral
 
 from routes.errors import RouteError, quoted
 from routes.hints import Hints, read_hints
-from routes.searches.base import Outcome, Search
+from routes.results import Outcome
+from routes.searches.base import Search
 from routes.space import Space
 
 # Imported on demand, because `adaptive` needs NumPy.

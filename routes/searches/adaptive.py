@@ -10,8 +10,9 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from routes.hints import Hint
+from routes.results import Outcome
 from routes.route import Route
-from routes.searches.base import Outcome, Search
+from routes.searches.base import Search
 from routes.space import Space
 from routes.surrogate.encoding import Encoding, Levels
 from routes.surrogate.models import Models, most_informative

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from routes.searches.base import Result
+from routes.results import Result
 from routes.surrogate import losses
 from routes.surrogate.costs import cost_effects
 from routes.surrogate.encoding import Encoding, Floats, Levels

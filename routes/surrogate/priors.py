@@ -6,7 +6,7 @@ import numpy as np
 
 from routes.errors import RouteError
 from routes.hints import Hint
-from routes.searches.base import Outcome, checked_result
+from routes.results import Outcome, checked_result
 from routes.surrogate.encoding import Encoding
 from routes.surrogate.losses import Costs
 from routes.surrogate.models import Models, Priors, most_informative

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from routes.searches.base import Result
+from routes.results import Result
 from routes.surrogate.costs import cost_effects
 from routes.surrogate.encoding import Encoding
 from routes.surrogate.failures import FailureModel

@@ -11,6 +11,7 @@ from routes.errors import suggestion
 from routes.route import Route
 from tuner.check.builds import MeasuredBuilder
 from tuner.check.findings import CheckResult, exit_code
+from tuner.check.renaming import follow
 from tuner.check.retune import retune
 from tuner.check.route_check import RouteCheck
 from tuner.check.timing_reasons import allow_for_load
@@ -55,7 +56,7 @@ def check_file(
         report.recorded_speedup, report.rule = recorded.measured.speedup, recorded.gate.describe()
         for code in code_to_load(recorded.settings):
             progress.say(f"From the route file: it loads {code}")
-        knobs = _examine(recorded, _shipped(against) if against else None, save, options, report, progress)
+        recorded, knobs = _examine(recorded, _shipped(against) if against else None, save, options, report, progress)
         is_stale = any(why.verdict == "regression" or why.code == "default-caught-up" for why in report.reasons)
         if options.retune and is_stale:
             step = "retune-failed"
@@ -81,7 +82,7 @@ def _examine(
     options: Options,
     report: CheckResult,
     progress: Progress,
-) -> Knobs:
+) -> tuple[RouteFile, Knobs]:
     settings = replace(recorded.settings, save_engine=save, **options.overrides)
     # Preparation calibrates, and lists the knobs that calibration brings, only where an expression calls for it.
     settings = replace(settings, tune_build_routes=f"{settings.tune_build_routes or ''}\n{recorded.route}")
@@ -97,6 +98,11 @@ def _examine(
             )
             guard.claim("--saveEngine", save)
         measurer.prepare()
+        named = recorded.route
+        recorded, report.notes = follow(recorded, measurer.prepared.regions)
+        if recorded.route != named:
+            report.route = str(recorded.route)
+            measurer.prepare(recorded.route)
         if not recorded.revision and len(measurer.mix) > 1:
             measurer.time_only(0)  # as the recorded speed-up was
         now = with_driver(measurer.fingerprint(), measurer.prepared.platform.driver)
@@ -117,7 +123,7 @@ def _examine(
             if save and check.engine and exit_code([report], options.strict) == 0:
                 deliver(check.engine, save)
                 report.engine = str(save)
-        return measurer.knobs
+        return recorded, measurer.knobs
 
 
 def _gone(name: str, value: str, knobs: Knobs) -> str | None:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 
 from routes import Knobs
+from tuner.backends.families import PRECISION
 from tuner.backends.protocol import Platform
 from tuner.core.plain import to_json
 from tuner.execution.protocol import FileSet
@@ -25,11 +26,13 @@ def of_files(settings: MeasureOptions, files: Mapping[str, FileSet]) -> Fingerpr
 
 
 def of_platform(platform: Platform, knobs: Knobs) -> Fingerprint:
+    # Precision regions follow from the model, and how far they are split from ε, which may change.
+    listed = [(name, knob.allowed, knob.default) for name, knob in knobs.items() if not name.startswith(PRECISION)]
     return {
         "back end": platform.backend,
         "back end version": platform.version,
         "device": platform.device,
-        "knob list": _digest([(name, knob.allowed, knob.default) for name, knob in knobs.items()]),
+        "knob list": _digest(listed),
         **{f"environment variable {name}": value for name, value in sorted(platform.environment.items())},
     }
 

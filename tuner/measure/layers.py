@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from tuner.backends.protocol import Layer
 
 MAX_CHANGES, _MAX_NAMED = 30, 8
+REST = "rest"
+_BLOCKS = 12
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ def compare(default: Sequence[Layer], winner: Sequence[Layer]) -> tuple[LayerCha
     return tuple(sorted(changes, key=lambda each: -abs((each.before_ms or 0) - (each.after_ms or 0)))[:MAX_CHANGES])
 
 
+def partition(nodes: Sequence[str], regions: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """The part of each node: its precision region where those are searched, or else one of a dozen runs of nodes."""
+    if regions:
+        return dict.fromkeys(nodes, REST) | {node: name for name, members in regions.items() for node in members}
+    return {node: f"block{at * _BLOCKS // len(nodes)}" for at, node in enumerate(nodes)}
+
+
 def shares_by_part(layers: Sequence[Layer], part_of: Mapping[str, str]) -> dict[str, float]:
     """Each part's share of the time. A layer with no known node counts with the next, whose input it prepares."""
     times: dict[str, float] = defaultdict(float)
@@ -45,7 +54,7 @@ def shares_by_part(layers: Sequence[Layer], part_of: Mapping[str, str]) -> dict[
     for layer in layers:
         pending += layer.time_ms or 0.0
         if known := [part_of[node] for node in layer.nodes if node in part_of]:
-            parts = list(dict.fromkeys(known))
+            parts = [part for part in dict.fromkeys(known) if part != REST] or [REST]
             for part in parts:
                 times[part] += pending / len(parts)
             pending = 0.0

@@ -24,8 +24,8 @@ FIRST_TIME_LIMIT = 6 * 3600.0
 """Until some route has run, there is nothing to derive a limit from."""
 UNCHECKED = "unchecked"
 """In place of where references came from, for an existing engine that has none."""
-SAMPLES, PRECISION = "samples", "precision"
-"""The folders that preparation fills."""
+SAMPLES, PRECISION, PARTS = "samples", "precision", "parts.json"
+"""What preparation writes."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,7 @@ class KnobListing:
     """In the all_build_routes format."""
     searched: tuple[str, ...]
     notes: tuple[str, ...]
+    build_costs: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,7 @@ class TrialRequest:
     """The identities that need no timing, with a space on both sides of each."""
     usual_ms: float | None = None
     seed: int = 0
+    by_part: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,8 @@ class TrialResult:
     build_seconds: float | None = None
     load_seconds: float | None = None
     engine_bytes: int | None = None
+    parts: dict[str, float] = field(default_factory=dict)
+    """Each part's share of the time."""
     conditions: Conditions | None = None
     notes: tuple[str, ...] = ()
 

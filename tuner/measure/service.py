@@ -4,13 +4,14 @@ import math
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
 from routes import Knobs
+from tuner.backends.families import PRECISION
 from tuner.core.errors import OutOfTimeError, TunerError
 from tuner.core.files import sha256
 from tuner.core.plain import Plain, from_plain, to_plain
@@ -150,12 +151,13 @@ class Measurer(Generic[S]):
         }
         self._require(expected)
 
-    def prepare(self) -> None:
+    def prepare(self, named: Iterable[str] = ()) -> None:
+        """`named` are the knobs of stored routes. Some precision regions are knobs only once they are named."""
         self.progress.begin("Preparing samples, references and knobs")
         if not self._has_required:
             self._require({})  # a broken or odd worker must not be the one that defines the sweep
         folder, name = self.work / "prepared", "existing:prepare" if self.settings.load_engine else "prepare:run"
-        outcome = self.run_and_fetch(self._job(name, self._setup(), self.files), folder)
+        outcome = self.run_and_fetch(self._job(name, self._setup(named), self.files), folder)
         self.prepared = self._answer(outcome, Prepared)
         self.knobs = listed_knobs(self.prepared.offer)
         self.require(self.fingerprint())
@@ -176,8 +178,11 @@ class Measurer(Generic[S]):
         known: str = "",
         usual_ms: float | None = None,
         seed: int = 0,
+        by_part: bool = False,
     ) -> Job:
-        request = TrialRequest(self._bench, dict(route), str(against[0]) if against else None, known, usual_ms, seed)
+        request = TrialRequest(
+            self._bench, dict(route), str(against[0]) if against else None, known, usual_ms, seed, by_part
+        )
         return self._controlled(self._job("trial:run", request, self._with(against), time_limit), against)
 
     def trial_result(self, outcome: Outcome) -> TrialResult:
@@ -300,9 +305,12 @@ class Measurer(Generic[S]):
         request = BlockRequest(self._bench, str(against[0]), None, 1, (self.mix,))
         return replace(job, control=self._job("block:run", request, self._with(against), job.time_limit))
 
-    def _setup(self) -> Setup:
+    def _setup(self, named: Iterable[str] = ()) -> Setup:
+        settings = self.settings
+        if terms := [f"{name}=*" for name in named if name.startswith(PRECISION)]:
+            settings = replace(settings, tune_build_routes="\n".join([settings.expression, *terms]))
         ends_at = time.time() + self.deadline - time.monotonic()
-        return Setup(to_plain(self.settings), self.settings.traits.factory, ends_at)
+        return Setup(to_plain(settings), settings.traits.factory, ends_at)
 
     def _trial_setup(self) -> Setup:
         # Preparation has turned the sample files, which may be thousands, into its own.

@@ -18,6 +18,7 @@ from tuner.store.folder import CacheFolder
 from tuner.store.history import Entry, History
 from tuner.store.rows import STATUSES, Result, Verdict
 from tuner.sweep.shortlist import replayed_shortlist
+from tuner.sweep.trimming import credit_changes
 
 MAX_REASONS = 5
 
@@ -30,6 +31,17 @@ class Contribution:
     speedup: float
     measured: bool
     """Whether the winner was also tried without this change. If not, the figure is an estimate."""
+
+
+@dataclass(frozen=True)
+class Credit:
+    """What some of the winner's changes gain together. All credits multiply to the confirmed speed-up."""
+
+    changes: dict[str, str]
+    speedup: float
+    interval: tuple[float, float]
+    status: str
+    """`shown`, `noise` where it cannot be told from none, or `needed` where the route fails without them."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +94,7 @@ class Summary:
     sustained_speedup: float | None
     conditions: Conditions | None
     reproducible: bool
+    credits: tuple[Credit, ...]
     over: str | None
     """--accuracyOver, where it was given."""
     top1_agreement: dict[str, float]
@@ -102,6 +115,7 @@ def summarise(history: History, front: Sequence[Ranked] | None = None) -> Summar
     counts = Counter(map(history.status, history.entries.values()))
     reasons = Counter(filter(None, map(history.reason, history.entries.values())))
     checked = winner.trial.accuracy if winner and history.header.reference != UNCHECKED else None
+    credits = _credits(history, result)
     size_gain = history.speedup(winner) if winner and result.verdict == "smaller" else None
     return Summary(
         verdict=result.verdict,
@@ -122,7 +136,7 @@ def summarise(history: History, front: Sequence[Ranked] | None = None) -> Summar
         engine=_engine(history, winner) if winner else None,
         cache=None if history.is_temporary else str(history.path),
         trials={status: counts[status] for status in STATUSES if counts[status] or status != "too-large"},
-        contributions=_contributions(history, winner) if winner and result.reproducible else {},
+        contributions=_contributions(history, winner, credits) if winner else {},
         rival=Rival(describe(history.by_iter[rival.iter].route), rival.speedup, rival.interval) if rival else None,
         reasons=dict(reasons.most_common(MAX_REASONS)),
         method=result.method,
@@ -139,6 +153,7 @@ def summarise(history: History, front: Sequence[Ranked] | None = None) -> Summar
         conditions=result.conditions,
         reproducible=result.reproducible,
         engine_run=history.engine_run,
+        credits=credits,
         over=history.gate.over,
         top1_agreement=agreement(checked, history.settings) if checked else {},
         answers=describe_agreement(checked, history.settings) if checked else None,
@@ -185,8 +200,20 @@ def _engine_bytes(history: History, entry: Entry | None) -> int | None:
     return None
 
 
-def _contributions(history: History, winner: Entry) -> dict[str, Contribution]:
-    if not winner.route.changes or history.passing_default is None:
-        return {}
-    found = contributions(winner.route, map(history.search_result, history.entries.values()))
-    return {name: Contribution(winner.route[name], each.speedup, each.measured) for name, each in found.items()}
+def _credits(history: History, result: Result) -> tuple[Credit, ...]:
+    if result.verdict != "faster" or result.confirmed is None or not result.reproducible:
+        return ()
+    found = credit_changes(history, history.by_iter[result.confirmed.iter], result.confirmed)
+    return tuple(Credit(each.changes, each.speedup, (each.low, each.high), each.status) for each in found)
+
+
+def _contributions(history: History, winner: Entry, credits: Sequence[Credit]) -> dict[str, Contribution]:
+    """The credits by knob, shared evenly within a group. The first release's sweeps keep the figures that they gave."""
+    if not history.header.revision and history.passing_default and winner.route.changes:
+        found = contributions(winner.route, map(history.search_result, history.entries.values()))
+        return {name: Contribution(winner.route[name], each.speedup, each.measured) for name, each in found.items()}
+    return {
+        name: Contribution(value, each.speedup ** (1 / len(each.changes)), len(each.changes) == 1)
+        for each in credits
+        for name, value in each.changes.items()
+    }

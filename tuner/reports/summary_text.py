@@ -11,7 +11,7 @@ from tuner.reports.alternatives import Alternative
 from tuner.reports.summary import Summary
 
 _MAX_OUTPUTS, _MAX_LAYERS = 4, 3
-_MAX_CHANGES = 30
+_MAX_CHANGES = 16
 
 
 def headline(summary: Summary) -> str:
@@ -62,11 +62,13 @@ def _route_rows(summary: Summary) -> list[tuple[str, str]]:
     if not summary.changes:
         return [("Route", (summary.route if summary.verdict == "built" else "") or "the default")]
     width = max(len(name) + len(value) for name, value in summary.changes.items()) + 1
-    texts = []
-    for name, value in summary.changes.items():
-        part = summary.contributions.get(name)
-        share = f"  gives {'' if part.measured else 'about '}{part.speedup:.2f}×" if part else ""
-        texts.append(f"{name + '=' + value:<{width}}{share}".rstrip())
+    texts = [] if summary.credits else [f"{name}={value}" for name, value in summary.changes.items()]
+    for credit in summary.credits:
+        first, *rest = (f"{name}={value}" for name, value in credit.changes.items())
+        who = f"with the next {len(rest)}, " if len(rest) > 1 else "with the next, " * len(rest)
+        gain = f"gives {credit.speedup:.2f}× ({credit.interval[0]:.2f} to {credit.interval[1]:.2f})"
+        remark = {"noise": ", which cannot be told from noise", "needed": "; the route fails without"}
+        texts += [f"{first:<{width}}  {who}{gain}{remark.get(credit.status, '')}", *rest]
     if len(texts) > _MAX_CHANGES:
         texts[_MAX_CHANGES:] = [f"and {len(texts) - _MAX_CHANGES} more, which --json lists"]
     return _labelled("Changes", texts)

@@ -41,14 +41,6 @@ REFUSED = {
         f"writes tensors on every run, which would spoil the timings. Tune with --markDebug. {_ON_THE_ENGINE}"
     ),
     "tuningResultFile": "is internal to trtexec's tuner. Use --json or --tuningCacheFile.",
-    "fp16 int8 best": (
-        f"{_REMOVED} Search it by region with --tunePrecision and an ε, or with the -precision: knobs that "
-        "`tuner knobs --model FILE` lists."
-    ),
-    "bf16 fp8 int4": (
-        f"{_REMOVED} Cast or quantise the model first, with NVIDIA ModelOpt for example. The -precision: knobs "
-        "offer fp16 and int8."
-    ),
     "precisionConstraints layerPrecisions layerOutputTypes": (
         f"{_REMOVED} Set a region's precision with the -precision: knobs that `tuner knobs --model FILE` lists."
     ),

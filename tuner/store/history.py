@@ -19,7 +19,20 @@ from tuner.settings import Settings
 from tuner.settings.forms import field_of, read_settings
 from tuner.settings.paths import follow_move
 from tuner.settings.table import FLAGS
-from tuner.store.rows import FAILURES, Adjusted, Header, HealthCheck, Prior, Rebuild, Result, Row, Status, Trial
+from tuner.store.rows import (
+    FAILURES,
+    Adjusted,
+    Header,
+    HealthCheck,
+    Hints,
+    Prior,
+    Rebuild,
+    Result,
+    Row,
+    Status,
+    Trial,
+    Trimming,
+)
 
 _RULES = ("accuracy_algorithm", "accuracy_threshold", "accuracy_over", "max_engine_size")
 SearchResult = tuple[Route, float | None, float]
@@ -60,6 +73,12 @@ class History:
         """The route that every ratio is to: the first that ran."""
         self.failures_in_a_row: list[Entry] = []
         self.prior: list[SearchResult] = []
+        self.hints: dict[str, dict[str, float]] | None = None
+        self.trimming: Trimming | None = None
+        """None again once the search may go on."""
+        self.trimmed_from = 0
+        """The first trial of that trimming."""
+        self.search_ended = False
         self.rebuilds: dict[int, list[float | None]] = {}
         """The ratios of further builds, by the trial that they repeat."""
         self.result: Result | None = None
@@ -90,6 +109,13 @@ class History:
                 self.told.pop(entry.route, None)
             self.failures_in_a_row = []
             self.result = None
+        elif isinstance(row, Hints):
+            self.hints = row.hints
+        elif isinstance(row, Trimming):
+            if not {row.of, row.minimal} <= {None, *self.by_iter}:
+                raise ValueError("it names a trial that is not there")
+            self.trimmed_from = self.next_iter if row.minimal is None else self.trimmed_from
+            self.trimming, self.search_ended = row, True
         elif isinstance(row, Rebuild):
             self.rebuilds.setdefault(row.of, []).append(row.ratio)
         elif isinstance(row, Result):
@@ -101,7 +127,7 @@ class History:
                 raise ValueError("its verdict and its winner disagree")
             if (row.verdict in ("faster", "smaller")) != bool(row.confirmed):
                 raise ValueError("its verdict and its timings disagree")
-            self.result = row
+            self.result, self.search_ended = row, row.complete
 
     def add(self, route: Route, trial: Trial) -> Entry:
         entry = Entry(route, structs.replace(trial, build_route=""))
@@ -109,7 +135,11 @@ class History:
         if earlier and self.by_identity.get(earlier.trial.identity or "") is earlier:
             del self.by_identity[earlier.trial.identity or ""]
         self.entries[route] = self.by_iter[trial.iter] = entry
-        if route not in self.told or self.told[route].failed:
+        if earlier is None and not self.search_ended:
+            self.trimming = None
+        told = self.told.get(route)
+        # Only the first release recorded no size, and its route may since have come to mean another graph.
+        if told is None or told.failed or (trial.engine_bytes and not (told.trial.engine_bytes or told.trial.imported)):
             self.told[route] = entry
         if trial.ratio and trial.identity:
             self.by_identity.setdefault(trial.identity, entry)
@@ -132,7 +162,10 @@ class History:
         """Go on under other settings. Another ε, algorithm or size limit judges every route again."""
         old, self.settings = self.settings, settings
         if any(getattr(old, name) != getattr(settings, name) for name in _RULES):
-            self._gate = self.result = None
+            self._gate = self.result = self.trimming = None
+            self.search_ended = False
+        if old.max_trials != settings.max_trials:
+            self.search_ended = False
 
     @property
     def gate(self) -> Gate:
@@ -153,6 +186,12 @@ class History:
     def passing_default(self) -> Entry | None:
         default = self.default
         return default if default and self.passes(default) else None
+
+    @property
+    def minimal(self) -> Entry | None:
+        """The search's winner, less the changes whose absence did not show."""
+        number = self.trimming.minimal if self.trimming else None
+        return None if number is None else self.entries.get(self.by_iter[number].route)
 
     def check_recorded(self) -> None:
         """Refuse a rule that needs a loss which the trials lack, as all of them would seem to miss ε."""

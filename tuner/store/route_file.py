@@ -1,7 +1,8 @@
 """The route file that `--saveRoute` writes. It is a stored format: add fields with defaults, and change none."""
 
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +17,7 @@ from tuner.core.files import write_text
 from tuner.core.plain import from_plain, to_plain
 from tuner.data.accuracy.gate import Gate, Limit, make_gate
 from tuner.data.accuracy.rules import rule_for
+from tuner.precision.region import Region
 from tuner.settings import Settings
 from tuner.settings.compound import fold
 from tuner.settings.flag import Role
@@ -79,6 +81,7 @@ class _Document(Struct, frozen=True, kw_only=True, omit_defaults=True):
     default_route: str | None
     settings: dict[str, Any]
     derived_epsilon: DerivedEpsilon | None = None
+    regions: dict[str, str] = {}
     measured: Measured
     fingerprint: dict[str, str]
 
@@ -96,6 +99,8 @@ class RouteFile:
     fingerprint: dict[str, str]
     revision: int = REVISION
     """As in a cache's header."""
+    regions: dict[str, str] = field(default_factory=dict)
+    """The signature of each precision region that the route names, by which it is found after a new export."""
 
     @property
     def gate(self) -> Gate:
@@ -116,7 +121,7 @@ def with_driver(fingerprint: dict[str, str], driver: str | None) -> dict[str, st
     return fingerprint | ({"driver": driver} if driver else {})
 
 
-def save_route(history: History, space: Space, path: Path) -> None:
+def save_route(history: History, space: Space, regions: Iterable[Region], path: Path) -> None:
     """`history` has a result with a winner."""
     assert history.result and history.result.winner is not None
     result, gate = history.result, history.gate
@@ -141,7 +146,9 @@ def save_route(history: History, space: Space, path: Path) -> None:
     fingerprint = with_driver(history.header.fingerprint, history.header.driver)
     route = default.with_changes(winner.route.changes)
     measured = _measured(history, result, winner)
-    write_route(RouteFile(route, default, settings, derived, measured, fingerprint, history.header.revision), path)
+    signatures = {region.name: region.signature for region in regions if region.name in route}
+    revision = history.header.revision
+    write_route(RouteFile(route, default, settings, derived, measured, fingerprint, revision, signatures), path)
 
 
 def write_route(recorded: RouteFile, path: Path) -> None:
@@ -153,6 +160,7 @@ def write_route(recorded: RouteFile, path: Path) -> None:
         default_route=str(recorded.default),
         settings=write_settings(recorded.settings, lambda file: _relative(file, folder)),
         derived_epsilon=recorded.derived_epsilon,
+        regions=recorded.regions,
         measured=recorded.measured,
         fingerprint=recorded.fingerprint,
     )
@@ -213,7 +221,14 @@ def _from_document(document: _Document, folder: Path) -> RouteFile:
     default = Route.parse(document.default_route or "")
     route = default.derive(document.route or "")
     return RouteFile(
-        route, default, settings, document.derived_epsilon, document.measured, document.fingerprint, document.revision
+        route,
+        default,
+        settings,
+        document.derived_epsilon,
+        document.measured,
+        document.fingerprint,
+        document.revision,
+        document.regions,
     )
 
 

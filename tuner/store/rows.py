@@ -18,6 +18,7 @@ Verdict = Literal["faster", "smaller", "keep-default", "no-baseline", "unconfirm
 
 Index = Annotated[int, Meta(ge=0, le=10**12)]
 Ratio = Annotated[float, Meta(ge=1e-30, le=1e30)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 Bytes = Annotated[int, Meta(ge=1, le=10**15)]
 Duration = Annotated[float, Meta(ge=0, le=1e30)]
 FileName = Annotated[str, Meta(pattern=r"^(?!\.\.?$)[^/\x00]+$")]
@@ -80,6 +81,8 @@ class Trial(Row, tag="trial", frozen=True, kw_only=True):
     method: str | None = None
     notes: tuple[str, ...] = ()
     conditions: Conditions | None = None
+    parts: dict[str, Share] = {}
+    """Each part of the model's share of the time."""
     imported: bool = False
     """trtexec measured it, with no pairing."""
 
@@ -96,6 +99,19 @@ class Prior(Row, tag="prior", frozen=True, kw_only=True):
 
     baseline: str
     results: list[tuple[str, Ratio | None, float]]
+
+
+class Hints(Row, tag="hints", frozen=True, kw_only=True):
+    """What the search expects of single values, by name=value. Stored, so that a resumed one expects the same."""
+
+    hints: dict[str, dict[str, float]]
+
+
+class Trimming(Row, tag="trimming", frozen=True, kw_only=True):
+    """The search has ended. The trials that follow take changes away from its winner, `of`, until `minimal` is left."""
+
+    of: Index
+    minimal: Index | None = None
 
 
 class HealthCheck(Row, tag="health-check", frozen=True, kw_only=True):
@@ -155,5 +171,6 @@ class Result(Row, tag="result", frozen=True, kw_only=True):
 
 
 LATER_ROWS: dict[str, type[Row]] = {
-    str(row.__struct_config__.tag): row for row in (Trial, Adjusted, Prior, HealthCheck, Rebuild, Result)
+    str(row.__struct_config__.tag): row
+    for row in (Trial, Adjusted, Prior, Hints, Trimming, HealthCheck, Rebuild, Result)
 }

@@ -86,7 +86,7 @@ class Confirmation:
         # Better one finalist confirmed than three that the deadline cuts short.
         left = self._measurer.deadline - time.monotonic()
         while len(self._finalists) > 1 and seconds_to_confirm(trials, len(self._finalists)) > left:
-            self._finalists.pop()
+            self._finalists.remove(next(each for each in self._finalists[::-1] if each is not self._history.minimal))
         default_ms = trials.usual_ms or self._reference.trial.gpu_time or 0.0
         self._pairs = pairs_per_block(self._measurer.settings.effort, self._measurer.sample_ms(default_ms))
         self._methods: dict[Entry, str | None] = {}
@@ -103,7 +103,8 @@ class Confirmation:
         count = len(self._finalists)
         self._measurer.progress.say(f"Timing {count} finalist{'s' * (count > 1)} afresh.")
         finalists = [
-            Finalist(self._reference.ratio / entry.ratio, len(entry.route.changes)) for entry in self._finalists
+            Finalist(self._reference.ratio / entry.ratio, len(entry.route.changes), entry is self._history.minimal)
+            for entry in self._finalists
         ]
         usual_ms = self._trials.usual_ms if self._reference.route == self._history.anchor else None
         decision = confirm(finalists, self._time_block, usual_ms)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from routes import parse
+from routes import Knobs, parse
 from routes.space import Space
 from tuner.core.errors import TunerError
 from tuner.core.progress import Progress
@@ -26,7 +26,7 @@ from tuner.sweep import resuming
 from tuner.sweep.delivery import announce_stored, check_outputs, deliver
 from tuner.sweep.exports import run_and_export
 from tuner.sweep.searching import SearchLoop
-from tuner.sweep.space import check_size, is_single, plan_search, search_name
+from tuner.sweep.space import Plan, check_size, is_single, plan_search, search_name
 from tuner.sweep.trials import Trials
 from tuner.sweep.verdict import decide, decide_single
 
@@ -149,18 +149,20 @@ class _Invocation:
     def _resume(self, measurer: Measurer[Settings], history: History) -> tuple[History, Space]:
         resuming.check_fingerprint(history, fingerprint.of_files(measurer.settings, measurer.files), whole=False)
         measurer.require(history.header.fingerprint)
-        measurer.prepare()
+        measurer.prepare(history.baseline)
         resuming.check_fingerprint(history, measurer.fingerprint(), whole=True)
         if (driver := measurer.prepared.platform.driver) != history.header.driver:
             self._progress.note(f"The driver was {history.header.driver} and is now {driver}. Ratios still compare.")
         if history.header.revision < REVISION and len(measurer.mix) > 1:
             shapes = [sample.shapes for sample in measurer.prepared.plan.samples]
             measurer.time_only(shapes.index(timed) if (timed := history.header.timed_shapes) in shapes else 0)
-        space = parse(history.header.tuning_expr, measurer.knobs)
+        # A pattern must match the knobs that it did then, whatever has been added since.
+        then = Knobs(knob for name, knob in measurer.knobs.items() if name in history.baseline)
+        space = parse(history.header.tuning_expr, then)
         if space.baseline != history.baseline:
             raise TunerError(f"The header of {history.path} is damaged: its default route does not fit its expression.")
         stored = writing.stored_settings(measurer.settings)
-        check_size(measurer.settings, replace(plan_search(measurer.settings, measurer.knobs, ()), space=space))
+        check_size(measurer.settings, Plan(space, history.header.tuning_expr, history.header.searching_algorithm))
         if stored != writing.stored_settings(history.settings):
             history.adjust(measurer.settings)
             history.check_recorded()
@@ -188,7 +190,7 @@ class _Invocation:
         if settings.save_model:
             deliver(trials.measurer.export(winner.route), settings.save_model)
         if settings.save_route:
-            save_route(history, space, settings.save_route)
+            save_route(history, space, trials.measurer.prepared.regions, settings.save_route)
         if settings.asks_about_engine or settings.load_engine:
             history.engine_run = run_and_export(trials.measurer, trials.engine(winner), trials.time_limit)
 

@@ -14,48 +14,84 @@ from tuner.backends.families import describe
 from tuner.core.errors import OutOfTimeError
 from tuner.core.progress import SweepState, TrialLine
 from tuner.data.accuracy.yardstick import yardstick_notes
+from tuner.measure.timing.luck import MIN_REBUILDS
 from tuner.store.history import Entry, History
+from tuner.store.rows import Hints
+from tuner.store.writing import append
 from tuner.sweep.confirming import seconds_to_confirm
+from tuner.sweep.hints import gather_hints
 from tuner.sweep.trials import Trials
+from tuner.sweep.trimming import trim
 
 FAILURES_BEFORE_HEALTH_CHECK = 3
 _MAX_FAILURES_BETWEEN_CHECKS = 24
+_TRIMMING_ONE_IN, _MAX_TRIMMING = 5, 12
+_MAX_NAMED, _MAX_RECALLED = 4, 200
 _RESTART_SECONDS = 2.0
 """A trial that is cut short takes its fork server with it."""
 
 
-def trial_line(history: History, entry: Entry) -> TrialLine:
-    speedup = history.speedup(entry)
+def trial_line(history: History, entry: Entry, best: Entry | None = None) -> TrialLine:
+    """It says how the route differs from the `best` so far, where that is shorter than from the default."""
     name = history.settings.set_build_route or describe(entry.route)
-    return TrialLine(entry.trial.iter, history.status(entry), speedup, name, history.reason(entry))
+    if best and best is not entry and entry.route.changes:
+        ours, theirs = entry.route.changes, best.route.changes
+        added = [f"{knob}={value}" for knob, value in ours.items() if theirs.get(knob) != value]
+        dropped = [knob for knob in theirs if knob not in ours]
+        if len(added) + len(dropped) < len(ours):
+            parts = [f"{word} {' '.join(items)}" for word, items in (("with", added), ("without", dropped)) if items]
+            name = f"trial {best.trial.iter} {' and '.join(parts)}"
+    if name == describe(entry.route) and len(entry.route.changes) > _MAX_NAMED:
+        earlier = (other for other in list(history.entries.values())[-_MAX_RECALLED:] if other is not entry)
+        tried = {change for other in earlier for change in other.route.changes.items()}
+        changes = sorted(entry.route.changes.items(), key=lambda change: change in tried)
+        new = sum(change not in tried for change in changes)
+        name = f"{len(changes)} changes, {new} of them new: {' '.join(map('='.join, changes))}"
+    return TrialLine(entry.trial.iter, history.status(entry), history.speedup(entry), name, history.reason(entry))
 
 
 class SearchLoop:
-    """Keeps the executor supplied with the routes that the search asks for."""
+    """Keeps the executor supplied with the routes that the search asks for, then trims its winner."""
 
     def __init__(self, trials: Trials, space: Space) -> None:
         self._trials, self._history, self._measurer = trials, trials.history, trials.measurer
         settings = self._measurer.settings
         self._name, self._space = self._history.header.searching_algorithm, space
-        self._plans_by_budget = make_search(self._name, space).budget is not None
-        self._search = self._replayed(settings.max_trials)
-        self._total = min(self._search.most_builds, self._search.budget or self._search.most_builds)
+        unlimited = make_search(self._name, space)
+        # A search with a budget of its own chooses its routes. A list is built as it is, and nothing is added to it.
+        self._chooses = unlimited.budget is not None
+        self._budget = settings.max_trials or unlimited.budget
+        most = space.reachable if self._chooses else unlimited.most_builds
+        self._total = min(self._budget or most, most)
+        is_short = self._chooses and self._total < space.reachable
+        self._kept_to_trim = min(self._total // _TRIMMING_ONE_IN, _MAX_TRIMMING) if is_short else 0
+        self._search: Search | None = None
         retries = [entry.route for entry in self._history.entries.values() if entry.failed and settings.retry_failed]
-        self._waiting = deque(retries if self._history.default else [self._history.baseline, *retries])
+        self._waiting = deque([*[self._history.baseline] * (not self._history.default), *trials.stale, *retries])
         self._out: dict[int, tuple[Route, float]] = {}
         self._durations: deque[float] = deque(maxlen=50)
         self._patience = FAILURES_BEFORE_HEALTH_CHECK
+        self._best = next(iter(trials.finalists), None)
 
     def run(self) -> bool:
         """Whether the search had nothing more to ask, as opposed to running out of budget."""
+        history = self._history
+        if self._waiting:
+            history.search_ended = False
+        if history.search_ended and history.result:
+            return True
         try:
-            return self._run()
+            if not history.search_ended:
+                self._run()
+            if self._chooses and (history.result is None or history.result.verdict == "unconfirmed"):
+                trim(self._trials, self._total - len(history.entries), self._say_finished)
         except OutOfTimeError:
-            if not self._history.entries:
+            if not history.entries:
                 raise
             return False
+        return self._is_complete()
 
-    def _run(self) -> bool:
+    def _run(self) -> None:
         while True:
             # Failures come back first, so they bunch where many routes are out, and a check idles every worker.
             must_check = len(self._history.failures_in_a_row) >= self._patience + self._measurer.executor.slots() - 1
@@ -64,10 +100,10 @@ class SearchLoop:
                 self._patience = min(2 * self._patience, _MAX_FAILURES_BETWEEN_CHECKS)
             elif must_check or not self._submit():
                 if not self._out:
-                    return self._is_complete()
+                    return
                 if self._time_left() <= 0:
                     self._measurer.cancel()
-                    return False
+                    return
                 self._collect()
 
     def _submit(self) -> bool:
@@ -81,20 +117,26 @@ class SearchLoop:
         if asked is None:
             return False
         route = self._history.baseline.with_changes(asked)
-        self._out[self._measurer.submit(self._trials.job(route))] = route, time.monotonic()
+        by_part = self._chooses and not self._history.settings.goal.of_size
+        self._out[self._measurer.submit(self._trials.job(route, by_part))] = route, time.monotonic()
         others = f" and {len(self._out) - 1} more" if len(self._out) > 1 else ""
         self._measurer.progress.begin(f"Trying {describe(route)}{others}")
         return True
 
     def _ask(self) -> Route | None:
-        """A search that plans by its budget must know how many builds the time allows."""
-        if self._plans_by_budget and not self._out and math.isfinite(seconds := self._time_left()):
-            budget = len(self._history.told) + max(1, int(seconds / statistics.median(self._durations)))
-            # A search that is made afresh would not know of routes that other workers are building.
-            is_short = budget < self._total and self._measurer.executor.slots() == 1
-            if is_short and (route := self._replayed(budget).ask()) is not None:
-                return route
+        history = self._history
+        if self._search is None:
+            if self._chooses and history.hints is None and (hints := gather_hints(history, self._measurer.prepared)):
+                append(history, Hints(hints=hints))
+            self._search = self._replayed(self._budget and self._budget - self._kept_to_trim)
+        if self._chooses and math.isfinite(seconds := self._time_left()):
+            self._search.set_remaining(seconds=seconds * self._measurer.executor.slots())
         return self._search.ask()
+
+    def _say_finished(self, entry: Entry) -> None:
+        line = trial_line(self._history, entry, self._best)
+        self._best = next(iter(self._trials.finalists), None)
+        self._measurer.progress.finished(line, self._state())
 
     def _collect(self) -> None:
         if (ended := self._measurer.next_outcome()) is None:
@@ -105,10 +147,11 @@ class SearchLoop:
             self._waiting.appendleft(route)
             return
         self._durations.append(time.monotonic() - submitted)
-        self._tell(self._search, [self._history.told[route]])
+        if self._search:
+            self._tell(self._search, [self._history.told[route]])
         if not entry.failed:
             self._patience = FAILURES_BEFORE_HEALTH_CHECK
-        self._measurer.progress.finished(trial_line(self._history, entry), self._state())
+        self._say_finished(entry)
         if entry.trial.accuracy and (route == self._history.baseline or len(self._history.entries) == 1):
             self._history.check_recorded()
             # Said now, before the night is spent. The summary says it again of the winner.
@@ -119,8 +162,10 @@ class SearchLoop:
             self._measurer.progress.note(f"The default route {fault}, so no speed-up can be claimed: {reason}")
 
     def _replayed(self, budget: int | None) -> Search:
-        search = make_search(self._name, self._space, budget, self._measurer.settings.seed, self._history.prior)
-        self._tell(search, self._history.told.values())
+        history = self._history
+        search = make_search(self._name, self._space, budget, history.settings.seed, history.prior, hints=history.hints)
+        last = history.trimmed_from if history.search_ended and history.trimming else math.inf
+        self._tell(search, (entry for entry in history.told.values() if entry.trial.iter < last))
         return search
 
     def _tell(self, search: Search, entries: Iterable[Entry]) -> None:
@@ -128,7 +173,9 @@ class SearchLoop:
             route, ratio, share = self._history.search_result(entry)
             twin = self._history.by_iter.get(entry.trial.twin) if entry.trial.twin is not None else None
             same_as = twin.route if twin else None
-            search.tell(route, ratio, share, stderr=entry.trial.ratio_error, same_as=same_as)
+            parts = {name: part * ratio for name, part in entry.trial.parts.items()} if ratio else None
+            error, cost = entry.trial.ratio_error, entry.trial.trial_time
+            search.tell(route, ratio, share, stderr=error, same_as=same_as, parts=parts or None, cost=cost)
 
     def _time_left(self) -> float:
         """For searching. The first trial of an invocation may take it all, so that a retry gets somewhere."""
@@ -137,17 +184,24 @@ class SearchLoop:
             return math.inf
         if not budget:
             return -math.inf
-        reserved = min(seconds_to_confirm(self._trials) + _RESTART_SECONDS, budget / 2)
+        builds = self._kept_to_trim + 2 * MIN_REBUILDS * self._measurer.settings.traits.builds_vary
+        after = builds * statistics.median(self._durations) + seconds_to_confirm(self._trials) + _RESTART_SECONDS
+        reserved = min(after, budget / 2)
         return self._measurer.deadline - time.monotonic() - reserved
 
     def _is_complete(self) -> bool:
-        is_spent = self._search.budget is not None and len(self._history.entries) >= self._search.budget
-        return not self._waiting and (self._replayed(None) if is_spent else self._search).ask() is None
+        """A search that has spent a budget of its own is complete. One that has spent the user's may not be."""
+        if self._waiting or self._out:
+            return False
+        budget = self._budget and self._budget - self._kept_to_trim
+        own = make_search(self._name, self._space).budget
+        if self._history.settings.max_trials and budget and len(self._history.entries) >= budget:
+            budget = max(budget, own - self._kept_to_trim) if own else None
+        return self._replayed(budget).ask() is None
 
     def _state(self) -> SweepState:
         done = len(self._history.entries)
         total = max(self._total, done)
-        left = (total - done) * statistics.fmean(self._durations) / self._measurer.executor.slots()
-        best = next(iter(self._trials.finalists), None)
-        line = trial_line(self._history, best) if best else None
+        left = (total - done) * statistics.fmean(self._durations or [0.0]) / self._measurer.executor.slots()
+        line = trial_line(self._history, self._best) if self._best else None
         return SweepState(done, total, max(0.0, min(left, self._time_left())), line)

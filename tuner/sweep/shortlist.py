@@ -17,13 +17,14 @@ def shortlist(history: History, entries: Iterable[Entry]) -> list[Entry]:
         (entry for entry in entries if entry.ratio < slowest and history.passes(entry)), key=_simplicity
     ):
         simplest_of.setdefault(entry.trial.identity or entry.route, entry)
+    minimal = [entry for entry in simplest_of.values() if entry is history.minimal]
     ranked = sorted(simplest_of.values(), key=lambda entry: entry.ratio)
     if len(ranked) <= FINALISTS:
         return ranked
     simplest = min((entry for entry in ranked if _ties(entry, ranked[0])), key=_simplicity)
     # On a busy machine only such a route can be claimed.
     calm = [entry for entry in ranked if not depends_on_load(history, entry)][:1]
-    chosen = list(dict.fromkeys([ranked[0], simplest, *calm, *ranked]))[:FINALISTS]
+    chosen = list(dict.fromkeys([ranked[0], *(minimal or [simplest]), *calm, *ranked]))[:FINALISTS]
     return [entry for entry in ranked if entry in chosen]
 
 

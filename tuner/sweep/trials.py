@@ -2,6 +2,7 @@
 
 import statistics
 from collections import deque
+from collections.abc import Sequence
 
 from routes.route import Route
 from tuner.backends.families import describe
@@ -10,6 +11,7 @@ from tuner.core.files import sync
 from tuner.data.samples.plan import DEFAULT_ROUTE
 from tuner.execution.protocol import FilesLost, Job, Outcome
 from tuner.measure.service import EngineFiles, Measurer
+from tuner.precision.region import Region, changed_since_version_1
 from tuner.settings import Settings
 from tuner.store.folder import CacheFolder
 from tuner.store.history import Entry, History
@@ -27,6 +29,14 @@ class Trials:
         self.measurer, self.history, self.folder = measurer, history, folder
         stored = (history.by_iter.get(number) for number in folder.numbers())
         self._kept = [entry for entry in stored if entry and self._is_current(entry) and folder.holds(entry.trial)]
+        self.stale = _stale(history, measurer.prepared.regions)
+        """The routes to measure again, best first."""
+        if self.stale:
+            count = f"{len(self.stale)} stored route{'s' * (len(self.stale) > 1)}"
+            measurer.progress.note(
+                f"Precision is placed differently than it was for {count}, so those are measured again."
+            )
+            self._kept = [entry for entry in self._kept if entry.route not in self.stale]
         if history.settings.max_engine_size:
             self._kept = [entry for entry in self._kept if entry.trial.engine_bytes]
         self._first_own = history.next_iter
@@ -95,7 +105,7 @@ class Trials:
         ratio = result.timing.ratio if result.timing and is_sound else None
         append(self.history, Rebuild(of=entry.trial.iter, ratio=ratio))
 
-    def job(self, route: Route) -> Job:
+    def job(self, route: Route, by_part: bool = False) -> Job:
         """While no other job is out, this may first have to restore the engine that routes are timed beside."""
         history = self.history
         anchor = history.anchor
@@ -104,7 +114,7 @@ class Trials:
         against = None if anchor is None or route == anchor else self.engine(self.at_hand(anchor))
         known = "" if route in history.entries else f" {' '.join(history.by_identity)} "
         seed = self.measurer.settings.seed + history.next_iter
-        return self.measurer.trial_job(route, against, self.time_limit, known, self.usual_ms, seed)
+        return self.measurer.trial_job(route, against, self.time_limit, known, self.usual_ms, seed, by_part)
 
     def run(self, route: Route) -> Entry:
         while True:
@@ -202,3 +212,12 @@ class Trials:
         needed = (history.anchor, history.baseline)
         self._kept = [entry for entry in self._kept if entry in finalists or entry.route in needed]
         self.folder.keep_only([entry.trial.iter for entry in self._kept])
+
+
+def _stale(history: History, regions: Sequence[Region]) -> list[Route]:
+    """Routes that the first release measured, and that now make another graph."""
+    if history.header.revision:
+        return []
+    old = (entry for entry in history.entries.values() if not (entry.failed or entry.trial.engine_bytes))
+    changed = [entry for entry in old if changed_since_version_1(entry.route, regions)]
+    return [entry.route for entry in sorted(changed, key=lambda entry: (entry.route != history.anchor, entry.ratio))]

@@ -11,14 +11,12 @@ from tests.tuner.sweep.test_sweep import save_samples
 
 def test_adaptive_plans_for_the_builds_that_a_time_limit_allows(rig, cli, monkeypatch):
     rig.script(on("-k7", time=0.5), knobs={f"-k{n}": ["off", "on"] for n in range(60)})
-    cli(*rig.sweep("--maxTrials=14"))
-    counted = rig.builds
     start = time.monotonic()
     clock = SimpleNamespace(monotonic=lambda: start + 1000 * len(rig.rows("trial")))
     monkeypatch.setattr("tuner.sweep.searching.time", clock)
     summary = cli(*rig.sweep("--tuningTimeOut=14500", "--json")).json
-    assert rig.builds == counted * 2
     assert (summary["changes"], summary["complete"]) == ({"-k7": "on"}, False)
+    assert rig.rows().index(rig.rows("trimming")[0]) < 12
 
 
 def test_a_time_limit_leaves_room_to_time_the_winner_at_other_shapes(rig, cli, monkeypatch):

@@ -1,5 +1,6 @@
 """All that trials share, done once: the platform, the knobs, samples, references and precision regions."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -21,11 +22,13 @@ from tuner.data.samples.plan import SamplePlan
 from tuner.data.samples.prepare import check_shape_flags, prepare_samples
 from tuner.data.samples.store import read_inputs
 from tuner.execution.worker import JobContext
-from tuner.graph.model import read_interface
+from tuner.graph.model import read_interface, read_model
 from tuner.graph.noise import fix_noise
+from tuner.graph.onnx_files import all_nodes, name_nodes
 from tuner.graph.opening import beginning
 from tuner.measure.jobs.source import Source, open_source
-from tuner.measure.messages import PRECISION, SAMPLES, KnobListing, Prepared, Setup
+from tuner.measure.layers import partition
+from tuner.measure.messages import PARTS, PRECISION, SAMPLES, KnobListing, Prepared, Setup
 from tuner.measure.options import MeasureOptions
 from tuner.precision.offer import Offer, Offering, may_name_regions
 from tuner.precision.sensitivity import Judge
@@ -63,7 +66,12 @@ def list_knobs(request: Plain, place: JobContext) -> KnobListing:
 
 
 def run(request: Plain, place: JobContext) -> Prepared:
-    settings, backend = from_plain(request, Setup).open(place)
+    setup = from_plain(request, Setup)
+    settings, backend = setup.open(place)
+
+    def begin(doing: str) -> None:
+        place.begin(doing, setup.step_limit(settings))
+
     place.begin("starting the back end")
     platform = backend.describe()
     place.begin("reading the model")
@@ -76,7 +84,7 @@ def run(request: Plain, place: JobContext) -> Prepared:
     place.begin("making samples and references")
     folder = _made(place.out / SAMPLES)
     supplied = None if settings.load_inputs else source.samples()
-    plan = prepare_samples(settings, model, inspection.interface, folder, supplied=supplied, begin=place.begin)
+    plan = prepare_samples(settings, model, inspection.interface, folder, supplied=supplied, begin=begin)
     variants, notes = [model], [*inspection.notes, *plan.notes]
     if offering and offering.is_used:
         place.begin("calibrating")
@@ -89,6 +97,9 @@ def run(request: Plain, place: JobContext) -> Prepared:
     offer = offering.offer() if offering else Offer()
     listing = _listing(backend, source, offer, variants)
     notes += listing.notes
+    if settings.model:  # a workload's nodes differ from route to route
+        searched = {region.name: region.nodes for region in offer.regions if region.name in offer.searched}
+        (place.out / PARTS).write_text(json.dumps(partition(_node_names(model), searched)))
     return Prepared(platform, listing, plan, inspection.reduced_precision, tuple(notes), tuple(offer.regions))
 
 
@@ -130,7 +141,15 @@ def _judge(settings: MeasureOptions, model: Path, plan: SamplePlan, folder: Path
 def _listing(backend: Backend, source: Source, offer: Offer, variants: list[Path]) -> KnobListing:
     listed, own = backend.knobs(variants), source.knobs()
     knobs = listed.knobs + own + offer.knobs
-    return KnobListing(knobs.to_json(), (*listed.searched, *own, *offer.searched), (*listed.notes, *offer.notes))
+    return KnobListing(
+        knobs.to_json(), (*listed.searched, *own, *offer.searched), (*listed.notes, *offer.notes), listed.build_costs
+    )
+
+
+def _node_names(model: Path) -> list[str]:
+    proto = read_model(model)
+    name_nodes(proto)
+    return [node.name for node in all_nodes(proto.graph.node) if node.op_type != "Constant"]
 
 
 def _made(folder: Path) -> Path:

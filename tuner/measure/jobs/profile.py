@@ -1,5 +1,6 @@
 """What one engine's layers do differently from another's."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from tuner.backends.protocol import Backend
@@ -10,6 +11,7 @@ from tuner.measure.jobs.source import open_source
 from tuner.measure.layers import LayerChange, compare
 from tuner.measure.messages import SAMPLES, ProfileRequest
 from tuner.measure.options import MeasureOptions
+from tuner.precision.region import original_node
 
 RUNS = 10
 
@@ -24,7 +26,11 @@ def run(plain: Plain, place: JobContext) -> tuple[LayerChange, ...]:
     profiles = [
         backend.profile(place.locate(engine), model, inputs, RUNS) for engine in (request.default, request.winner)
     ]
-    return compare(*profiles)
+    default, winner = (
+        [replace(each, nodes=tuple(dict.fromkeys(map(original_node, each.nodes)))) for each in layers]
+        for layers in profiles
+    )
+    return compare(default, winner)
 
 
 def original_model(settings: MeasureOptions, backend: Backend, place: JobContext) -> Path | None:

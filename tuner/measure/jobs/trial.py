@@ -1,24 +1,31 @@
 """One route: make its graph, build it, check it, and time it beside the default."""
 
+import json
 import time
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from tuner.backends.protocol import Backend
 from tuner.core.errors import BuildError, EngineError
 from tuner.core.plain import Plain, from_plain
 from tuner.data.accuracy.result import Accuracy, Checked
 from tuner.data.samples.plan import DEFAULT_ROUTE
+from tuner.data.samples.store import read_inputs
 from tuner.execution.worker import JobContext, is_disk_full
 from tuner.graph.noise import fix_noise
 from tuner.measure.jobs.engine_pair import EnginePair
 from tuner.measure.jobs.existing import take
 from tuner.measure.jobs.source import open_source
-from tuner.measure.messages import PRECISION, UNCHECKED, TrialRequest, TrialResult
+from tuner.measure.layers import shares_by_part
+from tuner.measure.messages import PARTS, PRECISION, SAMPLES, UNCHECKED, TrialRequest, TrialResult
+from tuner.measure.options import MeasureOptions
 from tuner.measure.timing.estimate import Estimate
 from tuner.measure.timing.pairing import screen
+from tuner.precision.region import original_node
 
+_PROFILED_RUNS = 5
 _UNCHECKED = Checked(Accuracy({}))
 
 
@@ -62,9 +69,27 @@ def run(plain: Plain, place: JobContext) -> TrialResult:
         except (BuildError, EngineError) as error:
             return TrialResult("crashed", str(error), build_seconds=result.build_seconds)
         result = replace(result, notes=result.notes + accuracy.notes, conditions=engines.conditions)
-        return replace(
+        result = replace(
             result, accuracy=accuracy, timing=timing, method=engines.method, load_seconds=engines.load_seconds
         )
+    return replace(result, parts=_parts(request, backend, settings, built.engine, place)) if request.by_part else result
+
+
+def _parts(
+    request: TrialRequest, backend: Backend, settings: MeasureOptions, engine: Path, place: JobContext
+) -> dict[str, float]:
+    path = request.bench.path(place, PARTS)
+    part_of = json.loads(path.read_text()) if path.exists() else {}
+    if len(set(part_of.values())) < 2:
+        return {}
+    place.begin("profiling")
+    inputs = read_inputs(request.bench.path(place, SAMPLES), request.bench.plan.timed)
+    try:
+        layers = backend.profile(engine, settings.model, inputs, _PROFILED_RUNS)
+    except EngineError:  # the search can do with the total
+        return {}
+    layers = [replace(layer, nodes=tuple(map(original_node, layer.nodes))) for layer in layers]
+    return {part: round(share, 5) for part, share in shares_by_part(layers, part_of).items()}
 
 
 def _check_with_fixed_noise(request: TrialRequest, graph: Path, place: JobContext) -> Checked:

@@ -37,6 +37,8 @@ class Finalist:
 
     screened_speedup: float
     changes: int
+    is_minimal: bool = False
+    """Each of its changes has been seen to count."""
 
 
 @dataclass(frozen=True)
@@ -121,11 +123,15 @@ def sustained_speedup(pairs: Sequence[Pair]) -> tuple[float, float]:
 
 
 def _pick(finalists: Sequence[Finalist], findings: Sequence[Speedup]) -> int:
-    """The fastest, confirmed ones first, or one with fewer changes that is within 1% of it."""
+    """The fastest, confirmed ones first, or one with fewer changes that is within 1% of it.
+
+    A minimal route is close within the noise too, or a rival's idle changes would come back by chance.
+    """
     everyone = range(len(findings))
     field = [at for at in everyone if findings[at].low > FASTER] or list(everyone)
-    best = max(findings[at].speedup for at in field)
-    close = [at for at in field if findings[at].speedup * FASTER >= best]
+    best = max((findings[at] for at in field), key=lambda found: found.speedup)
+    noise = {at: math.exp(math.hypot(findings[at].error, best.error) * finalists[at].is_minimal) for at in field}
+    close = [at for at in field if findings[at].speedup * max(FASTER, noise[at]) >= best.speedup]
     return min(close, key=lambda at: (finalists[at].changes, -findings[at].speedup))
 
 

@@ -1,0 +1,53 @@
+"""Precision routes outlive a new export, a new ε and a new release."""
+
+import json
+from pathlib import Path
+
+import onnx
+import pytest
+
+from tests.standins.rig import QUICK
+from tests.test_manual import furnish
+
+RULE = ["--model=model.onnx", "--loadInputs=samples", "--accuracyAlgorithm=cos", "--backend=onnxruntime", *QUICK]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    furnish(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+def name_nodes(names):
+    model = onnx.load("model.onnx")
+    for node, name in zip(model.graph.node, names, strict=True):
+        node.name = name
+    onnx.save(model, "model.onnx")
+
+
+def regions(cli):
+    return [each["option"] for each in cli("knobs", "precision:", "--model=model.onnx", "--json").json["tuner_options"]]
+
+
+def test_a_route_file_follows_its_regions_to_their_new_names(cli):
+    name_nodes(f"/layers.{n}/dense/MatMul" for n in range(4))
+    before = regions(cli)
+    route = f"--setBuildRoute={before[1]}=int8"
+    assert cli("run", *RULE, "--accuracyThreshold=0.01", route, "--saveRoute=route.yaml").code == 0
+    [first] = cli("check", "route.yaml", "--json").json["files"]
+    name_nodes(f"node_linear_{n}" for n in range(4))
+    after = regions(cli)
+    assert before[1] not in after
+    [second] = cli("check", "route.yaml", "--json").json["files"]
+    assert (second["verdict"], second["route"], second["loss"]) == ("pass", f"{after[1]}=int8", first["loss"])
+    assert f"{before[1]} is now called {after[1]}" in second["notes"][0]
+
+
+def test_a_search_starts_from_each_regions_time_and_loss_and_goes_on_under_another_epsilon(cli):
+    assert cli("run", *RULE, "--accuracyThreshold=1e-5", "--tunePrecision", "--maxTrials=2").code == 0
+    rows = [json.loads(line) for line in Path("model.tuning.jsonl").read_text().splitlines()]
+    hints, parts = next(row["hints"] for row in rows if row["kind"] == "hints"), rows[1]["parts"]
+    assert sum(parts.values()) == pytest.approx(1, abs=1e-3) and len(parts) == 4
+    for region, share in parts.items():
+        assert hints[f"{region}=int8"]["saving"] == pytest.approx(0.4 * share) and hints[f"{region}=int8"]["loss"] > 1
+    assert cli("run", "--continue", "--accuracyThreshold=0.1", "--maxTrials=3").code == 0

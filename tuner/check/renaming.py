@@ -1,0 +1,33 @@
+"""Following a route's precision regions to the names that they have in a new export of the model."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from routes.route import Route
+from tuner.precision.region import Region, changed_since_version_1, current_names
+from tuner.store.route_file import RouteFile
+
+
+def follow(recorded: RouteFile, regions: Sequence[Region]) -> tuple[RouteFile, list[str]]:
+    """The route under today's names, and notes on what has changed. A region with no match keeps its name."""
+    found = current_names(recorded.regions, regions)
+    renamed = {old: new for old, new in found.items() if new and new != old}
+    notes = [f"{old} is now called {new}: it has the same operators in the same place." for old, new in renamed.items()]
+    if not recorded.revision and (changed := changed_since_version_1(recorded.route, regions)):
+        notes.append(f"{', '.join(changed)} now makes another graph than it did, and that one is checked.")
+    if not renamed:
+        return recorded, notes
+
+    def rename(values: Mapping[str, str]) -> dict[str, str]:
+        return {renamed.get(name, name): value for name, value in values.items()}
+
+    default, expression = Route(rename(recorded.default)), recorded.settings.tune_build_routes
+    expression = expression and re.sub(r"(?<!\S)-[^\s=]+", lambda name: renamed.get(name[0], name[0]), expression)
+    return replace(
+        recorded,
+        default=default,
+        route=default.with_changes(rename(recorded.route)),
+        settings=replace(recorded.settings, tune_build_routes=expression),
+        regions=rename(recorded.regions),
+    ), notes
