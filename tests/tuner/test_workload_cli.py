@@ -1,4 +1,3 @@
-import contextlib
 import json
 import signal
 import subprocess
@@ -86,11 +85,11 @@ def test_help_imports_nothing_heavy():
 
 
 @pytest.mark.parametrize("name", ["knapsack", "graph-attention", "graph-conv"])
-def test_exported_flags_are_read_by_run(tuner, name):
+def test_exported_flags_are_read_by_run(tuner, name, monkeypatch):
     flags = tuner("workload", "export", name, "--size=small", "--out=out")["flags"]
     assert any(flag.startswith("--refPair") for flag in flags) == (name == "knapsack")
-    with contextlib.chdir("out"):
-        result = tuner("run", *flags, "--maxTrials=1", *QUICK)
+    monkeypatch.chdir("out")
+    result = tuner("run", *flags, "--maxTrials=1", *QUICK)
     assert (result["trials"]["ok"], result["reference"]) == (1, "files")
 
 

@@ -37,8 +37,11 @@ def read_text(path: Path, what: str, limit: int = 4 << 20) -> str:
 
 
 def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(1 << 18):
+            digest.update(block)
+    return digest.hexdigest()
 
 
 def starts_with(path: Path, *marks: bytes) -> bool:

@@ -40,12 +40,8 @@ def open_graph(path: Path) -> ir.Model:
 def _from_proto(proto: ModelProto) -> ir.Model:
     weights = {tensor.name for tensor in proto.graph.initializer}
     files.drop_weights_from_inputs(proto, {value.name for value in proto.graph.input} - weights)
-    nodes = [node for graph in files.all_graphs(proto.graph) for node in graph.node]
-    given, seen, numbers = {node.name for node in nodes}, {""}, count()
-    for node in nodes:
-        if node.name in seen:
-            node.name = next(name for number in numbers if (name := f"{node.op_type}_{number}") not in given)
-        seen.add(node.name)
+    files.name_nodes(proto)
+    files.hide_maps(proto.graph)
     model = ir.from_proto(proto)
     model.opset_imports[""] = max(model.opset_imports.pop(domain, 0) for domain in ("", "ai.onnx")) or 1
     # The two branches of an If may use the same names.
@@ -54,7 +50,7 @@ def _from_proto(proto: ModelProto) -> ir.Model:
     given, seen = {str(value.name) for value in values}, {str(value.name) for value in model.graph.inputs}
     for value in values:
         if value.name in seen:
-            value.name = next(name for number in numbers if (name := f"{value.name}_{number}") not in given)
+            value.name = next(name for number in count() if (name := f"{value.name}_{number}") not in given)
         seen.add(str(value.name))
     return model
 
@@ -146,7 +142,9 @@ def beginning(path: Path, nodes: int, folder: Path) -> Path:
 
 def save_graph(model: ir.Model, path: Path) -> None:
     """Write the graph alone, beside the weights that it names."""
-    path.write_bytes(ir.to_proto(model).SerializeToString(deterministic=True))
+    proto = ir.to_proto(model)
+    files.restore_maps(proto.graph)
+    path.write_bytes(proto.SerializeToString(deterministic=True))
 
 
 def _gathered(model: ir.Model, source: Path, folder: Path) -> ModelProto:

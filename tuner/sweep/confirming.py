@@ -155,6 +155,8 @@ class Confirmation:
         if history.passing_default:
             trials.verify(history.passing_default)  # it is delivered where no finalist is confirmed
             trials.at_hand(history.baseline)
+        for entry in () if history.header.revision else trials.finalists:
+            trials.verify(entry)  # a workload's inputs may have changed since the first release built it
         rebuilds = 0
         while missing := [entry for entry in replayed_shortlist(history) if not trials.has_engine(entry)]:
             if rebuilds >= _MAX_REBUILDS and (trials.finalists or history.passing_default):

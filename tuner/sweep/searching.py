@@ -10,7 +10,7 @@ from routes import make_search
 from routes.route import Route
 from routes.searches.base import Search
 from routes.space import Space
-from tuner.backends.families import describe
+from tuner.backends.families import PRECISION, describe
 from tuner.core.errors import OutOfTimeError
 from tuner.core.progress import SweepState, TrialLine
 from tuner.data.accuracy.yardstick import yardstick_notes
@@ -173,7 +173,8 @@ class SearchLoop:
             route, ratio, share = self._history.search_result(entry)
             twin = self._history.by_iter.get(entry.trial.twin) if entry.trial.twin is not None else None
             same_as = twin.route if twin else None
-            parts = {name: part * ratio for name, part in entry.trial.parts.items()} if ratio else None
+            # The search links a part to the region's knob by the name without its prefix.
+            parts = {name.removeprefix(PRECISION): part * (ratio or 0) for name, part in entry.trial.parts.items()}
             error, cost = entry.trial.ratio_error, entry.trial.trial_time
             search.tell(route, ratio, share, stderr=error, same_as=same_as, parts=parts or None, cost=cost)
 

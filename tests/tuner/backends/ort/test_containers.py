@@ -17,7 +17,6 @@ WORDS = """g (map(string, float[]) x) => (float[1,2] y) {
     y = ai.onnx.ml.DictVectorizer<string_vocabulary=["b", "a"]>(x) }"""
 OPTIONAL = "g (optional(float[2]) x) => (optional(float[2]) y) { y = Identity(x) }"
 BY_NUMBER = CLASSIFIER % ("int64", "classlabels_int64s=[7, 1, 3]")
-HAS_MAP = pytest.mark.xfail(reason="open_graph does not hide maps from onnx_ir", strict=True)
 ROWS = np.log(np.array([[0.5, 0.25, 0.25], [0.125, 0.125, 0.75]], np.float32))
 
 
@@ -74,10 +73,10 @@ def test_a_type_that_the_runtime_cannot_return_beside_a_sequence_is_named(run):
 @pytest.mark.parametrize(
     ("text", "shapes", "value"),
     [
-        pytest.param(BY_NUMBER, None, ROWS, marks=HAS_MAP),
+        (BY_NUMBER, None, ROWS),
         (SPLIT % "2, 3", None, np.arange(5, dtype=np.float32)),
         (JOIN, "x:3x4x2", [np.ones((1, 2), np.float32), np.zeros((3, 2), np.float32)]),
-        pytest.param(WORDS, None, {"a": 2.0}, marks=HAS_MAP),
+        (WORDS, None, {"a": 2.0}),
         (OPTIONAL, None, None),
     ],
     ids=["zipmap", "sequence out", "sequence in", "map in", "optional"],
