@@ -50,6 +50,7 @@ def _is_trtexecs(pattern: str) -> bool:
 )
 @click.option("--workload", metavar="NAME", help="List the knobs for this bundled workload.")
 @click.option("--knobFile", "knobFile", metavar="FILE", help="List the knobs in this saved list.")
+@click.option("--computeCapability", "computeCapability", metavar="X.Y", help="List the formats of this GPU.")
 @click.option("--config", metavar="FILE", help="Take the model and the back end from this YAML file.")
 @click.option("--json", "as_json", is_flag=True, help="Print the all_build_routes format.")
 def command(pattern: str, config: str | None, as_json: bool, **flags: str | None) -> None:

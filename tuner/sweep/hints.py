@@ -12,6 +12,7 @@ def gather_hints(history: History, prepared: Prepared) -> dict[str, dict[str, fl
     costs = prepared.offer.build_costs
     hints = {f"{name}={value}": {"cost": cost} for name, values in costs.items() for value, cost in values.items()}
     measured = history.default.trial.parts if history.default else {}
+    whole_of = {part: region for region in prepared.regions for part in region.parts}
     for region in (region for region in prepared.regions if region.name in history.baseline):
         for value in region.formats:
             hint = hints.setdefault(f"{region.name}={value}", {})
@@ -19,4 +20,6 @@ def gather_hints(history: History, prepared: Prepared) -> dict[str, dict[str, fl
                 hint["saving"] = _USUAL_SAVING * measured.get(region.name, region.share)
             if value in region.losses:
                 hint["loss"] = min(history.gate.share(region.losses[value]), _MAX_LOSS)
+            elif (whole := whole_of.get(region.name)) and value in whole.losses:
+                hint["loss"] = min(history.gate.share(whole.losses[value]), _MAX_LOSS) / len(whole.parts)
     return hints

@@ -128,7 +128,7 @@ def test_bad_yaml_is_refused_with_its_cause(tmp_path, text, message):
         ("--profile=1 --minShapes=x:1", "none left out"),
         ("--refPair=0 --loadInputs=x:a", "needs both"),
         ("--loadInputs a.npz,b.npz", "Repeat the flag"),
-        ("--fp16", "-precision: knobs"),
+        ("--layerPrecisions=x:fp16", "-precision: knobs"),
     ],
 )
 def test_bad_flags_are_refused_with_the_fix(line, message):

@@ -10,6 +10,7 @@ from tuner.backends.options import BackendOptions
 from tuner.backends.trt import knobs, options
 from tuner.backends.trt.library import Library, one_line
 from tuner.backends.trt.network import Parsed, import_polygraphy, unknown_rank_error
+from tuner.backends.trt.precision import set_target
 from tuner.core.errors import BuildError, TunerError, suggestion
 from tuner.core.tensors import Profile
 
@@ -59,6 +60,7 @@ def configure(
         config.max_num_tactics = int(choices[knobs.MAX_TACTICS.name])
         config.avg_timing_iterations = int(choices[knobs.AVG_TIMING.name])
         _apply_flags(trt, settings, config)
+        set_target(trt, config, settings)
     if log.errors:
         raise BuildError(f"{library.edition.title} refused a builder setting: {log.reason}.")
     _store_plugins(settings, parsed, config)

@@ -62,4 +62,4 @@ def _own_capability(settings: BackendOptions) -> str | None:
         # A run that needs a GPU has already said that there is none.
         return None
     properties = gpu.call("cudaGetDeviceProperties", gpu.index)
-    return f"{properties.major}.{properties.minor}" if hasattr(properties, "major") else None
+    return f"{properties.major}.{properties.minor}"

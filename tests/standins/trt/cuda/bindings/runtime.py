@@ -39,6 +39,8 @@ class cudaStreamCaptureMode(enum.IntEnum):
 
 class cudaDeviceProp:
     name = b""
+    major = property(lambda self: 12)
+    minor = property(lambda self: 0)
     persistingL2CacheMaxSize = property(lambda self: 1 << 20)
 
 
