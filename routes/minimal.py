@@ -6,7 +6,7 @@ The groups are split in halves, as in delta debugging (Zeller and Hildebrandt 20
 
 import math
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -66,6 +66,7 @@ def minimal_route(
     *,
     default_passes: bool = True,
     is_free: Callable[[dict[str, str]], bool] = lambda changes: False,
+    settled: Collection[str] = (),
 ) -> MinimalRoute | None:
     """Trim a winner's `changes` in at most `budget` calls of `measure`. None where the winner could not be measured.
 
@@ -73,16 +74,19 @@ def minimal_route(
     `expected` is each changed knob's estimated speed-up. It only decides which changes are taken away together.
     Unless `default_passes`, ratios may be to any one engine, and some change always stays.
     Routes that are `is_free`, having been built before, do not count against the budget.
+    The `settled` changes are known from elsewhere to help, so they stay and no build is spent on them.
     """
     builds = _Builds(changes, measure, budget, is_free)
     builds.known[frozenset()] = Measurement(0.0, 0.0) if default_passes else None
     if builds.measure(frozenset(changes)) is None:
         return None
     gains = {name: (expected or {}).get(name, 1.0) - 1 for name in changes}
-    kept = _trim(builds, sorted(changes, key=lambda name: (gains[name], name)), gains)
+    staying = frozenset(settled).intersection(changes)
+    kept = _trim(builds, sorted(changes.keys() - staying, key=lambda name: (gains[name], name)), gains, staying)
     whole = builds.known[frozenset().union(*kept)]
     assert whole is not None
-    return MinimalRoute(builds.changes(frozenset().union(*kept)), whole, _contributions(builds, kept), builds.count)
+    shares = _contributions(builds, kept, staying)
+    return MinimalRoute(builds.changes(frozenset().union(*kept)), whole, shares, builds.count)
 
 
 def credit(
@@ -147,9 +151,9 @@ def _shows(slower: Measurement, faster: Measurement, z: float) -> bool:
     return gap > max(z * error, _MIN_EFFECT)
 
 
-def _trim(builds: _Builds, names: list[str], gains: Mapping[str, float]) -> list[_Names]:
+def _trim(builds: _Builds, names: list[str], gains: Mapping[str, float], settled: _Names) -> list[_Names]:
     """The groups that stay. `names` has the least valued first."""
-    held = frozenset(names)
+    held = settled.union(names)
     winner, default = builds.known[held], builds.known[frozenset()]
     assert winner is not None
     if default and not _shows(default, winner, NormalDist().inv_cdf(1 - _FALSE_CREDIT_RATE)):
@@ -169,7 +173,7 @@ def _trim(builds: _Builds, names: list[str], gains: Mapping[str, float]) -> list
             groups.extend(_split(group, gains, winner.stderr))
         else:
             kept.append(group)
-    return list(map(frozenset, kept))
+    return [frozenset(group) for group in (*kept, settled) if group]
 
 
 def _split(names: list[str], gains: Mapping[str, float], noise: float) -> list[list[str]]:
@@ -182,7 +186,7 @@ def _split(names: list[str], gains: Mapping[str, float], noise: float) -> list[l
     return [group for group in groups if group]
 
 
-def _contributions(builds: _Builds, groups: Sequence[_Names]) -> list[Contribution]:
+def _contributions(builds: _Builds, groups: Sequence[_Names], settled: _Names = frozenset()) -> list[Contribution]:
     """Each group's gap, from the route without it, moved so that the gaps add up to the whole gain.
 
     The shortfall is shared in proportion to the gaps. It is noise, or overlap between changes that interact, so the
@@ -193,7 +197,7 @@ def _contributions(builds: _Builds, groups: Sequence[_Names]) -> list[Contributi
     assert whole is not None
     gaps, unknown = {}, []
     for group in groups:
-        if (without := builds.measure(held - group)) is None:
+        if (without := (builds.known.get if group == settled else builds.measure)(held - group)) is None:
             unknown.append(group)
         else:
             gaps[group] = _difference(without, whole)

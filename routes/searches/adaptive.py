@@ -29,6 +29,7 @@ _MAX_PATIENCE = 32
 _PATIENCE_PER_VALUE = 0.25
 _MILD_INTERACTION = 0.02
 _FEW_KNOBS = 32
+_FEW_UNKNOWN = 4
 _ADDITIVE_EVERY = 8  # Where few knobs interact, the model of single effects still chooses one build in this many.
 _MAX_PENDING = 64
 _THREAD_POOLS = ThreadpoolController()  # Made after NumPy and SciPy have loaded their BLAS, so that it finds both.
@@ -51,7 +52,11 @@ class Adaptive(Search):
         self._seed = seed % 2**64
         self._priors = hinted_priors(self._encoding, hints)
         # The values that the search has to find out about by itself.
-        self._unknown = sum(hints.get(one, Hint()).saving is None for one in self._encoding.features)
+        savings = np.array([hints.get(one, Hint()).saving for one in self._encoding.features], dtype=float)
+        self._unhinted, self._unknown = np.isnan(savings), int(np.isnan(savings).sum())
+        self._has_leads = bool((savings > 0).any())
+        # Such a value, as a way to calibrate, can only be of use by lowering the loss of others.
+        self._remedies = (savings == 0) & self._priors.loss.lossy & ~self._priors.loss.measured
         with _THREAD_POOLS.limit(limits=1, user_api="blas"):
             self._earlier_winner = add_earlier_sweep(self._encoding, self._priors, prior)
 
@@ -101,6 +106,8 @@ class Adaptive(Search):
             yield proposals.most_promising(proposals.min_saving)[0]
         min_gain = max(_MIN_GAIN, models.time.noise / 2)
         has_stalled = self._has_stalled(models, min_gain)
+        if self._has_leads:
+            yield from self._following_hints(models, proposals, min_gain)
         screening = min(_SCREENING_PER_VALUE * self._unknown, _SCREENING_SHARE * self._limit)
         is_rugged = _has_few_knobs(models) and models.time.unexplained > _MILD_INTERACTION
         if spent < screening and not is_rugged and not (has_stalled and proposals.hidden_gains.sum() < 2 * min_gain):
@@ -122,6 +129,15 @@ class Adaptive(Search):
             yield proposals.best_combination(change_cost)[0]
         if models.passed.any():
             yield from _leaner_routes(models, proposals)
+
+    def _following_hints(self, models: Models, proposals: Proposals, min_gain: float) -> Iterator[Levels | None]:
+        """What the hints promise comes first. A few values of which they say nothing are then added one at a time."""
+        if self._spent == 1:
+            yield proposals.favourite
+        if self._unknown <= _FEW_UNKNOWN:
+            yield proposals.with_untried(self._unhinted, proposals.favourite)
+        if (missed := proposals.near_miss(min_gain)) is not None:
+            yield proposals.with_untried(self._remedies, missed)
 
     def _has_stalled(self, models: Models, min_gain: float) -> bool:
         """Whether the latest builds have found nothing faster. The models alone are too easily convinced."""

@@ -19,6 +19,7 @@ _UNAVOIDABLE = np.log(0.01), 3.0
 _POWER = 0.3, 0.35  # and of log p.
 _SHARED_SPREAD = 1.2  # Lossy values are large or small together, as epsilon is tight or loose.
 _MEASURED_SPREAD = 0.2  # Of a loss measured alone, which may have been on other samples.
+_MEASURED_SHARED_SPREAD = 0.4  # Other samples, and more of them, move all such losses together.
 _ERRORS = np.geomspace(0.6, 0.04, 6)  # What the norm may miss. Fitting loosely at first avoids poor local optima.
 _USUAL_ERROR = 0.06
 _FAR_ERROR = 0.04  # The further from epsilon, the less a loss has to fit.
@@ -58,7 +59,7 @@ class LossModel:
         rest = np.array([*[_HARMLESS] * len(encoding.sizes), _UNAVOIDABLE, _POWER])
         self._prior_mean, self._variance = np.r_[prior.mean, rest[:, 0]], np.r_[prior.spread, rest[:, 1]] ** 2
         self._shared = np.r_[
-            np.where(prior.measured, _MEASURED_SPREAD, _SHARED_SPREAD * prior.lossy), np.zeros(len(rest))
+            np.where(prior.measured, _MEASURED_SHARED_SPREAD, _SHARED_SPREAD * prior.lossy), np.zeros(len(rest))
         ]
         self._target = np.log(losses + _FLOOR)
         self._logs, best = self._prior_mean, -np.inf

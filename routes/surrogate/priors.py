@@ -29,8 +29,11 @@ def hinted_priors(encoding: Encoding, hints: Mapping[tuple[str, str], Hint]) -> 
     guess = _PRECISION_SAVING / max(4, len(set(encoding.knob[is_region])))
     mean = np.where(is_hinted, np.log1p(-saving), -guess * is_region)
     values = np.array([value for _, value in encoding.features], dtype=str)
-    factors = _SHARED_ERROR * mean[:, None] * (values[:, None] == np.unique(values[mean != 0]))
-    variance = (np.where(is_hinted, _HINT_ERROR, _GUESS_ERROR) * mean) ** 2
+    # A format that is said to do little to a region is as doubtful as one that is said to do more there.
+    best = np.minimum.reduceat(mean, encoding.first)[encoding.knob] if len(mean) else mean
+    size = np.where(is_hinted & is_region, np.minimum(-abs(mean), best / 2), mean)
+    factors = _SHARED_ERROR * size[:, None] * (values[:, None] == np.unique(values[mean != 0]))
+    variance = (np.where(is_hinted, _HINT_ERROR, _GUESS_ERROR) * size) ** 2
     time = Prior(mean, variance, _HINT_TRUST * (is_hinted | is_region), factors)
     return Priors(time, Costs.expected(is_region, loss), np.zeros(len(mean)), np.nan_to_num(np.log(cost)))
 

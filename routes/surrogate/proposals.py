@@ -34,7 +34,7 @@ class Proposals:
         # A region whose saving is too small to measure is still not idle.
         self._change_weights = np.where(models.expected_to_help, 0.1, 1)
         self._salt = rng.integers(2**62, size=taken.shape[1])
-        self._taken = set((taken @ self._salt).tolist())
+        self._built, self._taken = taken, set((taken @ self._salt).tolist())
 
     def is_allowed(self, row: Levels) -> bool:
         """Whether the route is new, and can be built in the time that is left."""
@@ -131,6 +131,22 @@ class Proposals:
         is_due &= ~self._models.lossy
         [due] = encoding.cheapest(-(is_due / np.maximum(costs, _SLOW_BUILD))[None])
         return np.where(due > 0, due, best) if due.any() else None
+
+    def with_untried(self, features: Flags, row: Levels) -> Levels | None:
+        """`row` plus the first of these values that no route has had."""
+        encoding = self._encoding
+        untried = np.flatnonzero(features & ~encoding.design(self._built).any(axis=0))
+        if not len(untried):
+            return None
+        row = row.copy()
+        row[encoding.knob[untried[0]]] = encoding.level[untried[0]]
+        return row
+
+    def near_miss(self, min_gain: float) -> Levels | None:
+        """The route that missed epsilon by least, of those that are faster than the best by that much."""
+        models = self._models
+        missed = models.sound & ~models.passed & (models.fitted < self._ranked[1][0] - min_gain)
+        return models.rows[np.where(missed, models.losses, np.inf).argmin()] if missed.any() else None
 
     def most_promising(self, change_cost: float) -> tuple[Levels | None, float]:
         """The route with the greatest expected improvement (Jones et al. 1998), and that improvement."""

@@ -51,6 +51,8 @@ class KnobList:
     notes: tuple[str, ...] = ()
     build_costs: dict[str, dict[str, float]] = field(default_factory=dict)
     """By knob and value, how many times as long as the default a build is expected to take."""
+    slowdowns: dict[str, dict[str, float]] = field(default_factory=dict)
+    """For the values that seldom help, the share of the time that each is expected to add."""
 
 
 @dataclass(frozen=True)

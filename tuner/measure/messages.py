@@ -57,6 +57,7 @@ class KnobListing:
     searched: tuple[str, ...]
     notes: tuple[str, ...]
     build_costs: dict[str, dict[str, float]] = field(default_factory=dict)
+    slowdowns: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -12,23 +12,30 @@ from tuner.precision.rewrites.nbits import MatMulNBits
 from tuner.precision.rewrites.qlinear import QLinear
 from tuner.precision.rewrites.subpixel import Subpixel
 from tuner.precision.rewrites.weights import Weights
+from tuner.precision.speed import CPU, GPU, Speed
 
 Formats = dict[str, tuple[Rewrite, ...]]
 
 FORMATS: Formats = {
-    "fp16": (Cast(DataType.FLOAT16, opset=9),),
-    "bf16": (Cast(DataType.BFLOAT16, opset=22),),
+    "fp16": (Cast(DataType.FLOAT16, opset=9, speed=Speed(GPU, 0.5)),),
+    "bf16": (Cast(DataType.BFLOAT16, opset=22, speed=Speed(GPU, 0.52)),),
     "int8": (
-        Dynamic(DataType.INT8, opset=11),
-        QLinear(DataType.INT8, opset=13),
-        Subpixel(DataType.INT8, opset=13),
-        Explicit(DataType.INT8, opset=19),
+        Dynamic(DataType.INT8, opset=11, speed=Speed(CPU, 0.5, passes=30)),
+        QLinear(DataType.INT8, opset=13, speed=Speed(CPU, 0.5, passes=5)),
+        Subpixel(DataType.INT8, opset=13, speed=Speed(CPU, 0.5, passes=30)),
+        Explicit(DataType.INT8, opset=19, speed=Speed(GPU, 0.3, passes=10)),
     ),
-    "int8_token": (Dynamic(DataType.INT8, opset=11, per_token=True),),
-    "fp8": (Explicit(DataType.FLOAT8E4M3FN, opset=19),),
-    "fp4": (Blocks(DataType.FLOAT4E2M1, opset=23),),
-    "w8": (Weights(DataType.INT8, opset=19), MatMulNBits(DataType.INT8, opset=7, block=32)),
-    "w4": (Weights(DataType.INT4, opset=21, block=64), MatMulNBits(DataType.INT4, opset=7, block=32)),
+    "int8_token": (Dynamic(DataType.INT8, opset=11, per_token=True, speed=Speed(CPU, 0.5, passes=70)),),
+    "fp8": (Explicit(DataType.FLOAT8E4M3FN, opset=19, speed=Speed(GPU, 0.3, passes=10)),),
+    "fp4": (Blocks(DataType.FLOAT4E2M1, opset=23, speed=Speed(GPU, 0.2, passes=30)),),
+    "w8": (
+        Weights(DataType.INT8, opset=19, speed=Speed(GPU, 0.6)),
+        MatMulNBits(DataType.INT8, opset=7, block=32, speed=Speed(CPU, 1.5)),
+    ),
+    "w4": (
+        Weights(DataType.INT4, opset=21, block=64, speed=Speed(GPU, 0.6)),
+        MatMulNBits(DataType.INT4, opset=7, block=32, speed=Speed(CPU, 1.15)),
+    ),
 }
 """Each value of a `-precision:` knob, with the ways to get it. An operator gets the first that takes it."""
 

@@ -17,12 +17,14 @@ from tuner.graph import opening
 from tuner.graph.editing import attribute
 from tuner.precision import calibration, naming
 from tuner.precision.folding import fold_batch_norms
+from tuner.precision.formats import Formats
 from tuner.precision.listing import Listing
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.plan import PLAN, Plan, graph_file
-from tuner.precision.region import Region
+from tuner.precision.region import KEEP, Region
 from tuner.precision.rewriting import assign
+from tuner.precision.speed import Speed
 from tuner.precision.upgrading import write_upgrades
 
 Samples = Callable[[], Iterable[Tensors]]
@@ -120,6 +122,7 @@ class Preparation:
         work = {operator.name: _work(network, operator) for operator in network.operators.values()}
         total, regions = sum(work.values()), []
         self.multiplications = total
+        times = {operator.name: _times(network, operator, self._formats) for operator in operators}
         for region in self._listing.regions.values():
             earlier = self._listing.earlier.get(region.name, ())
             changed = tuple(
@@ -127,13 +130,27 @@ class Preparation:
             )
             share = sum(map(work.__getitem__, region.nodes)) / total if total else region.share
             formats = tuple(name for name in region.formats if name not in self.plan.refusals)
-            regions.append(replace(region, formats=formats, share=share, changed=changed))
+            rows = {name: [times[node][name] for node in region.nodes] for name in (KEEP, *self._formats)}
+            sums = {name: (sum(each[0] for each in own), sum(each[1] for each in own)) for name, own in rows.items()}
+            regions.append(replace(region, formats=formats, share=share, changed=changed, times=sums if total else {}))
         return regions
 
 
 def _zero_inputs(network: Network) -> list[str]:
     found = {str(value.name): network.measured(value) for value in network.model.graph.inputs}
     return [name for name, each in found.items() if each.unexercised and each.size]
+
+
+def _times(network: Network, operator: Operator, formats: Formats) -> dict[str, tuple[float, float]]:
+    work, (inputs, outputs) = _work(network, operator), operator.channels
+    elements = work / operator.size * (inputs + outputs)
+    ridge = max((way.speed.ridge for row in formats.values() for way in row), default=0)
+    kept = Speed(ridge).times(operator.size, operator.weight.dtype.bitwidth, work, elements)
+    ways = {name: next((way for way in row if way.takes(operator)), None) for name, row in formats.items()}
+    return {KEEP: kept} | {
+        name: way.speed.times(operator.size, way.element.bitwidth, work, elements) if way else kept
+        for name, way in ways.items()
+    }
 
 
 def _work(network: Network, operator: Operator) -> float:

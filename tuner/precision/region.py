@@ -41,6 +41,10 @@ class Region:
     """The formats in which this name now makes another graph than it did in version 1."""
     losses: dict[str, Accuracy] = field(default_factory=dict)
     """By format, the outputs' losses on a few samples with this region alone converted. Only those measured."""
+    measured_with: dict[str, int] = field(default_factory=dict)
+    """For the formats whose losses were measured with many regions converted at once, how many."""
+    times: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """By value, `keep` too: its estimated fixed time, and the time for the rows of the largest sample, in any unit."""
 
     @property
     def knob(self) -> Knob:

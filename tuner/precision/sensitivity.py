@@ -19,6 +19,10 @@ _MIN_SHARE_OF_EPSILON = 0.25
 """A region that loses less fits or does not fit much as a whole."""
 _MIN_SHARE_OF_WORK = 0.01
 """For the average part. Below this, timing cannot tell what a part gains."""
+_MAX_HARMLESS_SHARE = 0.6
+"""Of ε, with every region converted. Such a format needs no choice of regions."""
+_MIN_HOPELESS_SHARE = 2.0
+"""Of ε, for the average region."""
 
 
 @dataclass(frozen=True)
@@ -36,17 +40,18 @@ class Sensitivity:
     """Spends its time on the first format for every region, then on parts, then on the other formats."""
 
     def __init__(self, prepared: Preparation, formats: Formats, judge: Judge) -> None:
-        self.regions = {region.name: replace(region, losses={}) for region in prepared.regions}
+        self.regions = {region.name: replace(region, losses={}, measured_with={}) for region in prepared.regions}
         self._plan, self._folder, self._formats, self._judge = prepared.plan, prepared.folder, formats, judge
         self._runs_left = int(MAX_SECONDS / _seconds(prepared, judge))
         self._unrunnable: set[str] = set()
 
     def refine(self, searched: Sequence[str], formats: Sequence[str]) -> list[str]:
         """The regions to search in place of these. The first of `formats` decides which are split."""
-        if len(searched) > self._runs_left:
+        if len(searched) >= self._runs_left:
             return list(searched)
-        shares = {name: self._measure(name, formats[0]) for name in searched}
         names = list(searched)
+        is_settled = self._settles_at_once(names, formats[0], may_be_hopeless=False)
+        shares = {} if is_settled else {name: self._measure(name, formats[0]) for name in searched}
         # Where everything fits at once, there is no ε to save.
         while sum(shares.values()) > 1 and (name := self._worth_splitting(shares)):
             parts = self.regions[name].parts
@@ -54,6 +59,8 @@ class Sensitivity:
             del shares[name]
             shares.update((part, self._measure(part, formats[0])) for part in parts)
         for value in formats[1:]:
+            if self._settles_at_once(names, value, may_be_hopeless=True):
+                continue
             # Whole regions say nearly as much as their parts, in far fewer runs.
             for name in names if len(names) * (len(formats) - 1) <= self._runs_left else searched:
                 self._measure(name, value)
@@ -68,23 +75,45 @@ class Sensitivity:
                 return name
         return None
 
+    def _settles_at_once(self, names: Sequence[str], value: str, may_be_hopeless: bool) -> bool:
+        """Whether one run with all these regions converted makes a run for each needless."""
+        regions = [self.regions[name] for name in names if value in self.regions[name].formats]
+        if len(regions) < 2 or (losses := self._losses({region.name: value for region in regions})) is None:
+            return False
+        share = self._judge.share(losses)
+        is_hopeless = may_be_hopeless and _MIN_HOPELESS_SHARE * len(regions) < share < math.inf
+        # That none of a few answers has changed says little.
+        if not (0 < share <= _MAX_HARMLESS_SHARE or is_hopeless):
+            return False
+        for region in regions:
+            region.losses[value], region.measured_with[value] = losses, len(regions)
+        return True
+
     def _measure(self, name: str, value: str) -> float:
         """Its loss as a share of ε, and 0 where that was not measured."""
-        region, path = self.regions[name], self._folder / "alone.onnx"
-        if value not in region.formats or value in self._unrunnable or not self._runs_left:
+        region = self.regions[name]
+        if value not in region.formats or value in self._unrunnable:
             return 0.0
-        self._runs_left -= 1
-        try:
-            save_graph(convert(self._plan, self._folder, self._formats, {name: value}), path)
-            region.losses[value] = self._judge.losses(path)
-        except (BuildError, EngineError):
+        if (losses := self._losses({name: value})) is None:
             # The reference runtime lacks some of a GPU's types.
             self._unrunnable.add(value)
             return 0.0
+        region.losses[value] = losses
+        share = self._judge.share(losses)
+        return math.inf if math.isnan(share) else share
+
+    def _losses(self, route: dict[str, str]) -> Accuracy | None:
+        if not self._runs_left:
+            return None
+        self._runs_left -= 1
+        path = self._folder / "alone.onnx"
+        try:
+            save_graph(convert(self._plan, self._folder, self._formats, route), path)
+            return self._judge.losses(path)
+        except (BuildError, EngineError):
+            return None
         finally:
             path.unlink(missing_ok=True)
-        share = self._judge.share(region.losses[value])
-        return math.inf if math.isnan(share) else share
 
 
 def _seconds(prepared: Preparation, judge: Judge) -> float:

@@ -16,10 +16,8 @@ from tuner.core.progress import SweepState, TrialLine
 from tuner.data.accuracy.yardstick import yardstick_notes
 from tuner.measure.timing.luck import MIN_REBUILDS
 from tuner.store.history import Entry, History
-from tuner.store.rows import Hints
-from tuner.store.writing import append
 from tuner.sweep.confirming import seconds_to_confirm
-from tuner.sweep.hints import gather_hints
+from tuner.sweep.hints import current_hints, store_hints
 from tuner.sweep.trials import Trials
 from tuner.sweep.trimming import trim
 
@@ -91,7 +89,13 @@ class SearchLoop:
             return False
         return self._is_complete()
 
+    def _store_hints(self) -> None:
+        if self._chooses:
+            store_hints(self._history, self._measurer.prepared)
+
     def _run(self) -> None:
+        if not self._history.entries:
+            self._store_hints()
         while True:
             # Failures come back first, so they bunch where many routes are out, and a check idles every worker.
             must_check = len(self._history.failures_in_a_row) >= self._patience + self._measurer.executor.slots() - 1
@@ -124,10 +128,8 @@ class SearchLoop:
         return True
 
     def _ask(self) -> Route | None:
-        history = self._history
         if self._search is None:
-            if self._chooses and history.hints is None and (hints := gather_hints(history, self._measurer.prepared)):
-                append(history, Hints(hints=hints))
+            self._store_hints()
             self._search = self._replayed(self._budget and self._budget - self._kept_to_trim)
         if self._chooses and math.isfinite(seconds := self._time_left()):
             self._search.set_remaining(seconds=seconds * self._measurer.executor.slots())
@@ -162,8 +164,8 @@ class SearchLoop:
             self._measurer.progress.note(f"The default route {fault}, so no speed-up can be claimed: {reason}")
 
     def _replayed(self, budget: int | None) -> Search:
-        history = self._history
-        search = make_search(self._name, self._space, budget, history.settings.seed, history.prior, hints=history.hints)
+        history, hints = self._history, current_hints(self._history)
+        search = make_search(self._name, self._space, budget, history.settings.seed, history.prior, hints=hints)
         last = history.trimmed_from if history.search_ended and history.trimming else math.inf
         self._tell(search, (entry for entry in history.told.values() if entry.trial.iter < last))
         return search
@@ -175,6 +177,8 @@ class SearchLoop:
             same_as = twin.route if twin else None
             # The search links a part to the region's knob by the name without its prefix.
             parts = {name.removeprefix(PRECISION): part * (ratio or 0) for name, part in entry.trial.parts.items()}
+            # They are of one sample, and a format that is slower there may be faster over all the shapes.
+            parts = parts if len(self._measurer.mix) == 1 else {}
             error, cost = entry.trial.ratio_error, entry.trial.trial_time
             search.tell(route, ratio, share, stderr=error, same_as=same_as, parts=parts or None, cost=cost)
 

@@ -17,6 +17,8 @@ from tuner.sweep.trials import Trials
 
 _MIN_ERROR, _BUILD_SPREAD = 0.005, 0.015
 """A trial's own error leaves out how one process differs from the next, and one build from the next."""
+_MAX_OWN_TIME = 0.9
+"""A converted region shows its gain where its layers take at most this share of what they took."""
 
 
 class _Measurements:
@@ -60,13 +62,35 @@ def trim(trials: Trials, builds: int, built: Callable[[Entry], None]) -> None:
         return entry
 
     # The search's own trials alone, so that a trimming that is resumed makes the same groups.
-    searched = (entry for entry in history.told.values() if entry.trial.iter < history.trimmed_from)
+    searched = [entry for entry in history.told.values() if entry.trial.iter < history.trimmed_from]
     estimates = contributions(winner.route, map(history.search_result, searched))
     expected = {name: each.speedup for name, each in estimates.items()}
     measure = _Measurements(history, default, build)
-    found = minimal_route(winner.route.changes, measure, builds, expected, is_free=measure.is_known)
+    settled = _faster_regions(history, winner, searched, is_mixed=len(measurer.mix) > 1)
+    found = minimal_route(winner.route.changes, measure, builds, expected, is_free=measure.is_known, settled=settled)
     minimal = history.entries[history.baseline.with_changes(found.changes)] if found and found.changes else winner
     append(history, Trimming(of=winner.trial.iter, minimal=minimal.trial.iter))
+
+
+def _faster_regions(history: History, winner: Entry, searched: list[Entry], is_mixed: bool) -> list[str]:
+    """The regions whose own layers ran faster. One of many saves too little of the whole time for its absence to show.
+
+    A profile is of one sample, so where several shapes are timed a hinted saving counts too.
+    """
+    found = []
+    for name, value in winner.route.changes.items():
+        kept, changed = (
+            [
+                entry.trial.parts[name] * entry.ratio
+                for entry in searched
+                if name in entry.trial.parts and entry.route.get(name) == wanted
+            ]
+            for wanted in (history.baseline[name], value)
+        )
+        is_faster = kept and changed and statistics.median(changed) <= _MAX_OWN_TIME * statistics.median(kept)
+        if is_faster or (is_mixed and (history.hints or {}).get(f"{name}={value}", {}).get("saving", 0) > 0):
+            found.append(name)
+    return found
 
 
 def credit_changes(history: History, winner: Entry, confirmed: Confirmed) -> list[Contribution]:

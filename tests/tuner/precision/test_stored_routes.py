@@ -1,6 +1,7 @@
 """Precision routes outlive a new export, a new ε and a new release."""
 
 import json
+from itertools import takewhile
 from pathlib import Path
 
 import onnx
@@ -8,6 +9,8 @@ import pytest
 
 from tests.standins.rig import QUICK
 from tests.test_manual import furnish
+from tuner.store.reading import read_cache
+from tuner.sweep.hints import current_hints
 
 RULE = ["--model=model.onnx", "--loadInputs=samples", "--accuracyAlgorithm=cos", "--backend=onnxruntime", *QUICK]
 
@@ -45,9 +48,25 @@ def test_a_route_file_follows_its_regions_to_their_new_names(cli):
 
 def test_a_search_starts_from_each_regions_time_and_loss_and_goes_on_under_another_epsilon(cli):
     assert cli("run", *RULE, "--accuracyThreshold=1e-5", "--tunePrecision", "--maxTrials=2").code == 0
-    rows = [json.loads(line) for line in Path("model.tuning.jsonl").read_text().splitlines()]
-    hints, parts = next(row["hints"] for row in rows if row["kind"] == "hints"), rows[1]["parts"]
+    history = read_cache(Path("model.tuning.jsonl"))
+    hints, parts = current_hints(history), history.default.trial.parts
     assert sum(parts.values()) == pytest.approx(1, abs=1e-3) and len(parts) == 4
     for region, share in parts.items():
-        assert hints[f"{region}=int8"]["saving"] == pytest.approx(0.4 * share) and hints[f"{region}=int8"]["loss"] > 1
+        assert hints[f"{region}=int8_token"]["saving"] < hints[f"{region}=int8"]["saving"] < share
+        assert hints[f"{region}=int8"]["loss"] > 1
+    assert hints["-ort:level=none"]["saving"] < 0
     assert cli("run", "--continue", "--accuracyThreshold=0.1", "--maxTrials=3").code == 0
+    later = current_hints(read_cache(history.path))
+    for region in parts:
+        assert later[f"{region}=int8"]["loss"] == pytest.approx(1e-4 * hints[f"{region}=int8"]["loss"])
+
+
+def test_a_sweep_cut_during_its_first_build_keeps_the_losses_that_it_measured(cli):
+    assert cli("run", *RULE, "--accuracyThreshold=1e-5", "--tunePrecision", "--maxTrials=1").code == 0
+    cache = Path("model.tuning.jsonl")
+    cache.write_text(
+        "".join(takewhile(lambda line: json.loads(line)["kind"] != "trial", cache.read_text().splitlines(True)))
+    )
+    assert cli("run", "--continue", "--maxTrials=2").code == 0
+    hints = current_hints(read_cache(cache))
+    assert [set(hint) for setting, hint in hints.items() if setting.endswith("=int8")] == [{"loss", "saving"}] * 4

@@ -28,6 +28,16 @@ _ONLY_DELETE_WORK = {
         "ReshapeFusion",
     )
 }
+_SLOWDOWNS = {
+    names.LEVEL: {"none": 0.2, "basic": 0.1, "extended": 0.02},
+    names.PARALLEL: {"on": 0.1},
+    names.BLOCK_BASE: {"4": 0.02},
+    names.PREPACKING: {"off": 0.1},
+    names.MEMORY_PATTERN: {"off": 0.02},
+}
+_OPTIMIZER_SLOWDOWN = 0.02
+_FEW_THREADS = 4
+"""From here on, fewer threads than cores may well be faster."""
 
 
 def list_knobs(models: Sequence[Path], common: names.Options) -> KnobList:
@@ -56,7 +66,15 @@ def list_knobs(models: Sequence[Path], common: names.Options) -> KnobList:
     # A quota limits time, not threads, so more threads than it has cores can still answer sooner.
     skipped |= {names.THREADS} if os.cpu_count() == 1 else set()
     searched = tuple(knob.name for knob in knobs if knob.name not in skipped)
-    return KnobList(Knobs(knobs, f"onnxruntime {ort.__version__}"), searched)
+    return KnobList(Knobs(knobs, f"onnxruntime {ort.__version__}"), searched, slowdowns=_slowdowns(firing))
+
+
+def _slowdowns(firing: Sequence[str]) -> dict[str, dict[str, float]]:
+    cores = cpu.core_count()
+    threads = {str(count): 0.3 for count in range(1, min(cores, _FEW_THREADS))}
+    switches = {f"{names.OPTIMIZER}{name}": {"off": _OPTIMIZER_SLOWDOWN} for name in firing}
+    # One thread for each core is what auto gives.
+    return _SLOWDOWNS | switches | {names.THREADS: threads | {str(cores): _OPTIMIZER_SLOWDOWN}}
 
 
 def _thread_counts() -> tuple[str, ...]:

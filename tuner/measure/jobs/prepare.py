@@ -141,9 +141,8 @@ def _judge(settings: MeasureOptions, model: Path, plan: SamplePlan, folder: Path
 def _listing(backend: Backend, source: Source, offer: Offer, variants: list[Path]) -> KnobListing:
     listed, own = backend.knobs(variants), source.knobs()
     knobs = listed.knobs + own + offer.knobs
-    return KnobListing(
-        knobs.to_json(), (*listed.searched, *own, *offer.searched), (*listed.notes, *offer.notes), listed.build_costs
-    )
+    searched, notes = (*listed.searched, *own, *offer.searched), (*listed.notes, *offer.notes)
+    return KnobListing(knobs.to_json(), searched, notes, listed.build_costs, listed.slowdowns)
 
 
 def _node_names(model: Path) -> list[str]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import onnx_ir as ir
@@ -11,6 +11,7 @@ from tuner.backends.precision import Scheme
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
+from tuner.precision.speed import Speed
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Rewrite(ABC):
     element: ir.DataType
     opset: int
     """The first that has what it writes."""
+    speed: Speed = field(default=Speed(), kw_only=True)
     scheme: ClassVar[Scheme]
     clips: ClassVar[bool] = False
     """Whether it needs calibrated ranges. Every other rewrite must work with nothing measured."""
