@@ -1,11 +1,15 @@
 """The package as users get it: installed outside the checkout, and run beside modules of their own."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
@@ -21,9 +25,9 @@ print(result["verdict"], after.OWNER, workloads.OWNER)
 """
 
 
-def run(*command, cwd):
-    ran = subprocess.run([str(word) for word in command], cwd=cwd, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
+def run(*command, cwd, env=None, code=0):
+    ran = subprocess.run([str(word) for word in command], cwd=cwd, env=env, capture_output=True, text=True)
+    assert ran.returncode == code, ran.stderr
     return ran.stdout
 
 
@@ -60,3 +64,66 @@ def test_an_installed_copy_runs_beside_the_users_own_routes_and_workloads(tmp_pa
         assert "-copy_ppg" in run(*command, "knobs", "--backend=tensorrt", cwd=work)
     else:
         assert run(python, "-c", USER_SCRIPT, cwd=work) == "keep-default user user\n"
+
+
+def runtime_wheel(folder, name, version):
+    """Like the real ones, it owns `onnxruntime/` whatever its name."""
+    info, path = f"{name}-{version}.dist-info", folder / f"{name}-{version}-py3-none-any.whl"
+    files = {
+        "onnxruntime/__init__.py": f"{name} {version}",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+    }
+    with zipfile.ZipFile(path, "w") as wheel:
+        for file, text in files.items():
+            wheel.writestr(file, text)
+        wheel.writestr(f"{info}/RECORD", "".join(f"{file},,\n" for file in [*files, f"{info}/RECORD"]))
+    return path
+
+
+@pytest.fixture
+def gpu_user(tmp_path):
+    """Gives the packages and the variables of an environment with that onnxruntime-gpu, and newer ones on offer."""
+
+    def gpu_user(version):
+        venv.create(tmp_path / "venv", symlinks=True)
+        packages, borrowed, offered = next(tmp_path.glob("venv/lib/*/site-packages")), tmp_path / "b", tmp_path / "o"
+        borrowed.mkdir()
+        offered.mkdir()
+        for path in Path(sysconfig.get_path("purelib")).iterdir():
+            if not path.name.startswith(("onnxruntime", "tuner")):
+                (borrowed / path.name).symlink_to(path)
+        (packages / "borrowed.pth").write_text(str(borrowed))
+        shutil.unpack_archive(runtime_wheel(tmp_path, "onnxruntime_gpu", version), packages, "zip")
+        for name in ("onnxruntime", "onnxruntime_gpu"):
+            runtime_wheel(offered, name, "100.0")
+        kept = {name: value for name, value in os.environ.items() if not name.startswith(("PIP_", "PYTHONPATH"))}
+        # For the last two, pip takes "0" to mean no isolation and no compiling.
+        offline = {
+            "PIP_CONFIG_FILE": os.devnull,
+            "PIP_NO_INDEX": "1",
+            "PIP_NO_BUILD_ISOLATION": "0",
+            "PIP_NO_COMPILE": "0",
+        }
+        return packages, kept | offline | {"PIP_FIND_LINKS": str(offered), "PYTHON": str(tmp_path / "venv/bin/python")}
+
+    return gpu_user
+
+
+def test_installing_beside_onnxruntime_gpu_leaves_it_alone_where_a_plain_install_overwrites_it(gpu_user, tmp_path):
+    packages, variables = gpu_user("99.0")
+    run(ROOT / "scripts/setup", "--beside-gpu", "cluster", cwd=tmp_path, env=variables)
+    assert (packages / "onnxruntime/__init__.py").read_text() == "onnxruntime_gpu 99.0"
+    [installed] = metadata.distributions(name="tuner", path=[str(packages)])
+    assert [need.partition(">")[0] for need in installed.requires if "onnxruntime" in need] == ["onnxruntime-gpu"]
+    assert (packages / "tuner/backends/trt/knobs-11.3.json").is_file() and (tmp_path / "venv/bin/tuner").is_file()
+
+    run(variables["PYTHON"], "-m", "pip", "install", ROOT, cwd=tmp_path, env=variables)
+    assert (packages / "onnxruntime/__init__.py").read_text() == "onnxruntime 100.0"
+
+
+def test_an_onnxruntime_gpu_that_is_too_old_is_not_upgraded_unasked(gpu_user, tmp_path):
+    packages, variables = gpu_user("1.0")
+    assert "onnxruntime-gpu==1.0" in run(ROOT / "scripts/setup", "--beside-gpu", cwd=tmp_path, env=variables, code=2)
+    assert (packages / "onnxruntime/__init__.py").read_text() == "onnxruntime_gpu 1.0"
+    assert not (packages / "tuner").exists()
