@@ -14,7 +14,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[4]
 SOURCE = ROOT / "tuner" / "backends" / "trt"
-RTX_ONLY = {"DynamicShapesKernelSpecializationStrategy", "dynamic_shapes_kernel_specialization_strategy"}
+RTX_ONLY = {
+    "DynamicShapesKernelSpecializationStrategy",
+    "dynamic_shapes_kernel_specialization_strategy",
+    "num_compute_capabilities",
+    "set_compute_capability",
+}
 CLASS_OF_VARIABLE = {
     "attention": "IAttention",
     "builder": "Builder",
