@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tuner.backends.protocol import Backend
+from tuner.core.errors import TunerError
 from tuner.core.plain import Plain, from_plain
 from tuner.data.samples.store import read_inputs
 from tuner.execution.worker import JobContext
@@ -26,6 +27,9 @@ def run(plain: Plain, place: JobContext) -> tuple[LayerChange, ...]:
     profiles = [
         backend.profile(place.locate(engine), model, inputs, RUNS) for engine in (request.default, request.winner)
     ]
+    if any(layers and not any(each.nodes for each in layers) for layers in profiles):
+        # Layers' own names differ between builds, so every one would seem to have changed.
+        raise TunerError("An engine names no ONNX nodes, as where it was built without --profilingVerbosity=detailed.")
     default, winner = (
         [replace(each, nodes=tuple(dict.fromkeys(map(original_node, each.nodes)))) for each in layers]
         for layers in profiles

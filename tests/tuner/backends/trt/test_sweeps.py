@@ -100,6 +100,13 @@ def test_two_engines_either_side_of_a_tick_of_the_event_clock_are_equally_fast(s
     assert tune("--onnx=model.onnx", "--tuneBuildRoutes=-copy_ppg=*")["verdict"] == "keep-default"
 
 
+def test_layers_that_name_no_nodes_are_not_said_to_have_changed(simulate, tune, tmp_path):
+    simulate(gpu_ms=2, effects={"-copy_ppg=off": {"time": 0.5}})
+    models.dense(tmp_path / "model.onnx")
+    summary = tune("--onnx=model.onnx", "--tuneBuildRoutes=-copy_ppg=*", "--profilingVerbosity=layer_names_only")
+    assert (summary["verdict"], summary["layers"]) == ("faster", [])
+
+
 def test_a_sweep_of_nonzero_on_a_device_with_room_for_one_engine(simulate, tune, tmp_path):
     simulate(effects={"-copy_ppg=off": {"time": 0.5}}, gpu_ms=2, memory=3 << 19, no_room="an assertion failed")
     case = models.CASES["data-dependent"](tmp_path / "model.onnx")
