@@ -12,7 +12,7 @@ from tuner.core.errors import TunerError
 TRTEXEC_BACKEND = "tensorrt"
 _ENGINE_STARTS = {b"ftrt": "tensorrt", b"ptrt": "tensorrt", b"vtrt": "tensorrt-rtx"}
 _ENGINE_SUFFIXES = (".plan", ".engine", ".trt")
-INSTALL_TENSORRT = "Install it with the `tensorrt` extra, on a machine with an NVIDIA GPU."
+INSTALL_TENSORRT = "Install it with the `tensorrt` or `tensorrt-cu12` extra, on a machine with an NVIDIA GPU."
 
 
 def choose_backend(settings: BackendOptions, tensorrt_flag: str | None = None) -> tuple[str, str]:

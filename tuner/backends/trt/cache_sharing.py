@@ -26,6 +26,8 @@ from tuner.core.plain import from_plain, to_json
 MAX_IDLE_SECONDS = 24 * 3600
 MAX_CACHE_BYTES = 256 << 20
 MAX_PROBE_SECONDS = 600
+# The probe's ten builds take over a minute, which a smaller budget would not win back.
+MIN_TRIALS_TO_PROBE, MIN_SECONDS_TO_PROBE = 20, 2 * MAX_PROBE_SECONDS
 _VERDICT = "probe.json"
 _PROBE = (
     "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)];"
@@ -67,11 +69,11 @@ def sharing_folder(library: Library, gpu: Gpu | None, settings: BackendOptions) 
 
 
 def probe_once(library: Library, gpu: Gpu | None, settings: BackendOptions) -> tuple[str, ...]:
-    """The note on sharing. Only the default search is sure to be long enough to repay the probe."""
+    """The note on sharing."""
     if gpu is None or not _could_share(library, settings):
         return ()
     folder = platform_folder(library, gpu)
-    if not read_verdict(folder) and not settings.expression:
+    if not read_verdict(folder) and _repays_probe(settings):
         try:
             check_writable(folder / _VERDICT, "the cache folder")
             _probe_apart(settings, folder)
@@ -82,6 +84,12 @@ def probe_once(library: Library, gpu: Gpu | None, settings: BackendOptions) -> t
     if verdict.is_safe:
         return ("Routes share a timing cache, which a probe has shown to be safe here.",)
     return (f"Routes share no timing cache, so they build more slowly: {verdict.reason}.",)
+
+
+def _repays_probe(settings: BackendOptions) -> bool:
+    """Only the default search is sure to be long enough, and only if no budget cuts it short."""
+    budgets = (settings.max_trials, MIN_TRIALS_TO_PROBE), (settings.tuning_time_out, MIN_SECONDS_TO_PROBE)
+    return not settings.expression and all(budget is None or budget >= least for budget, least in budgets)
 
 
 def _could_share(library: Library, settings: BackendOptions) -> bool:

@@ -9,16 +9,11 @@ from polygraphy.exception import PolygraphyException
 
 from tuner.backends.families import native_route
 from tuner.backends.trt import route_proof
-from tuner.backends.trt.library import Library, Log
+from tuner.backends.trt.library import Library, Log, package_name
 from tuner.backends.trt.network import Parsed, import_polygraphy
 from tuner.core.errors import BuildError, TunerError
 from tuner.core.files import write_error
 
-# No route is to blame for these, so they stop the sweep.
-_BROKEN_INSTALL = {
-    "load library: libnvinfer_lean": "--versionCompatible needs `pip install tensorrt-lean`, of TensorRT's version.",
-    "load library: libnvinfer_builder_resource": "Install the whole of it: `pip install --force-reinstall tensorrt`.",
-}
 _RTX_ADVICE = {
     "status == CUDA_SUCCESS": "This build called CUDA, as one with --refit or --stripWeights does. Run it on a GPU."
 }
@@ -53,6 +48,12 @@ def compile_plan(
 
 def _build_failure(library: Library, log: Log) -> TunerError:
     message = f"{library.edition.title} built no engine: {log.reason}."
-    if repair := log.advice(_BROKEN_INSTALL):
+    lean, whole = map(package_name, ("tensorrt-lean", library.edition.backend))
+    # No route is to blame for these, so they stop the sweep.
+    broken_install = {
+        "load library: libnvinfer_lean": f"--versionCompatible needs `pip install {lean}`, of TensorRT's version.",
+        "load library: libnvinfer_builder_resource": f"Install all of it: `pip install --force-reinstall {whole}`.",
+    }
+    if repair := log.advice(broken_install):
         return TunerError(message + repair)
     return BuildError(message + log.advice(_RTX_ADVICE if library.edition.is_rtx else {}))

@@ -9,6 +9,9 @@ class TensorRtOptions:
     """How engines are built, loaded and timed."""
 
     model: Path | None
+    load_engine: Path | None
+    max_trials: int | None
+    tuning_time_out: float | None
     device: int | None
     use_profile: int
     mem_pool_size: str | None

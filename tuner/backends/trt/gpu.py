@@ -18,7 +18,7 @@ class Gpu:
         except ImportError as error:
             raise TunerError(
                 f"Running engines needs cuda-bindings, which does not load: {one_line(error)}. "
-                "Run `pip install cuda-bindings`."
+                "Run `pip install cuda-bindings`, or for CUDA 12 `pip install 'cuda-bindings<13'`."
             ) from None
         self.index = index
         count = self._count_devices()
@@ -41,7 +41,7 @@ class Gpu:
             if self.driver:
                 raise TunerError(
                     f"The NVIDIA driver ({self.driver}) is too old for cuda-bindings. "
-                    "Update it, or install the cuda-bindings and TensorRT that are built for its CUDA version."
+                    "Update it or, for CUDA 12, install the tuner's tensorrt-cu12 extra in a new environment."
                 )
             raise TunerError(
                 "No NVIDIA driver was found. Install one (in a container, pass --gpus all), "

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,12 @@ class Edition:
     backend: str
     title: str
     module: str
+    extras: str
     is_rtx: bool
 
 
-TENSORRT = Edition("tensorrt", "TensorRT", "tensorrt", is_rtx=False)
-RTX = Edition("tensorrt-rtx", "TensorRT-RTX", "tensorrt_rtx", is_rtx=True)
+TENSORRT = Edition("tensorrt", "TensorRT", "tensorrt", "`tensorrt` or `tensorrt-cu12`", is_rtx=False)
+RTX = Edition("tensorrt-rtx", "TensorRT-RTX", "tensorrt_rtx", "`rtx`", is_rtx=True)
 
 
 @dataclass(eq=False)
@@ -178,10 +180,15 @@ def import_tensorrt(edition: Edition) -> Any:
     except (ImportError, OSError) as error:
         if isinstance(error, ModuleNotFoundError) and error.name == edition.module:
             raise TunerError(
-                f"{edition.title} is not installed. Run `pip install {edition.backend} cuda-bindings`, "
+                f"{edition.title} is not installed. Install the tuner's {edition.extras} extra, "
                 "or tune for the CPU with --backend onnxruntime."
             ) from None
         raise TunerError(
             f"{edition.title} is installed but does not load: {one_line(error)}. "
-            f"Install the whole of it with `pip install --force-reinstall {edition.backend}`."
+            f"Install the whole of it with `pip install --force-reinstall {package_name(edition.backend)}`."
         ) from None
+
+
+def package_name(name: str) -> str:
+    """Of one of NVIDIA's packages. The plain name means CUDA 13, whose files would overwrite those for CUDA 12."""
+    return f"{name}-cu12" if any(metadata.distributions(name="tensorrt_cu12_bindings")) else name

@@ -9,8 +9,12 @@ from tuner.backends.trt.library import Library, Log
 from tuner.core.errors import DeviceMemoryError, EngineError, TunerError
 
 _LOAD_ADVICE = {
-    "HostCodeAllowed": "The engine holds host code. If you trust it, give load_engine version_compatible=True.",
-    "Cannot find plugin": "Name the plugin's library: load_engine takes static_plugins and dynamic_plugins.",
+    "HostCodeAllowed": (
+        "The engine holds host code. If you trust it, pass --versionCompatible, or load_engine version_compatible=True."
+    ),
+    "Cannot find plugin": (
+        "Name its library in --staticPlugins or --dynamicPlugins (for load_engine, static_plugins or dynamic_plugins)."
+    ),
 }
 ALLOCATION_STRATEGIES = {"static": "STATIC", "profile": "ON_PROFILE_CHANGE", "runtime": "USER_MANAGED"}
 
@@ -98,7 +102,10 @@ class LoadedPlan:
     def _refit(self) -> None:
         library, trt, model = self.library, self.library.trt, self.settings.model
         if model is None:
-            raise EngineError("The engine was built without its weights. Refit it from its ONNX model first.")
+            raise EngineError(
+                "The engine was built without its weights. Refit it from its ONNX model first, "
+                "as --loadEngine does when it is given --onnx."
+            )
         with library.logging() as log:
             refitter = trt.Refitter(self.engine, library.logger)
             # The parser owns the weights until they have been copied.

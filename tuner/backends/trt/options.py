@@ -150,12 +150,13 @@ def check_options(edition: Edition, settings: BackendOptions) -> None:
 
 def _check_combinations(settings: BackendOptions) -> None:
     is_portable = settings.version_compatible or settings.hardware_compatibility_level == "ampere+"
+    builds = settings.load_engine is None
     faults = {
         "--excludeLeanRuntime and --leanDLLPath need --versionCompatible. Add it.": (
-            (settings.exclude_lean_runtime or settings.lean_dll_path) and not settings.version_compatible
+            builds and (settings.exclude_lean_runtime or settings.lean_dll_path) and not settings.version_compatible
         ),
         "--weightStreamingBudget needs --allowWeightStreaming. Add it.": (
-            settings.weight_streaming_budget is not None and not settings.allow_weight_streaming
+            builds and settings.weight_streaming_budget is not None and not settings.allow_weight_streaming
         ),
         "--pluginInstanceNorm cannot go in a version-compatible or ampere+ engine. Remove it.": (
             settings.plugin_instance_norm and is_portable

@@ -148,6 +148,14 @@ def test_a_default_sweep_probes_once_and_then_shares(simulate, tune, tmp_path):
     assert {("", False), ("-tactic:splitk=off", True)} <= own
 
 
+@pytest.mark.parametrize("budget", [{"maxTrials": 3}, {"tuningTimeOut": 60}, {"tuningTimeOut": 0}])
+def test_a_short_sweep_spends_nothing_on_the_probe_but_heeds_its_verdict(backend, verdict, tmp_path, budget):
+    model = models.dense(tmp_path / "model.onnx")
+    assert backend(**budget).inspect(model, read_interface(model)).notes == ()
+    verdict()
+    assert "Routes share a timing cache" in backend(**budget).inspect(model, read_interface(model)).notes[-1]
+
+
 def test_a_probe_that_crashes_costs_a_note_and_no_sweep(simulate, tmp_path):
     simulate(effects={"-kgen:lower_fc:all=on": {"crash": "Assertion failed"}})
     model = models.dense(tmp_path / "model.onnx")

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -77,6 +78,24 @@ def test_missing_cuda_bindings_are_named(backend, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(TunerError, match="pip install cuda-bindings"):
         patch.setitem(sys.modules, "cuda.bindings.runtime", None)
         backend().describe()
+
+
+def test_a_repair_for_cuda_12_does_not_bring_in_the_packages_for_cuda_13(build, device, tmp_path, monkeypatch):
+    (info := tmp_path / "site/tensorrt_cu12_bindings-11.3.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Name: tensorrt_cu12_bindings\nVersion: 11.3\n")
+    monkeypatch.syspath_prepend(info.parent)
+    for library, package in (("lean", "tensorrt-lean-cu12`"), ("builder_resource", "reinstall tensorrt-cu12`")):
+        device.reset(effects={"-copy_ppg=off": {"fail": f"Unable to load library: libnvinfer_{library}.so.11"}})
+        with pytest.raises(TunerError, match=package):
+            build("-copy_ppg=off")
+
+
+def test_an_existing_engine_needs_no_build_flag_beside_those_that_load_it(backend, build):
+    engine = build(allowWeightStreaming=True).engine
+    tensorrt = backend(loadEngine=str(engine), weightStreamingBudget="50%")
+    tensorrt.describe()
+    with closing(tensorrt.load(engine)) as loaded:
+        assert loaded._plan.engine.weight_streaming_budget_v2 == 500
 
 
 def test_the_platform_holds_the_variables_that_change_a_build(backend, monkeypatch):
