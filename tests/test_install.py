@@ -26,6 +26,8 @@ print(result["verdict"], after.OWNER, workloads.OWNER)
 
 
 def run(*command, cwd, env=None, code=0):
+    # A checkout on the path would hide the installed copy.
+    env = {name: value for name, value in (env or os.environ).items() if name != "PYTHONPATH"}
     ran = subprocess.run([str(word) for word in command], cwd=cwd, env=env, capture_output=True, text=True)
     assert ran.returncode == code, ran.stderr
     return ran.stdout
@@ -97,7 +99,7 @@ def gpu_user(tmp_path):
         shutil.unpack_archive(runtime_wheel(tmp_path, "onnxruntime_gpu", version), packages, "zip")
         for name in ("onnxruntime", "onnxruntime_gpu"):
             runtime_wheel(offered, name, "100.0")
-        kept = {name: value for name, value in os.environ.items() if not name.startswith(("PIP_", "PYTHONPATH"))}
+        kept = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
         # For the last two, pip takes "0" to mean no isolation and no compiling.
         offline = {
             "PIP_CONFIG_FILE": os.devnull,

@@ -40,7 +40,8 @@ class Kernel:
     def __init__(self, header, model):
         self._header, self._last = header, (None, None)
         self.effect = {key: value for effect in header["effects"] for key, value in effect.items()}
-        if any(tensor["dtype"] == "BF16" for tensor in header["inputs"] + header["outputs"]):
+        # ONNX Runtime lacks most bfloat16 kernels, and before opset 24 it had no TensorScatter.
+        if header["aliases"] or any(tensor["dtype"] == "BF16" for tensor in header["inputs"] + header["outputs"]):
             from onnx.reference import ReferenceEvaluator
 
             self._session = ReferenceEvaluator(model)
