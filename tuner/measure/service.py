@@ -16,6 +16,8 @@ from tuner.core.errors import OutOfTimeError, TunerError
 from tuner.core.files import sha256
 from tuner.core.plain import Plain, from_plain, to_plain
 from tuner.core.progress import Progress
+from tuner.core.shapes import parse_shapes
+from tuner.core.tensors import TensorSpec
 from tuner.execution.local import LocalExecutor
 from tuner.execution.protocol import Executor, FileSet, FilesLost, Job, Outcome
 from tuner.measure import fingerprint
@@ -95,8 +97,15 @@ class Measurer(Generic[S]):
         return self._bench.mix
 
     def time_only(self, sample: int) -> None:
-        """In place of the mix, to go on with figures that were taken on that sample alone."""
-        self._bench = replace(self._bench, mix=((sample, 1.0),))
+        """In place of the mix, to go on with figures that were taken on that sample alone, and built for it."""
+        plan, used = self._bench.plan, self.settings.use_profile
+        profiles, shapes = list(plan.profiles), plan.samples[sample].shapes
+        any_sizes = [TensorSpec(name, "int64", None, is_shape=True) for name in profiles[used]]
+        opt = parse_shapes(shapes, "--optShapes", any_sizes)
+        profiles[used] = {name: replace(bounds, opt=opt[name]) for name, bounds in profiles[used].items()}
+        plan = replace(plan, timed=sample, profiles=tuple(profiles), mix=((sample, 1.0),))
+        self._bench = replace(self._bench, plan=plan, mix=plan.mix)
+        self.progress.note(f"As for the stored figures, only {shapes} is timed, and --optShapes is that instead.")
 
     def sample_ms(self, figure_ms: float) -> float:
         """About how long one sample takes, of an engine that is timed at this figure."""
@@ -145,8 +154,8 @@ class Measurer(Generic[S]):
         """Use only workers that are like the sweep's own."""
         prefix = "environment variable "
         expected = {
-            "version": known["back end version"],
-            "device": known["device"],
+            "version": known.get("back end version"),
+            "device": known.get("device"),
             "environment": {name.removeprefix(prefix): text for name, text in known.items() if name.startswith(prefix)},
         }
         self._require(expected)

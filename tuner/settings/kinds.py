@@ -38,6 +38,9 @@ def as_text(value: object) -> str:
         raise TunerError(f"takes one value, not a {type(value).__name__}.")
     if "\0" in str(value):
         raise TunerError("cannot hold a NUL character.")
+    # The other lone surrogates stand for the bytes of a file name that is not UTF-8.
+    if half := re.search("[\ud800-\udc7f\udd00-\udfff]", str(value)):
+        raise TunerError(f"holds {half[0]!r}, which is no character. Write the character itself.")
     return str(value)
 
 

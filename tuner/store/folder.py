@@ -21,7 +21,8 @@ from tuner.execution.protocol import FileSet
 from tuner.store.rows import Trial
 
 _ENGINE_FOLDER = re.compile(r"iter(0|[1-9][0-9]*)")
-_ENGINE_FILE = re.compile(r"engine\.\w+|[0-9a-f]{16,}\.\w+")
+_WEIGHTS_FILE = re.compile(r"[0-9a-f]{32}\.weights")
+_ENGINE_FILE = re.compile(rf"engine\.\w+|{_WEIGHTS_FILE.pattern}")
 _WORK = ".tuner-work"
 
 
@@ -92,8 +93,10 @@ class CacheFolder:
     def holds(self, trial: Trial) -> bool:
         """Whether the very files of that trial are here."""
         folder, files = self.engine_folder(trial), trial.engine_files
+        # The others are delivered under their own names, which must not make them code, as `.pth` would.
+        others = files.keys() - {trial.engine}
         try:
-            is_whole = trial.engine in files and all(map(_ENGINE_FILE.fullmatch, files)) and _is_ours(folder)
+            is_whole = trial.engine in files and all(map(_WEIGHTS_FILE.fullmatch, others)) and _is_ours(folder)
             return is_whole and all(sha256(folder / name) == sha for name, sha in files.items())
         except OSError:
             return False

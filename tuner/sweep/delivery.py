@@ -75,6 +75,12 @@ def announce_stored(settings: Settings, given: Collection[str], progress: Progre
             )
 
 
+def needing_consent(settings: Settings) -> list[str]:
+    """The flags to give again on resuming, as their files exist and `announce_stored` might spare them."""
+    paths = output_paths(settings).items()
+    return [f"{flag}={path}" for flag, path in paths if flag.startswith("--save") and os.path.exists(path)]
+
+
 def _check_room(path: Path, flag: str, needed: int) -> None:
     folder = next(parent for parent in path.resolve().parents if parent.exists())
     free = shutil.disk_usage(folder).free

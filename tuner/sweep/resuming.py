@@ -1,6 +1,7 @@
 """Deciding what an existing cache means for this invocation: resume it, set it aside, or refuse."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -115,6 +116,16 @@ def _tokens(expression: str | None) -> list[str]:
     return [word for line in (expression or "").splitlines() for word in line.partition("#")[0].split()]
 
 
+def check_timed(history: History) -> None:
+    """A report can show a route that worked and has no time, but a search cannot compare it."""
+    for entry in () if history.settings.skip_inference else history.entries.values():
+        if not entry.failed and entry.trial.ratio is None:
+            raise TunerError(
+                f"The tuning cache {history.path} is damaged: trial {entry.trial.iter} has no ratio. "
+                "Delete its line to go on without it."
+            )
+
+
 def check_fingerprint(history: History, now: fingerprint.Fingerprint, whole: bool) -> None:
     """Without `whole`, only the parts in `now` are compared."""
     then = history.header.fingerprint
@@ -157,8 +168,8 @@ def prior_row(path: Path, settings: Settings | None = None) -> Prior:
     )
 
 
-def resume_command(path: Path, settings: Settings) -> str:
+def resume_command(path: Path, settings: Settings, more: Sequence[str] = ()) -> str:
     place = [f"--devices={','.join(map(str, settings.devices))}"] if settings.devices else []
     place += [f"--scheduler={settings.scheduler}"] if settings.scheduler else []
     retry = ["--retryFailed"] if settings.retry_failed else []
-    return shell_command(["tuner", "run", "--continue", "--tuningCacheFile", str(path), *place, *retry])
+    return shell_command(["tuner", "run", "--continue", "--tuningCacheFile", str(path), *place, *retry, *more])

@@ -23,7 +23,7 @@ from tuner.store.history import History
 from tuner.store.route_file import save_route
 from tuner.store.rows import REVISION, Adjusted, Prior
 from tuner.sweep import resuming
-from tuner.sweep.delivery import announce_stored, check_outputs, deliver
+from tuner.sweep.delivery import announce_stored, check_outputs, deliver, needing_consent
 from tuner.sweep.exports import run_and_export
 from tuner.sweep.searching import SearchLoop
 from tuner.sweep.space import Plan, check_size, is_single, plan_search, search_name
@@ -99,7 +99,8 @@ class _Invocation:
             if best and trials.has_engine(best):
                 self._progress.say(f"Best engine so far, not yet confirmed: {self._folder.engine(best.trial)}")
         if self._trials or (self._asked.resume and self._folder.cache.exists()):
-            self._progress.say(f"Interrupted. To resume: {resuming.resume_command(self._folder.cache, self._asked)}")
+            command = resuming.resume_command(self._folder.cache, self._asked, needing_consent(self._asked))
+            self._progress.say(f"Interrupted. To resume: {command}")
         else:
             self._progress.say("Interrupted before the first build. Run the same command again.")
 
@@ -147,6 +148,7 @@ class _Invocation:
         return writing.create(path, header, rows), plan.space
 
     def _resume(self, measurer: Measurer[Settings], history: History) -> tuple[History, Space]:
+        resuming.check_timed(history)
         resuming.check_fingerprint(history, fingerprint.of_files(measurer.settings, measurer.files), whole=False)
         measurer.require(history.header.fingerprint)
         measurer.prepare(history.baseline)
@@ -197,7 +199,11 @@ class _Invocation:
     @staticmethod
     def _must_decide(trials: Trials) -> bool:
         result = trials.history.result
-        if result is None or result.verdict == "unconfirmed" or not (result.reproducible or result.complete):
+        if (
+            result is None
+            or result.verdict in ("unconfirmed", "loaded")
+            or not (result.reproducible or result.complete)
+        ):
             return True
         if result.winner is None:
             return False

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import random
+import shlex
 import shutil
 import socket
 import subprocess
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -63,9 +65,18 @@ def test_a_stored_engine_that_does_not_load_is_built_again_and_not_delivered(swe
     assert (cli("run", "--continue", "--json").json["verdict"], Path("best.onnx").read_text()) == ("faster", delivered)
 
 
-def test_a_stored_engine_brings_no_file_of_the_senders_naming(swept, cli):
-    swap_winner(swept, "import os", "sitecustomize.py")
-    assert (cli("run", "--continue").code, Path("sitecustomize.py").exists()) == (0, False)
+@pytest.mark.parametrize("name", ["sitecustomize.py", "engine.py", f"{'0' * 32}.pth"])
+def test_a_stored_engine_brings_no_file_of_the_senders_naming(swept, cli, name):
+    swap_winner(swept, "import os", name)
+    assert (cli("run", "--continue").code, Path(name).exists()) == (0, False)
+
+
+@pytest.mark.parametrize("key", ["model", "saveEngine"])
+def test_a_stored_path_that_no_file_can_have_is_refused(swept, cli, key):
+    rewrite(swept, lambda rows: rows[0]["settings"].update({key: "\ud800"}))
+    for command in (["run", "--continue"], ["report", swept.cache]):
+        ran = cli(*command)
+        assert (ran.code, f"{key} holds '\\ud800'" in ran.err) == (2, True)
 
 
 @pytest.mark.parametrize("key", ["scheduler", "Scheduler", "devices", "warm_start", "overwrite", "tuneBuildRouteFile"])
@@ -74,6 +85,29 @@ def test_a_cache_holds_only_the_settings_that_we_store(swept, cli, key):
     for command in (["run", "--continue"], ["report", swept.cache]):
         ran = cli(*command)
         assert (ran.code, f"{key!r}, which the tuner never stores" in ran.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "said"),
+    [
+        (lambda rows: rows[0]["fingerprint"].pop("device"), 2, "these have changed: device"),
+        (lambda rows: rows[1].update(ratio=None), 2, "trial 0 has no ratio"),
+        (lambda rows: rows[-1].update(verdict="loaded", finalists=[]), 0, "Faster"),
+    ],
+)
+def test_a_cache_that_no_sweep_could_have_left_is_refused_or_decided_again(swept, cli, change, code, said):
+    rewrite(swept, change)
+    ran = cli("run", "--continue")
+    assert (ran.code, said in ran.out + ran.err) == (code, True), ran.err
+
+
+def test_the_printed_command_resumes_over_a_file_that_the_user_chose_to_replace(rig, cli, monkeypatch):
+    Path("old.onnx").write_text("no engine")
+    with monkeypatch.context() as patch:
+        patch.setattr("tuner.sweep.run.decide", Mock(side_effect=KeyboardInterrupt))
+        said = cli(*rig.sweep(TWO, "--saveEngine=old.onnx")).err
+    assert cli(*shlex.split(said.split("To resume: tuner ")[1])).code == 0
+    assert Path("old.onnx").read_text() != "no engine"
 
 
 def test_stored_code_is_named_before_it_runs_and_a_report_only_names_it(rig, cli):

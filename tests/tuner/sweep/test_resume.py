@@ -8,8 +8,12 @@ import numpy as np
 import pytest
 
 from tests.standins.rig import on, write_doubler
+from tuner.core.plain import from_plain
+from tuner.core.tensors import Bounds
 from tuner.execution.protocol import FileSet
 from tuner.measure.fingerprint import of_files
+from tuner.measure.messages import TrialRequest
+from tuner.measure.service import Measurer
 from tuner.settings import Settings
 from tuner.settings.forms import read_settings
 from tuner.store.reading import read_cache
@@ -171,6 +175,21 @@ def test_the_fingerprint_knows_which_input_holds_which_file_in_any_order():
         for text in ("a:one,b:two", "b:two,a:one", "b:one,a:two")
     )
     assert written == reordered != swapped
+
+
+def test_a_sweep_of_the_first_release_goes_on_building_for_the_shape_that_it_times(rig, cli, monkeypatch):
+    Path("samples").mkdir()
+    for at, batch in enumerate((1, 2, 3)):
+        np.savez(f"samples/{at}.npz", x=np.ones((batch, 4), np.float32))
+    cli(*rig.sweep(ALL, "--loadInputs=samples", "--maxTrials=1"))
+    header, *rows = rig.rows()
+    assert header.pop("revision") and header["timed_shapes"] == "x:2x4"
+    rig.cache.write_text("".join(json.dumps(row) + "\n" for row in (header | {"timed_shapes": "x:1x4"}, *rows)))
+    jobs, submit = [], Measurer.submit
+    monkeypatch.setattr(Measurer, "submit", lambda self, job: jobs.append(job) or submit(self, job))
+    assert cli("run", "--continue", "--maxTrials=2").code == 0
+    [bench] = [from_plain(job.request, TrialRequest).bench for job in jobs if job.function.endswith("trial:run")]
+    assert (bench.mix, bench.plan.profiles) == (((0, 1.0),), ({"x": Bounds((1, 4), (1, 4), (3, 4))},))
 
 
 def test_the_command_that_resumes_goes_on_retrying():
