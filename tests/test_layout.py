@@ -15,13 +15,24 @@ from tests.conftest import ROOT
 MAY_IMPORT_WORKLOADS = ("tuner/cli/", "tuner/measure/jobs/source.py")
 
 
+def statements(node):
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.expr):
+            yield child
+            yield from statements(child)
+
+
+def nodes(package, kind):
+    """Each file of a package, with each of its statements of that kind."""
+    for path in (ROOT / package).rglob("*.py"):
+        yield from ((path, node) for node in statements(ast.parse(path.read_text())) if isinstance(node, kind))
+
+
 def imports(package):
     """Each file of a package, with each top-level module that it imports."""
-    for path in (ROOT / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                yield from ((path.relative_to(ROOT).as_posix(), name.partition(".")[0]) for name in names)
+    for path, node in nodes(package, ast.Import | ast.ImportFrom):
+        names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+        yield from ((path.relative_to(ROOT).as_posix(), name.partition(".")[0]) for name in names)
 
 
 @pytest.mark.parametrize(
@@ -77,8 +88,6 @@ def test_no_packages_import_each_other_in_a_cycle():
 
 
 def test_every_class_says_what_it_is():
-    paths = [path for package in ("routes", "tuner", "workloads") for path in (ROOT / package).rglob("*.py")]
-    classes = [(path, node) for path in paths for node in ast.walk(ast.parse(path.read_text()))]
-    classes = [(path, node) for path, node in classes if isinstance(node, ast.ClassDef)]
+    classes = [pair for package in ("routes", "tuner", "workloads") for pair in nodes(package, ast.ClassDef)]
     assert classes
     assert [f"{path.name}: {node.name}" for path, node in classes if not ast.get_docstring(node)] == []

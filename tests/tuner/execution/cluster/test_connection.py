@@ -78,7 +78,7 @@ def test_tls_follows_dasks_settings(make_cluster, connect, tmp_path):
         executor.fetch(run(executor, job(jobs.copy, {files.folder: files}, paths=[files.folder])), tmp_path / "out")
     assert (tmp_path / "out" / "0" / "a.bin").read_bytes() == b"weights"
 
-    advice = r"Cannot reach the Dask scheduler.*\n.*distributed\.comm\.tls"
+    advice = r"Cannot reach the Dask scheduler.*distributed\.comm\.tls"
     with settings(*certificate(tmp_path / "another")), pytest.raises(TunerError, match=advice):
         connect(cluster.address)
     with pytest.raises(TunerError, match=advice):

@@ -153,7 +153,7 @@ def test_a_lost_scheduler_leaves_a_cache_that_resumes_without_one(cli, rig, clus
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM], ids=lambda stop: stop.name)
-def test_a_lost_scheduler_is_reported_in_two_lines(rig, cluster, stop):
+def test_a_lost_scheduler_is_reported_in_one_line(rig, cluster, stop):
     rig.script({"build": "hang"})
     cluster.add("a")
     with rig.start(*rig.sweep(f"--scheduler={cluster.address}")) as process:
@@ -164,7 +164,7 @@ def test_a_lost_scheduler_is_reported_in_two_lines(rig, cluster, stop):
         finally:
             process.kill()
     assert process.returncode == 2
-    assert said.splitlines()[-2].startswith(f"error: The Dask scheduler at {cluster.address} has been lost"), said
+    assert said.splitlines()[-1].startswith(f"error: The Dask scheduler at {cluster.address} has been lost"), said
     assert "Traceback" not in said and "distributed" not in said, said
 
 
