@@ -2,68 +2,166 @@
 
 import math
 import random
+import statistics
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from unittest.mock import patch
 
+import numpy as np
 from msgspec.structs import replace
 
 from tests.standins.rig import ROOT
+from tuner.execution.protocol import Outcome
+from tuner.measure.messages import TrialResult
 from tuner.measure.timing.confirm import Finalist, confirm, pairs_per_block
 from tuner.measure.timing.estimate import Estimate
+from tuner.measure.timing.luck import route_is_faster
 from tuner.measure.timing.pairing import PairedTimer, screen
 from tuner.settings import Settings
 from tuner.store.history import History
 from tuner.store.reading import read_cache
-from tuner.store.rows import Trial
 from tuner.sweep.shortlist import replayed_shortlist
+from tuner.sweep.trial_row import trial_row
 
-EFFORT = Settings().effort
-BASE_MS = 25.0
+USUAL = Settings()
+EFFORT = USUAL.effort
+BASE_MS, BASE_BYTES = 25.0, 10**7
 V1_CACHE = ROOT / "tests/fixtures/v1/sweep.jsonl"
 HEADER = replace(read_cache(V1_CACHE).header, settings={}, folder=str(V1_CACHE.parent))
+BUILT = Outcome("done", files={"engine": ""})
+
+
+def _noise(draw, chunk=512):
+    while True:
+        yield from (draw.normal(1, 0.03, chunk) * np.where(draw.random(chunk) < 1 / 500, 30, 1)).tolist()
 
 
 class Machine:
-    """3% noise per sample, a drift of ±30% over a minute or so, and one sample in 500 thirty times too long."""
+    """3% noise per run, a drift of ±30% over a minute or so, and one run in 500 thirty times too long."""
 
-    def __init__(self, seed, base_ms=BASE_MS):
+    def __init__(self, seed, base_ms=BASE_MS, settings=USUAL):
         self.chance = random.Random(seed)
         self.now = self.chance.uniform(0, 60)
         self.period = self.chance.uniform(20, 120)
-        self.base_ms = base_ms
+        self.base_ms, self.settings = base_ms, settings
+        self.noise = _noise(np.random.default_rng(seed))
         self.samples = 0
 
-    def sample(self, factor):
-        drift = 1 + 0.3 * math.sin(2 * math.pi * self.now / self.period)
-        stall = 30 if self.chance.random() < 1 / 500 else 1
-        milliseconds = self.base_ms * factor * drift * stall * self.chance.gauss(1, 0.03)
-        self.now += milliseconds / 1000
-        self.samples += 1
-        return milliseconds
+    def monotonic(self):
+        return self.now
 
-    def paired(self, factor, **options):
-        def timer(factor):
-            return lambda runs: [self.sample(factor) for _ in range(runs)]
+    def run(self, factor, runs):
+        times, now, scale, pace = [], self.now, self.base_ms * factor, 2 * math.pi / self.period
+        for noise in islice(self.noise, runs):
+            times.append(milliseconds := scale * noise * (1 + 0.3 * math.sin(pace * now)))
+            now += milliseconds / 1000
+        self.now = now
+        self.samples += runs
+        return times
 
-        return PairedTimer(timer(1), timer(factor), EFFORT.warm_up_ms, self.chance.getrandbits(32), **options)
-
-
-def shortlisted(screened):
-    history = History(V1_CACHE, HEADER)
-    for number, found in enumerate([Estimate(0, 0, 0, BASE_MS), *screened]):
-        row = {"iter": number, "build_route": "", "crash": False, "error_message": "", "status": "ok"}
-        route = history.baseline.with_changes({"-route": str(number)} if number else {})
-        history.add(route, Trial(**row, ratio=found.ratio, ratio_error=found.error))
-    return [entry.trial.iter - 1 for entry in replayed_shortlist(history)]
+    def paired(self, factor, default=1.0, **options):
+        settings = self.settings
+        timers = (
+            partial(settings.goal.sample, Engine(self, each), [({}, 1.0)], streams=settings.streams)
+            for each in (default, factor)
+        )
+        return PairedTimer(*timers, settings.warm_up, self.chance.getrandbits(32), **options)
 
 
-def simulate_sweep(seed, factors):
-    """The verdict and the winner's true time, through the sweep's own choice of finalists."""
-    machine = Machine(seed)
-    screened = [screen(machine.paired(factor), EFFORT) for factor in factors]
-    usual_ms = sorted(each.default_ms for each in screened)[len(screened) // 2]
-    chosen = shortlisted(screened)
-    if not chosen:
-        return "keep-default", 1.0
-    pairs = pairs_per_block(EFFORT, usual_ms)
-    finalists = [Finalist(1 / screened[at].ratio, 1) for at in chosen]
-    decision = confirm(finalists, lambda block, at: machine.paired(factors[chosen[at]]).take(pairs), usual_ms)
-    return decision.verdict, factors[chosen[decision.pick]]
+@dataclass
+class Engine:
+    """Takes `factor` times the machine's usual time. Its streams queue for one device."""
+
+    machine: Machine
+    factor: float
+
+    def time(self, inputs, runs):
+        return self.machine.run(self.factor, runs)
+
+    def time_streams(self, inputs, runs, streams):
+        return statistics.fmean(self.time(inputs, runs * streams))
+
+
+class Sweep:
+    """A factor scales an engine's time and its size alike."""
+
+    def __init__(self, seed, objective="latency"):
+        self.header = replace(HEADER, settings={"objective": objective})
+        self.settings = Settings(objective=objective)
+        self.machine = Machine(seed, settings=self.settings)
+        self.default = 1.0
+        self.screened = {}
+
+    def build(self, factor, spread):
+        return factor * self.machine.chance.lognormvariate(0, spread)
+
+    def screen(self, factor):
+        return screen(self.machine.paired(factor, self.default), self.settings.effort)
+
+    def run(self, factors):
+        """The verdict, and the place in `factors` of the best finalist.
+
+        A route that an earlier run had too keeps its timing, since screening takes most of a simulation's time.
+        """
+        history, settings = History(V1_CACHE, self.header), self.settings
+        for route in enumerate(factors):
+            if route not in self.screened:
+                self.screened[route] = self.screen(route[1])
+        screened = [self.screened[route] for route in enumerate(factors)]
+        usual_ms = statistics.median_high(each.default_ms for each in screened)
+        trials = zip([self.default, *factors], [Estimate(0, 0, 0, usual_ms), *screened], strict=True)
+        for number, (factor, timing) in enumerate(trials):
+            route = history.baseline.with_changes({"-route": str(number)} if number else {})
+            result = TrialResult(engine="engine", timing=timing, engine_bytes=round(factor * BASE_BYTES))
+            history.add(route, trial_row(history, route, result, BUILT))
+        chosen = [entry.trial.iter - 1 for entry in replayed_shortlist(history)]
+        if not chosen:
+            return "keep-default", None
+        if settings.goal.of_size:
+            return "smaller", chosen[0]
+        pairs = pairs_per_block(settings.effort, usual_ms * settings.goal.runs(1, settings.streams))
+        decision = confirm(
+            [Finalist(1 / screened[at].ratio, 1) for at in chosen],
+            lambda block, at: self.machine.paired(factors[chosen[at]], self.default).take(pairs),
+            usual_ms,
+        )
+        return decision.verdict, chosen[decision.pick]
+
+    def clock(self):
+        """A sample of p99 or throughput lasts far longer than its figure, so sampling must see the machine's time."""
+        return patch("tuner.measure.timing.pairing.time", self.machine)
+
+
+def one_better(gain, routes):
+    return [1 / (1 + gain) if at == routes // 2 else 1.0 for at in range(routes)]
+
+
+def count_verdicts(sweeps, gains, objective="latency", routes=20):
+    """For each true gain of one route: `right` and `wrong` are the gains claimed for it and for one of the others."""
+    counts = {gain: Counter() for gain in gains}
+    for seed in range(sweeps):
+        sweep = Sweep(seed, objective)
+        with sweep.clock():
+            for gain in gains:
+                verdict, pick = sweep.run(factors := one_better(gain, routes))
+                if verdict in ("faster", "smaller"):
+                    verdict = "right" if factors[pick] < 1 else "wrong"
+                counts[gain][verdict] += 1
+    return counts
+
+
+def simulate_varying_builds(seed, gain, spread, routes=20):
+    """The verdict on the file, and the true factor of the route that is credited and saved, if any is."""
+    sweep, factors = Sweep(seed), one_better(gain, routes)
+    sweep.default = sweep.build(1.0, spread)
+    with sweep.clock():
+        verdict, pick = sweep.run([sweep.build(factor, spread) for factor in factors])
+        if verdict != "faster":
+            return verdict, None
+        default, route = [], []
+        while (is_faster := route_is_faster(default, route)) is None:
+            default.append(sweep.screen(sweep.build(1.0, spread)).ratio)
+            route.append(sweep.screen(sweep.build(factors[pick], spread)).ratio)
+    return verdict, factors[pick] if is_faster else None

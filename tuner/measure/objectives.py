@@ -1,5 +1,6 @@
 """What a sweep improves. Each objective is one entry: how to take one sample of an engine on the user's traffic."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -11,7 +12,7 @@ Traffic = Sequence[tuple[Tensors, float]]
 """Inputs, each with its share of the requests."""
 
 USUAL_STREAMS = 4
-_TAIL_RUNS = 69
+_TAIL_RUNS, _TAIL_SHARE = 69, 0.01
 _RUNS_PER_STREAM = 4
 
 
@@ -44,7 +45,10 @@ def _tail_latency(engine: Engine, traffic: Traffic, runs: int, streams: int) -> 
     """
     edges = [round(_TAIL_RUNS * edge) for edge in accumulate((share for _, share in traffic), initial=0.0)]
     counts = [max(1, end - start) for start, end in pairwise(edges)]
-    return [max(max(engine.time(inputs, count)) for (inputs, _), count in zip(traffic, counts, strict=True))]
+    timed = ((max(engine.time(inputs, count)), share) for (inputs, share), count in zip(traffic, counts, strict=True))
+    times, shares = zip(*sorted(timed, reverse=True), strict=True)
+    # Every shape is run, but the slowest lie beyond the percentile while they are too rare together.
+    return [times[bisect_left(list(accumulate(shares)), _TAIL_SHARE - 1e-9)]]
 
 
 def _time_per_request(engine: Engine, traffic: Traffic, runs: int, streams: int) -> list[float]:

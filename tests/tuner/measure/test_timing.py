@@ -1,23 +1,38 @@
 """The product's own timing code and default sample counts, on simulated engines."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from tests.standins.noisy_machine import BASE_MS, EFFORT, Machine, simulate_sweep
+from tests.standins.noisy_machine import BASE_MS, EFFORT, Machine, count_verdicts, simulate_varying_builds
+from tuner.measure.objectives import OBJECTIVES
 from tuner.measure.timing.confirm import Finalist, confirm, summarise
 from tuner.measure.timing.estimate import estimate
 from tuner.measure.timing.pairing import screen
 
 
-def test_equal_routes_are_hardly_ever_called_faster():
-    verdicts = [simulate_sweep(seed, [1.0] * 20)[0] for seed in range(500)]
-    assert verdicts.count("faster") <= 10
-    assert verdicts.count("keep-default") >= 475
+def test_equal_routes_are_hardly_ever_called_faster_and_one_that_is_5_percent_faster_is_found():
+    counts = count_verdicts(500, (0, 0.05))
+    assert counts[0]["wrong"] <= 10 and counts[0]["keep-default"] >= 475
+    assert counts[0.05]["right"] >= 450
 
 
-def test_one_route_that_is_5_percent_faster_is_found():
-    factors = [1.0] * 12 + [1 / 1.05] + [1.0] * 7
-    outcomes = [simulate_sweep(seed, factors) for seed in range(500)]
-    assert outcomes.count(("faster", 1 / 1.05)) >= 450
+@pytest.mark.parametrize("objective", ["p99", "throughput", "size"])
+def test_under_every_objective_rare_stalls_neither_make_a_gain_nor_hide_one(objective):
+    counts = count_verdicts(40, (0, 1), objective, routes=5)
+    assert counts[0]["wrong"] == 0 and counts[1]["right"] >= 36
+
+
+def test_where_builds_vary_lucky_files_win_but_their_routes_are_not_credited():
+    verdicts, credited = zip(*(simulate_varying_builds(seed, 0, 0.015, 10) for seed in range(50)), strict=True)
+    assert verdicts.count("faster") >= 10 and credited.count(None) >= 49
+
+
+@pytest.mark.parametrize(("shares", "p99"), [((0.003, 0.003), 1), ((0.006, 0.006), 50), ((0.02, 0.003), 100)])
+def test_the_p99_of_a_mix_leaves_out_slow_shapes_that_are_rarer_than_one_request_in_100(shares, p99):
+    engine = SimpleNamespace(time=lambda inputs, runs: [inputs["ms"]] * runs)
+    traffic = [({"ms": 1}, 1 - sum(shares)), ({"ms": 100}, shares[0]), ({"ms": 50}, shares[1])]
+    assert OBJECTIVES["p99"].sample(engine, traffic, 1, 1) == [p99]
 
 
 def test_the_interval_covers_the_truth():

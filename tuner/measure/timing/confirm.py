@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tuner.measure.timing.estimate import Pair, estimate
+from tuner.measure.timing.estimate import Pair, estimate, log_ratio
 from tuner.measure.timing.pairing import DISTURBED, MAX_PAIRS, SAMPLE_MS, TimingEffort
 
 BLOCKS = 5
 FASTER = 1.01
 """The whole interval must lie above this."""
 
-_MIN_PAIRS = 5
+_MIN_PAIRS, _MIN_TRIMMED_PAIRS = 5, 10
 _SURPRISE = 1.3
 
 
@@ -74,7 +74,7 @@ def summarise(blocks: Sequence[Sequence[Pair]], rivals: int = 1) -> Speedup:
     pooled = estimate([pair for block in blocks for pair in block])
     each = [estimate(block) for block in blocks]
     within = math.hypot(*(block.error for block in each)) / len(each)
-    between = statistics.stdev(block.log_ratio for block in each) / math.sqrt(len(each))
+    between = statistics.stdev(map(_centre, blocks)) / math.sqrt(len(each))
     reach = max(
         pooled.error * student_quantile(probability, pooled.freedom),
         between * student_quantile(probability, len(each) - 1),
@@ -82,6 +82,13 @@ def summarise(blocks: Sequence[Sequence[Pair]], rivals: int = 1) -> Speedup:
     gain = -pooled.log_ratio
     low, high = math.exp(gain - reach), math.exp(min(gain + reach, 700))
     return Speedup(math.exp(gain), low, high, max(pooled.error, between), pooled.default_ms, between <= 3 * within)
+
+
+def _centre(block: Sequence[Pair]) -> float:
+    """Trimming a short block removes one stall and no more, and a sample of p99 is long enough to meet many."""
+    if len(block) >= _MIN_TRIMMED_PAIRS:
+        return estimate(block).log_ratio
+    return statistics.median(map(log_ratio, block))
 
 
 def confirm(

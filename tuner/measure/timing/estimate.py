@@ -28,12 +28,16 @@ class Estimate:
         return math.exp(self.log_ratio)
 
 
+def log_ratio(pair: Pair) -> float:
+    return math.log(max(pair[1], _TICK_MS) / max(pair[0], _TICK_MS))
+
+
 def estimate(pairs: Sequence[Pair]) -> Estimate:
     """The trimmed mean of the log ratios, with Yuen's standard error: a stall in a few pairs moves neither.
 
     Yuen, "The two-sample trimmed t for unequal population variances", Biometrika 61 (1974).
     """
-    logs = sorted(math.log(max(candidate, _TICK_MS) / max(default, _TICK_MS)) for default, candidate in pairs)
+    logs = sorted(map(log_ratio, pairs))
     cut = int(len(logs) * _TRIM)
     middle = logs[cut : len(logs) - cut]
     winsorised = [middle[0]] * cut + middle + [middle[-1]] * cut

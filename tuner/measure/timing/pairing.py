@@ -21,7 +21,7 @@ DISTURBED = 2.0
 _MAX_RUNS = 200
 _BURST_MS = 50.0
 _PATIENCE = 3
-_FINE_ERROR = 0.007
+_FINE_ERROR, _GROSS_ERROR = 0.007, 0.1
 _CLEAR_LOSS = math.log(1.05)
 
 
@@ -131,7 +131,9 @@ def _screen_once(paired: PairedTimer, effort: TimingEffort) -> Estimate:
         result = estimate(pairs)
         lasted = max(time.monotonic() - started, paired.spent_seconds - spent)
         seconds = effort.seconds * (_PATIENCE if _is_open(result) else 1)
-        enough = len(pairs) >= effort.pairs and (lasted >= seconds or len(pairs) >= MAX_PAIRS)
+        # With few pairs, two stalls on one side are more than trimming removes, and would make or break a finalist.
+        wanted = effort.pairs * (_PATIENCE if result.error > _GROSS_ERROR else 1)
+        enough = len(pairs) >= wanted and (lasted >= seconds or len(pairs) >= MAX_PAIRS)
         if enough or _is_clear_loser(result, len(pairs)):
             return result
 
