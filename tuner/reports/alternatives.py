@@ -29,11 +29,11 @@ def alternatives(front: Sequence[Ranked], epsilon: float) -> list[Alternative]:
     """From the tightest to the loosest. `front` runs from the most accurate route to the best."""
     within = [each for each in front if each.passes]
     tighter: list[Ranked] = []
-    loss = min(epsilon, within[-1].worst or 0.0) if within else 0.0
+    loss = min(epsilon, _least_epsilon(within[-1])) if within else 0.0
     for each in reversed(within[:-1]):
-        if (each.worst or 0.0) < loss / _CLEARLY_TIGHTER and (each.speed or 0) > _WORTH_OFFERING:
+        if _least_epsilon(each) < loss / _CLEARLY_TIGHTER and (each.speed or 0) > _WORTH_OFFERING:
             tighter.insert(0, each)
-            loss = each.worst or 0.0
+            loss = _least_epsilon(each)
     looser: dict[float, Ranked] = {}
     best = within[-1].speed or 0.0 if within else 0.0
     for each in front:
@@ -53,5 +53,10 @@ def alternatives(front: Sequence[Ranked], epsilon: float) -> list[Alternative]:
     ]
 
 
+def _least_epsilon(route: Ranked) -> float:
+    """A drop in accuracy can be negative, and ε cannot."""
+    return max(0.0, route.worst or 0.0)
+
+
 def _rounded_up(route: Ranked) -> float:
-    return float(Context(2, ROUND_CEILING).plus(Decimal(repr(route.worst))))
+    return float(Context(2, ROUND_CEILING).plus(Decimal(repr(_least_epsilon(route)))))

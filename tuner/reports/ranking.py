@@ -28,7 +28,10 @@ class Ranked:
     """The speed-up, or failing that the speed over the first route that ran."""
     loss: dict[str, float] | None
     worst: float | None
-    """The largest loss, or the largest share of ε where outputs have rules of their own. NaN fails under any ε."""
+    """The largest loss, or the largest share of ε where outputs have rules of their own.
+
+    NaN fails under any ε, and infinity under any finite one.
+    """
     reason: str | None
 
 
@@ -61,6 +64,8 @@ def _ranked(history: History, entry: Entry, position: int, one_rule: bool) -> Ra
     accuracy = trial.accuracy.overall if trial.accuracy else None
     if (accuracy and accuracy.fault) or (loss and any(map(math.isnan, loss.values()))):
         worst: float | None = math.nan
+    elif accuracy and not passes and history.gate.fails_a_guard(accuracy):
+        worst = math.inf
     elif accuracy and not one_rule:
         worst = history.gate.share(accuracy)
     else:

@@ -78,6 +78,10 @@ class Gate:
             return math.inf
         return max((each.share for each in self._counted(accuracy)), default=0.0)
 
+    def fails_a_guard(self, accuracy: Accuracy) -> bool:
+        """Whether an output that the loss does not judge is garbage, which no finite ε admits."""
+        return self.algorithm not in ELEMENTWISE and any(each.is_guard for each in self._counted(accuracy))
+
     def loss(self, accuracy: Accuracy) -> dict[str, float]:
         """A loss that was not recorded is NaN."""
         return {each.name: math.nan if each.loss is None else each.loss for each in self._counted(accuracy)}
