@@ -9,6 +9,7 @@ from pathlib import Path
 from routes import Knobs, RouteError
 from routes.errors import suggestion
 from routes.route import Route
+from tuner.backends.families import PRECISION
 from tuner.check.builds import MeasuredBuilder
 from tuner.check.findings import CheckResult, exit_code
 from tuner.check.renaming import follow
@@ -99,7 +100,7 @@ def _examine(
             guard.claim("--saveEngine", save)
         measurer.prepare()
         named = recorded.route
-        recorded, report.notes = follow(recorded, measurer.prepared.regions)
+        recorded, report.notes, gone = follow(recorded, measurer.prepared.regions)
         if recorded.route != named:
             report.route = str(recorded.route)
             measurer.prepare(recorded.route)
@@ -107,8 +108,10 @@ def _examine(
             measurer.time_only(0)  # as the recorded speed-up was
         now = with_driver(measurer.fingerprint(), measurer.prepared.platform.driver)
         report.changed = fingerprint.changes(recorded.fingerprint, now)
+        for name in gone:
+            report.add("knob-gone", f"No region of today's model has the structure that {name} had. Tune again.")
         for name, value in dict.fromkeys((*recorded.route.items(), *recorded.default.items())):
-            if problem := _gone(name, value, measurer.knobs):
+            if name not in gone and (problem := _gone(name, value, measurer.knobs)):
                 report.add("knob-gone", problem)
         if not report.reasons:
             default = Route(_spelled(recorded.default, measurer.knobs))
@@ -128,6 +131,8 @@ def _examine(
 
 def _gone(name: str, value: str, knobs: Knobs) -> str | None:
     knob = knobs.named(name)
+    if knob is None and name.startswith(PRECISION):  # a region with a like name holds other layers
+        return f"There is no knob {name} any more, and the file does not record what it held. Tune again."
     if knob is None:
         return f"There is no knob {name} any more.{suggestion(name, knobs)}"
     if knob.spelling(value) is None:
