@@ -13,7 +13,7 @@ from tuner.data.accuracy.task_losses import are_probabilities
 from tuner.data.elements import Array, family
 from tuner.data.options import DataOptions
 
-_CACHE = re.compile(r"present|past|cache|(^|[^a-z])kv", re.IGNORECASE)
+_CACHE = re.compile(r"(?<!re)present|past|cache|(^|[^a-z])kv", re.IGNORECASE)
 _LOGITS = re.compile(r"logit|prob|score|class|softmax", re.IGNORECASE)
 _AUDIO = re.compile(r"audio|wav|speech|pcm", re.IGNORECASE)
 _FEATURES = re.compile(r"hidden|state|embed|pool|feat|latent|box|attention|attn|mask|image|mel|depth", re.IGNORECASE)

@@ -149,6 +149,13 @@ def test_a_cache_is_known_by_its_growth_whatever_its_name(tmp_path):
     assert list(prepared.gate().loss(prepared.check().overall)) == ["y"]
 
 
+def test_a_representation_is_no_cache(tmp_path):
+    graph = """g (float[2,8] x) => (float[2,8] logits, float[2,8] representation) {
+        logits = Neg(x)  representation = Abs(x) }"""
+    prepared = prepare(parse_model(tmp_path, graph), accuracyAlgorithm="top1", accuracyThreshold=0)
+    assert "does not apply to 'representation'" in yardstick_notes(prepared.check(), prepared.settings)[0]
+
+
 def test_rules_take_wildcards_and_the_closest_wins(tmp_path):
     rules = {
         "present.*": {"accuracyThreshold": 0.1},
