@@ -55,6 +55,49 @@ def test_left_padding_that_no_sample_had_stays_finite(kind, value, convert, tmp_
     assert value != "fp16" or kind == "scaled afterwards" or "Softmax" in narrow_operators(converted)
 
 
+UNSEEN_MASKS = {
+    "given and subtracted": "n = Neg(extra)  masked = Sub(scores, n)  p = Softmax(masked)",
+    "given and scaled": "a = Add(scores, extra)  masked = Mul(a, half)  p = Softmax(masked)",
+    "into a softmax that is spelled out": "a = Add(scores, extra)  m = ReduceMax<axes=[-1]>(a)  d = Sub(a, m)  "
+    "e = Exp(d)  s = ReduceL1<axes=[-1]>(e)  p = Div(e, s)",
+    "clipped": "b = Mul(hidden, lowest)  c = Clip(b, lowest)  a = Add(scores, c)  d = Mul(a, half)  p = Softmax(d)",
+    "from a division": "b = Div(hidden, tiny)  masked = Sub(scores, b)  p = Softmax(masked)",
+    "in integers": "k = Constant<value_int=1000000000>()  i = Mul(mask, k)  j = Sub(k, i)  b = Cast<to=1>(j)  "
+    "masked = Sub(scores, b)  p = Softmax(masked)",
+    "from a branch, for pooling": "go = Cast<to=9>(one)  b = If(go) <then_branch = t () => (float[1,8] r) "
+    "{ r = Mul(hidden, lowest) }, else_branch = e () => (float[1,8] r) { r = Identity(hidden) }>  "
+    "c = Add(b, one)  a = Add(scores, c)  p = Div(a, lowest)",
+}
+
+
+@pytest.mark.parametrize("kind", UNSEEN_MASKS)
+def test_a_mask_that_was_zero_in_every_sample_stays_finite_however_it_is_made(kind, convert, tmp_path):
+    text = f"""g (float[1,8,32] x, int64[1,8] mask, float[8,8] extra) => (float[1,8,32] y) {{
+        q = MatMul(x, w)  t = Transpose<perm=[0,2,1]>(x)  scores = MatMul(q, t)
+        kept = Cast<to=1>(mask)  hidden = Sub(one, kept)  {UNSEEN_MASKS[kind]}  y = MatMul(p, x) }}"""
+    model = parsed(tmp_path, text, w=(32, 32), one=1, half=0.5, lowest=LOWEST, tiny=1e-9)
+    for samples in ([padded(0)], []):
+        converted = convert(model, TRT, ("fp16",), samples)
+        np.testing.assert_allclose(run(converted, padded(8)), run(model, padded(8)), atol=0.02)
+        assert "MatMul" in narrow_operators(converted)
+
+
+@pytest.mark.parametrize(
+    "ending", ["p = Softmax(h)  y = Log(p)", "p = Sigmoid(h)  q = Sub(one, p)  r = Reciprocal(q)  y = Log(r)"]
+)
+def test_what_reaches_a_logarithm_or_a_divisor_does_not_round_to_zero(ending, convert, tmp_path):
+    model = parsed(tmp_path, f"g (float[1,2] x) => (float[1,2] y) {{ h = MatMul(x, w) {ending} }}", w=np.eye(2), one=1)
+    usual, larger = ({"x": np.float32([[size, -size]])} for size in (1, 10))
+    np.testing.assert_allclose(run(convert(model, TRT, ("fp16",), [usual]), larger), run(model, larger), atol=0.01)
+
+
+def test_an_attention_operator_whose_scores_would_overflow_stays_in_float(convert, tmp_path):
+    text = """g (float[1,8,32] x) => (float[1,8,32] y) {
+        q = MatMul(x, w)  y = Attention<q_num_heads=2, kv_num_heads=2>(q, q, q) }"""
+    model, sample = parsed(tmp_path, text, opset=23, w=(32, 32)), {"x": padded(0)["x"] * 1200}
+    assert np.isfinite(run(convert(model, TRT, ("fp16",), [sample]), sample)).all()
+
+
 NORMS = {
     "by a power": "s = Pow(h, two)  m = ReduceMean<axes=[-1]>(s)  e = Add(m, tiny)  r = Sqrt(e)  y = Div(h, r)",
     "by a product": "s = Mul(h, h)  m = ReduceMean<axes=[-1]>(s)  e = Add(m, tiny)  r = Sqrt(e)  "

@@ -13,7 +13,7 @@ from tuner.precision.followers import Member, follow
 from tuner.precision.network import Network
 from tuner.precision.operators import PRODUCTS, Operator
 from tuner.precision.overflow import NORMS, Ranges
-from tuner.precision.rewrites.base import Rewrite
+from tuner.precision.rewrites.base import Rewrite, unexercised
 
 _ARITHMETIC = ("Add", "BatchNormalization", "Clip", "Concat", "Div", "Max", "Min", "Mul", "PRelu", "Sub")
 _ALL_INPUTS = (*PRODUCTS, *NORMS, *_ARITHMETIC)
@@ -40,7 +40,8 @@ class Cast(Rewrite):
     def objections(self, network: Network, nodes: Collection[ir.Node]) -> dict[ir.Node, str]:
         ranges = Ranges(network, self.element)
         unfit = (node for node in nodes if not (ranges.holds(node, [0]) and ranges.holds_weights(node)))
-        return dict.fromkeys(unfit, f"their values may not fit in {self.element.numpy().name}")
+        unseen = {node: why for node in nodes if (why := unexercised(network, operand(node, 0)))}
+        return dict.fromkeys(unfit, f"their values may not fit in {self.element.numpy().name}") | unseen
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         self.convert(network, chosen)
