@@ -9,15 +9,17 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import NodeProto, numpy_helper
+from onnx import NodeProto, helper, numpy_helper
 
 from tuner.graph.editing import attribute, standard_type, subgraphs
 from tuner.graph.onnx_files import embed
 from tuner.graph.opening import opset
 
 Array = NDArray[Any]
-_RANDOM = ("Bernoulli", "Dropout", "Multinomial", "Random")
+_RANDOM = ("Bernoulli", "Multinomial", "Random")
 _MAX_CHAIN = 16
+_MIN_EVALUATED_OPSET = {"DequantizeLinear": 19, "QuantizeLinear": 19}
+"""The evaluator lacks some earlier versions of these, which mean the same."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class Constants:
         self._known: dict[ir.Value, Constant | None] = {}
         for place, node in enumerate(model.graph.all_nodes()):
             kind = standard_type(node)
-            is_pure = kind and not kind.startswith(_RANDOM) and next(subgraphs(node), None) is None
+            is_random = kind.startswith(_RANDOM) or (kind == "Dropout" and any(node.inputs[2:]))
+            is_pure = kind and not is_random and next(subgraphs(node), None) is None
             if is_pure and (node.inputs or kind == "Constant") and all(value in self for value in node.inputs if value):
                 self._places[node] = place
 
@@ -117,8 +120,10 @@ def _evaluate(steps: list[NodeProto], stored: dict[str, Constant], name: str, ve
 
     arrays = {key: each.read() for key, each in stored.items()}
     for step in steps:
-        results = ReferenceEvaluator(step, opsets={"": version}).run(
-            None, {key: arrays[key] for key in step.input if key}
-        )
-        arrays.update(zip(step.output, map(np.asarray, results), strict=False))
-    return arrays[name]
+        given, wanted = {key: arrays[key] for key in step.input if key}, list(filter(None, step.output))
+        # As a graph, since the evaluator takes a lone node to be of the newest opset whatever it is told.
+        ends = ([helper.make_empty_tensor_value_info(key) for key in keys] for keys in (given, wanted))
+        opsets = {"": max(version, _MIN_EVALUATED_OPSET.get(step.op_type, 0))}
+        results = ReferenceEvaluator(helper.make_graph([step], "step", *ends), opsets=opsets).run(None, given)
+        arrays.update(zip(wanted, results, strict=True))
+    return np.asarray(arrays[name])

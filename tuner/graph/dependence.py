@@ -7,16 +7,22 @@ import onnx_ir as ir
 from tuner.graph.editing import reads, standard_type, subgraphs
 
 READS_ONLY_THE_SHAPE = ("Shape", "Size")
-# The operands whose values decide the shape of a result, or which nodes run.
+# The operands whose values decide a shape or a length, or which nodes run.
 _DECIDING = {
     **dict.fromkeys(("ConstantOfShape", "If", "NonZero", "Unique"), (0,)),
     **dict.fromkeys(("Compress", "Expand", "OneHot", "Pad", "Reshape", "Split", "SplitToSequence"), (1,)),
-    **dict.fromkeys(("Tile", "TopK", "Upsample"), (1,)),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "DFT", "ReverseSequence", "Tile", "TopK", "Upsample"), (1,)),
+    **dict.fromkeys(("BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), (4,)),
+    "Col2Im": (1, 2),
     "Loop": (0, 1),
+    "MaxUnpool": (2,),
     "NonMaxSuppression": (0, 1, 2, 3, 4),
     "Range": (0, 1, 2),
     "Resize": (1, 2, 3),
+    "SequenceAt": (1,),
     "Slice": (1, 2, 3, 4),
+    "STFT": (1, 3),
 }
 
 

@@ -14,7 +14,8 @@ ONE_FILE_LIMIT = (2 << 30) - (16 << 20)
 SEPARATE_INITIALIZERS = 4
 """The first IR version in which a weight need not also be an input."""
 _ALIGNMENT = 64
-_HIDDEN_TYPE = "tuner.map_type"
+HIDDEN_TYPE = "tuner.map_type"
+"""The metadata key of a value that `hide_maps` declared as a tensor."""
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -75,16 +76,16 @@ def hide_maps(graph: GraphProto) -> None:
         while (kind := held.WhichOneof("value")) in ("sequence_type", "optional_type"):
             held = getattr(held, kind).elem_type
         if kind == "map_type":
-            value.metadata_props.add(key=_HIDDEN_TYPE, value=value.type.SerializeToString().hex())
+            value.metadata_props.add(key=HIDDEN_TYPE, value=value.type.SerializeToString().hex())
             value.type.tensor_type.elem_type = TensorProto.FLOAT
 
 
 def restore_maps(graph: GraphProto) -> None:
     for value in _declared(graph):
         for entry in value.metadata_props:
-            if entry.key == _HIDDEN_TYPE:
+            if entry.key == HIDDEN_TYPE:
                 value.type.ParseFromString(bytes.fromhex(entry.value))
-        keep_only(value.metadata_props, lambda entry: entry.key != _HIDDEN_TYPE)
+        keep_only(value.metadata_props, lambda entry: entry.key != HIDDEN_TYPE)
 
 
 def _declared(graph: GraphProto) -> Iterator[ValueInfoProto]:

@@ -116,7 +116,22 @@ def upgraded(model: ir.Model, version: int) -> ir.Model:
         getattr(result.graph, field).extend(getattr(proto.graph, field))
     least_version = helper.find_min_ir_version_for([helper.make_opsetid("", version)])
     result.ir_version = max(proto.ir_version, least_version)
-    return _from_proto(result)
+    converted = _from_proto(result)
+    _restore_names(model, converted)
+    return converted
+
+
+def _restore_names(model: ir.Model, converted: ir.Model) -> None:
+    """Where the converter replaces a node, as it does Upsample, it renames the result. Measurements go by name."""
+    before = {node.name: node for node in model.graph.all_nodes()}
+    old, new = ({value for node in each.graph.all_nodes() for value in node.outputs} for each in (model, converted))
+    old_names, new_names = ({value.name for value in values} for values in (old, new))
+    for node in converted.graph.all_nodes():
+        given = before[node.name].inputs if node.name in before and before[node.name].op_type == node.op_type else ()
+        for was, now in zip(given, node.inputs, strict=False):
+            if was and now and was in old and now in new and was.name not in new_names and now.name not in old_names:
+                now.name = was.name
+                new_names.add(was.name)
 
 
 def gather_weights(model: ir.Model, source: Path, folder: Path) -> ir.Model:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from tuner.graph.editing import Editor, subgraphs
+from tuner.graph.editing import Editor, attribute, subgraphs
 
 
 def surface(editor: Editor, probes: Iterable[ir.Value]) -> dict[ir.Value, ir.Value]:
@@ -20,11 +20,11 @@ def surface(editor: Editor, probes: Iterable[ir.Value]) -> dict[ir.Value, ir.Val
     # Reversed, each node comes after all that lie inside it.
     for node in reversed(list(editor.model.graph.all_nodes())):
         for inner in subgraphs(node):
-            if held[inner] and node.op_type in ("If", "Loop"):
-                lift = _out_of_branch if node.op_type == "If" else _out_of_loop
-                held[node.graph].update(
-                    zip(held[inner], lift(editor, node, inner, [*held[inner].values()]), strict=True)
-                )
+            # A scan's outputs must have one size on every pass, which those from a branch inside it do not.
+            found = {probe: value for probe, value in held[inner].items() if node.op_type != "Scan" or probe is value}
+            lift = {"If": _out_of_branch, "Loop": _out_of_loop, "Scan": _out_of_scan}.get(node.op_type)
+            if found and lift:
+                held[node.graph].update(zip(found, lift(editor, node, inner, [*found.values()]), strict=True))
     return held[editor.model.graph]
 
 
@@ -50,6 +50,15 @@ def _out_of_loop(editor: Editor, node: ir.Node, body: ir.Graph, values: list[ir.
         old.replace_all_uses_with(new, replace_graph_outputs=True)
         new.type, new.shape, old.type, old.shape = old.type, old.shape, None, None
     return outputs[carried : carried + count]
+
+
+def _out_of_scan(editor: Editor, node: ir.Node, body: ir.Graph, values: list[ir.Value]) -> list[ir.Value]:
+    body.outputs.extend([_made(editor, body, "Identity", value) for value in values])
+    for name in {"scan_output_axes", "scan_output_directions"} & node.attributes.keys():
+        node.attributes[name] = ir.AttrInt64s(name, [*attribute(node, name), *[0] * len(values)])
+    assert node.graph is not None
+    stacks = _grow(editor, node, len(values))[-len(values) :]
+    return [_made(editor, node.graph, "Reshape", stack, editor.constant([-1], np.int64)) for stack in stacks]
 
 
 def _grow(editor: Editor, node: ir.Node, count: int) -> list[ir.Value]:

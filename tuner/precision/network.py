@@ -27,9 +27,13 @@ class Network(Editor):
     ) -> None:
         super().__init__(model)
         self.folder, self.method, self.is_measured = folder, method, bool(measured)
-        self.constants = Constants(model, folder)
-        self.operators = {operator.node: operator for operator in heavy_operators(model, self.constants)}
         self._measured = measured or {}
+        self.find_operators()
+
+    def find_operators(self) -> None:
+        """Needed again after an edit that makes a tensor constant."""
+        self.constants = Constants(self.model, self.folder)
+        self.operators = {operator.node: operator for operator in heavy_operators(self.model, self.constants)}
 
     def measured(self, value: ir.Value) -> Measured:
         """With no samples, a placeholder."""

@@ -95,7 +95,7 @@ def _operator(node: ir.Node, constants: Constants, is_nested: bool) -> Operator 
     """Or why it is none."""
     data, weight_value, bias_value = (*node.inputs, None, None, None)[:3]
     if not data or (data in constants) == (weight_value in constants):
-        return "of constants alone" if data in constants else "whose weights are computed from the inputs"
+        return "of constants alone" if data in constants else "whose weights depend on the inputs or on a branch"
     source = data.producer()
     while source and source.op_type == "Cast":
         source = operand(source, 0).producer()

@@ -15,6 +15,7 @@ from tuner.core.errors import EngineError, TunerError
 from tuner.core.tensors import Tensors
 from tuner.graph import opening
 from tuner.graph.editing import attribute
+from tuner.graph.onnx_files import HIDDEN_TYPE
 from tuner.precision import calibration, naming
 from tuner.precision.folding import fold_batch_norms
 from tuner.precision.formats import Formats
@@ -23,6 +24,7 @@ from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.plan import PLAN, Plan, graph_file
 from tuner.precision.region import KEEP, Region
+from tuner.precision.rewrites.base import unexercised
 from tuner.precision.rewriting import assign
 from tuner.precision.speed import Speed
 from tuner.precision.upgrading import write_upgrades
@@ -84,7 +86,8 @@ class Preparation:
         for operator in network.operators.values():
             watcher.watch_range(operator.data)
         for value in network.model.graph.inputs:
-            if value.uses() and value.dtype and value.dtype.is_floating_point():
+            is_tensor = isinstance(value.type, ir.TensorType) and HIDDEN_TYPE not in value.metadata_props
+            if is_tensor and value.uses() and value.dtype and value.dtype.is_floating_point():
                 watcher.watch_range(value)
         for way in dict.fromkeys(way for row in ways.values() for way in row):
             way.watch(network, watcher)
@@ -105,15 +108,17 @@ class Preparation:
             by_reason = defaultdict(list)
             for way, taken in assign(row, operators).items() if name not in self.plan.refusals else ():
                 objections = way.objections(network, [operator.node for operator in taken])
-                for node, reason in objections.items():
-                    by_reason[reason].append(str(node.name))
+                for operator in taken:
+                    if reason := objections.get(operator.node):
+                        by_reason[f"stay in float, as {reason}"].append(operator.name)
+                    elif reason := unexercised(network, operator.data):
+                        by_reason[f"are converted but their loss is not checked, as {reason}"].append(operator.name)
                 clips |= way.clips
                 # An operator that drops out changes which light nodes its neighbours take with them.
                 if not (objections or self._listing.is_normalised or (way.clips and _zero_inputs(network))):
                     unchanged[name].update(each.name for each in taken if way.is_as_in_version_1(each))
             self.notes += (
-                f"Under {name}, these stay in float, as {reason}: {naming.some(nodes)}."
-                for reason, nodes in by_reason.items()
+                f"Under {name}, these {reason}: {naming.some(nodes)}." for reason, nodes in by_reason.items()
             )
         if clips and (idle := _zero_inputs(network)):
             self.notes.append(

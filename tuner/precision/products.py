@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tuner.graph.editing import attribute, operand, standard_type
+from tuner.precision.exposing import expose_weights
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 
@@ -17,9 +18,8 @@ _ELLIPSIS = "..."
 
 def normalise(network: Network) -> bool:
     """Whether anything changed, in which case the network must be read again."""
-    nodes = list(network.model.graph.all_nodes())
-    changes = [_pass_weights_in(network, node) for node in nodes if standard_type(node) == "Loop"]
-    for node in nodes:
+    changes = [expose_weights(network)]
+    for node in list(network.model.graph.all_nodes()):
         is_product = standard_type(node) in ("Einsum", "Gemm", "MatMul") and node not in network.operators
         fixed = [value in network.constants for value in node.inputs[: 2 + (node.op_type == "Einsum")]]
         if is_product and sorted(fixed) == [False, True] and (equation := _equation(network, node, fixed.index(True))):
@@ -27,19 +27,6 @@ def normalise(network: Network) -> bool:
     if any(changes):
         network.finish()
     return any(changes)
-
-
-def _pass_weights_in(network: Network, loop: ir.Node) -> bool:
-    """Let a loop's body read directly each constant that it is handed and hands on unchanged."""
-    body, is_changed = attribute(loop, "body"), False
-    for outer, inner, result in zip(loop.inputs[2:], body.inputs[2:], body.outputs[1:], strict=False):
-        while (node := result.producer()) and node.op_type == "Identity":
-            result = node.inputs[0]
-        if result is inner and outer in network.constants:
-            for use in tuple(inner.uses()):
-                use.node.replace_input_with(use.idx, outer)
-                is_changed = True
-    return is_changed
 
 
 def _equation(network: Network, node: ir.Node, weight_index: int) -> tuple[list[str], str] | None:

@@ -68,8 +68,45 @@ def test_tensors_in_loops_and_branches_are_calibrated_on_every_pass(traits, conv
     assert 1e-3 < error(model, converted) < 0.1
 
 
-@BOTH_BACK_ENDS
-def test_a_branch_that_no_sample_takes_stays_in_float(traits, convert, tmp_path):
-    converted = onnx.load(convert(parsed(tmp_path, NESTED, w=(16, 16, 1, 1), v=(16, 16, 1, 1)), traits))
+@pytest.mark.parametrize(("traits", "value"), [(ORT, "int8"), (TRT, "int8"), (TRT, "fp16")])
+def test_a_branch_that_no_sample_takes_stays_in_float(traits, value, convert, tmp_path):
+    converted = onnx.load(convert(parsed(tmp_path, NESTED, w=(16, 16, 1, 1), v=(16, 16, 1, 1)), traits, (value,)))
     assert "no sample reaches them" in convert.notes
     assert [node.input[1] == "v" for node in model_nodes(converted) if node.op_type == "Conv"] == [False, True]
+
+
+@pytest.mark.parametrize("value", ["int8", "w4"])
+def test_a_format_that_needs_no_range_names_what_the_samples_do_not_check(value, convert, tmp_path):
+    text = """g (float[2,32] x, float[2,32] state) => (float[2,32] y) {
+        a = MatMul(x, w)  b = MatMul(state, w)  y = Add(a, b) }"""
+    model = parsed(tmp_path, text, w=(32, 32))
+    convert(model, ORT, (value,), [sample | {"state": 0 * sample["x"]} for sample in models.samples(model)])
+    assert "not checked, as the tensor 'state' is all zero in calibration: MatMul_1." in convert.notes
+
+
+@pytest.mark.parametrize(("traits", "value"), [(ORT, "int8"), (TRT, "int8"), (TRT, "fp16")])
+def test_a_tensor_that_the_opset_upgrade_makes_anew_keeps_its_range(traits, value, convert, tmp_path):
+    text = """g (float[1,16,4,4] x) => (float[1,16,8,8] y) {
+        a = Conv(x, w)  b = Upsample<scales=[1.0, 1.0, 2.0, 2.0]>(a)  y = Conv(b, w) }"""
+    model = parsed(tmp_path, text, opset=7, w=(16, 16, 1, 1))
+    assert error(model, convert(model, traits, (value,))) < 0.05 and not convert.notes
+
+
+@pytest.mark.parametrize(
+    ("given", "step", "shape"),
+    [
+        ("seq(float[1,2,1,1])", "a = ConcatFromSequence<axis=0>(x)", (1, 1, 2, 1, 1)),
+        ("optional(float[1,2,1,1])", "a = OptionalGetElement(x)", (1, 2, 1, 1)),
+        (
+            "map(string, float[])",
+            'b = ai.onnx.ml.DictVectorizer<string_vocabulary=["b", "a"]>(x)  '
+            "s = Constant<value_ints=[1,2,1,1]>()  a = Reshape(b, s)",
+            (2,),
+        ),
+    ],
+)
+def test_a_model_whose_input_is_no_tensor_is_calibrated(given, step, shape, new_folder, tmp_path):
+    text = f"g ({given} x) => (float[1,1,1,1] y) <float[1,2,1,1] w = {{1, 2}}> {{ {step}  y = Conv(a, w) }}"
+    sample = {"x": np.float32([-1, 3]).reshape(shape)}
+    measured = prepare(models.parsed(tmp_path / "m.onnx", text), ORT, [sample], new_folder()).plan.measured
+    assert (measured["a"].low, measured["a"].high) == (-1, 3)

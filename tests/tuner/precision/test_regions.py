@@ -104,7 +104,7 @@ def test_a_product_of_two_inputs_has_nothing_to_convert(tmp_path):
     net = models.Net()
     net.node("MatMul", "x", "x", output="y")
     found = listing(net.save(tmp_path / "m.onnx", {"x": [2, 2]}, {"y": [2, 2]}))
-    assert not found.regions and found.why_none() == "it has only 1 MatMul whose weights are computed from the inputs"
+    assert not found.regions and "it has only 1 MatMul whose weights depend on the inputs" in found.why_none()
 
 
 def test_convolutions_are_cut_by_work_and_not_by_weights(tmp_path):

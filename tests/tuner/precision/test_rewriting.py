@@ -240,6 +240,7 @@ def test_a_transposed_convolution_runs_as_an_int8_convolution(kernel, attributes
     assert "QLinearConv" in models.operators(build(converted).engine)
 
 
+BATCH = "b = Shape<end=1>(x)  r = Constant<value_ints=[1,1]>()  s = Concat<axis=0>(b, r)"
 WEIGHTS = {
     "float16": ("[4,32]", "[4,16]", "half = Cast<to=10>(w)  v = Cast<to=1>(half)  y = MatMul(x, v)", (32, 16)),
     "scaled": ("[4,32]", "[4,16]", "n = ReduceL2<axes=[0]>(w)  v = Div(w, n)  y = MatMul(x, v)", (32, 16)),
@@ -257,6 +258,17 @@ WEIGHTS = {
         "[4,16]",
         "a = Cast<to=10>(x)  v = Cast<to=10>(w)  b = MatMul(a, v)  y = Cast<to=1>(b)",
         (32, 16),
+    ),
+    "cast like the input": ("[4,32]", "[4,16]", "v = CastLike(w, x)  y = MatMul(x, v)", (32, 16)),
+    "through a dropout": ("[4,32]", "[4,16]", "v = Dropout(w)  y = MatMul(x, v)", (32, 16)),
+    "expanded": ("[n,32,4]", "[n,16,4]", f"{BATCH}  v = Expand(w, s)  y = MatMul(v, x)", (16, 32)),
+    "tiled": ("[n,4,32]", "[n,4,16]", f"{BATCH}  v = Tile(w, s)  y = MatMul(x, v)", (1, 32, 16)),
+    "carried by a scan": (
+        "[3,4,32]",
+        "[3,4,32]",
+        "u, y = Scan(w, x) <num_scan_inputs = 1, scan_output_axes = [0], body = b (float[32,32] m, float[4,32] r) "
+        "=> (float[32,32] k, float[4,32] t) { k = Identity(m)  t = MatMul(r, m) }>",
+        (32, 32),
     ),
     "carried by a loop": (
         "[4,32]",
@@ -277,6 +289,27 @@ def test_any_product_with_fixed_weights_converts(kind, traits, convert, tmp_path
     assert len(listed(model, traits)) == 1
     is_narrow = (kind, traits) == ("a vector", TRT)
     assert (0 if is_narrow else 2e-3) < error(model, convert(model, traits)) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("opset", "step"),
+    [
+        (11, "v = Unsqueeze<axes=[0]>(w)"),
+        (9, "u = Clip<min=-0.1, max=0.1>(w)  v = Unsqueeze<axes=[0]>(u)"),
+        (13, "s = Constant<value_float=0.01>()  q = QuantizeLinear(w, s)  v = DequantizeLinear(q, s)"),
+    ],
+)
+def test_weights_are_computed_as_the_models_own_opset_means(opset, step, convert, tmp_path):
+    text = f"g (float[1,4,32] x) => (float[1,4,16] y) {{ {step}  y = MatMul(x, v) }}"
+    model = parsed(tmp_path, text, opset, w=(32, 16))
+    assert 2e-3 < error(model, convert(model)) < 0.05
+
+
+def test_attention_that_a_float16_model_widens_is_quantised_in_float32(convert, tmp_path):
+    text = """g (float[2,8,32] x) => (float[2,8,8] y) { a = Cast<to=10>(x)  v = Cast<to=10>(w)  b = MatMul(a, v)
+        c = Cast<to=1>(b)  t = Transpose<perm=[0,2,1]>(c)  y = MatMul(c, t) }"""
+    model = parsed(tmp_path, text, w=(32, 32))
+    assert 2e-3 < error(model, convert(model, TRT)) < 0.05
 
 
 def test_sparse_weights_convert(convert, tmp_path):
