@@ -3,6 +3,8 @@
 import numpy as np
 import onnx
 from onnx import numpy_helper, parser
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 from tests.tuner.backends.ort import models
 from tuner.backends.ort import precision as onnxruntime
@@ -29,6 +31,19 @@ def prepare(model, traits, samples, folder, formats=("int8",)):
     return Preparation(
         listing(model, traits), [name for name in formats if name in offered(traits)], samples.copy, folder
     )
+
+
+class MatMul(OpRun):
+    """onnx 1.19's own gives float32 for bfloat16, and then refuses its own result."""
+
+    def _run(self, left, right):
+        return (np.matmul(left, right).astype(left.dtype),)
+
+
+def evaluated(model):
+    """A runner that computes in each type. ONNX Runtime's CPU provider widens the short ones, or lacks them."""
+    evaluator = ReferenceEvaluator(str(model), new_ops=[MatMul])
+    return lambda sample: dict(zip(evaluator.output_names, evaluator.run(None, sample), strict=True))
 
 
 def error(model, converted, run=None):

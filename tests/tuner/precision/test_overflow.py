@@ -4,10 +4,9 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto
-from onnx.reference import ReferenceEvaluator
 
 from tests.tuner.backends.ort import models
-from tests.tuner.precision.steps import TRT, parsed
+from tests.tuner.precision.steps import TRT, evaluated, parsed
 
 LOWEST = np.finfo(np.float32).min
 MASKS = {
@@ -22,7 +21,7 @@ MASKS = {
 
 
 def run(model, sample):
-    return ReferenceEvaluator(str(model)).run(None, sample)[0]
+    return evaluated(model)(sample)["y"]
 
 
 def narrow_operators(model):

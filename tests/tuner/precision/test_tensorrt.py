@@ -5,10 +5,9 @@ import math
 import numpy as np
 import onnx
 import pytest
-from onnx.reference import ReferenceEvaluator
 
 from tests.tuner.backends.ort import models
-from tests.tuner.precision.steps import TRT, error, listed, parsed, prepare
+from tests.tuner.precision.steps import TRT, error, evaluated, listed, parsed, prepare
 from tuner.backends.trt.precision import precision_traits, set_target
 from tuner.core.errors import BuildError, TunerError
 from tuner.precision.region import original_node
@@ -31,11 +30,6 @@ def residual(folder):
 
 def encoder(folder):
     return models.transformer(folder / "m.onnx", layers=1)
-
-
-def evaluated(model):
-    evaluator = ReferenceEvaluator(str(model))
-    return lambda sample: dict(zip(evaluator.output_names, evaluator.run(None, sample), strict=True))
 
 
 def quantised_inputs(model):
