@@ -122,8 +122,9 @@ def _evaluate(steps: list[NodeProto], stored: dict[str, Constant], name: str, ve
     for step in steps:
         given, wanted = {key: arrays[key] for key in step.input if key}, list(filter(None, step.output))
         # As a graph, since the evaluator takes a lone node to be of the newest opset whatever it is told.
-        ends = ([helper.make_empty_tensor_value_info(key) for key in keys] for keys in (given, wanted))
+        inputs, outputs = ([helper.make_empty_tensor_value_info(key) for key in keys] for keys in (given, wanted))
+        graph = helper.make_graph([step], "step", inputs, outputs)
         opsets = {"": max(version, _MIN_EVALUATED_OPSET.get(step.op_type, 0))}
-        results = ReferenceEvaluator(helper.make_graph([step], "step", *ends), opsets=opsets).run(None, given)
+        results: Any = ReferenceEvaluator(graph, opsets=opsets).run(None, given)
         arrays.update(zip(wanted, results, strict=True))
     return np.asarray(arrays[name])

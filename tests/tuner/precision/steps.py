@@ -42,7 +42,7 @@ class MatMul(OpRun):
 
 def evaluated(model):
     """A runner that computes in each type. ONNX Runtime's CPU provider widens the short ones, or lacks them."""
-    evaluator = ReferenceEvaluator(str(model), new_ops=[MatMul])
+    evaluator = ReferenceEvaluator(onnx.load(model), new_ops=[MatMul])
     return lambda sample: dict(zip(evaluator.output_names, evaluator.run(None, sample), strict=True))
 
 

@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 
 from tests.tuner.backends.ort import models
-from tests.tuner.precision.steps import ORT, TRT, error, listed, parsed, prepare
+from tests.tuner.precision.steps import ORT, TRT, error, evaluated, listed, parsed, prepare
 from tuner.backends.reference import reference_runner
 from tuner.core.errors import BuildError
 from tuner.graph import onnx_files
@@ -167,7 +167,8 @@ def test_external_weights_and_a_prepared_folder_that_travels(traits, limit, new_
         shutil.rmtree(moved)
     assert contents(results[0]) == contents(results[1])
     assert len(contents(results[0])) == (2 if limit == 1000 else 1)
-    assert 0 < error(model, converted) < 0.05
+    # ONNX Runtime 1.23 loses ten times as much as it should on a graph with Q/DQ in float16.
+    assert 0 < error(model, converted, evaluated(converted) if traits is TRT else None) < 0.05
 
 
 def test_keep_gives_the_model_itself_and_an_unknown_region_does_not_build(new_folder, tmp_path):
