@@ -34,6 +34,7 @@ CLASSES = {
     "circle": lambda w, draw: ((2 / 3 * np.sqrt(4 * RANGE**2 - (w - 2 * RANGE) ** 2)).astype(int), w),
     "even subset sum, one odd item": lambda w, draw: (np.append(2 * w[1:], 1), np.append(2 * w[1:], 999)),
 }
+FEW_ITEMS = 50
 MAX_RUNS, ENOUGH_SECONDS = 51, 0.3
 
 
@@ -103,14 +104,17 @@ def main():
     parser.add_argument("--capacity", type=int, default=100_000)
     parser.add_argument("--cap", type=float, default=1, help="seconds for OR-Tools")
     parser.add_argument("--rounds", type=int, default=5, help="of the whole commands")
+    parser.add_argument("--quick", action="store_true", help=f"only the files, and instances of {FEW_ITEMS} items")
     arguments = parser.parse_args()
     instances = [(path.stem, read(path)) for path in arguments.files]
-    instances += [(kind, generated(kind, arguments.items, arguments.capacity)) for kind in CLASSES]
-    instances += [(kind, generated(kind, arguments.items // 10)) for kind in CLASSES]
+    large = [(arguments.items, arguments.capacity), (arguments.items // 10, None)]
+    for items, capacity in [*([] if arguments.quick else large), (FEW_ITEMS, None)]:
+        instances += [(kind, generated(kind, items, capacity)) for kind in CLASSES]
     print("| Instance | Items × capacity | Ours, ms | NumPy, ms | Ratio | OR-Tools, ms |\n|---|---|---|---|---|---|")
     for name, instance in instances:
         compare(name, instance, arguments.cap)
-    whole_commands(generated("weakly correlated", arguments.items, arguments.capacity), arguments.rounds)
+    if not arguments.quick:
+        whole_commands(generated("weakly correlated", arguments.items, arguments.capacity), arguments.rounds)
 
 
 if __name__ == "__main__":

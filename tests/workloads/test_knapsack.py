@@ -15,8 +15,10 @@ from workloads.errors import WorkloadError
 from workloads.knapsack import rows, search, solvers
 from workloads.knapsack.budget import Budget, read_budget
 from workloads.knapsack.checkpointing import choose_saved, solve_budget
+from workloads.knapsack.expanding import expanded
 from workloads.knapsack.formulations import SHIFT
 from workloads.knapsack.instance import Instance, generate, read
+from workloads.knapsack.relaxation import by_efficiency
 from workloads.knapsack.solvers import METHODS, solve
 
 QUICK = route(shift="slice")
@@ -84,6 +86,7 @@ VALUES_BY_CLASS = {
 @pytest.mark.parametrize("first_core", [1, 24])
 def test_the_bounds_never_shut_out_the_optimum(monkeypatch, kind, first_core):
     monkeypatch.setattr(search, "_FIRST_CORE", first_core)
+    monkeypatch.setattr(solvers, "_MAX_EXPANDED_ITEMS", 0)
     draw = random.Random(0).randint
     for _ in range(60):
         monkeypatch.setattr(search, "_SMALL_TABLE_CELLS", 2 ** draw(0, 12))
@@ -91,6 +94,32 @@ def test_the_bounds_never_shut_out_the_optimum(monkeypatch, kind, first_core):
         values = [VALUES_BY_CLASS[kind](weight, draw) for weight in weights]
         instance = Instance(values, weights, draw(1, sum(weights) + 1) // draw(1, 4))
         assert value(instance) == best_by_one_row(instance), instance
+
+
+@pytest.mark.parametrize("kind", VALUES_BY_CLASS)
+def test_the_expanding_core_claims_the_optimum_only_where_it_has_it(kind):
+    draw, claims = random.Random(0).randint, set()
+    for _ in range(60):
+        weights = [draw(0, 30) for _ in range(draw(2, 40))]
+        values = [VALUES_BY_CLASS[kind](weight, draw) for weight in weights]
+        _, instance = Instance(values, weights, draw(0, sum(weights))).reduced()
+        if sum(instance.weights) > instance.capacity:
+            best = best_by_one_row(instance)
+            assert value(instance) == best * instance.value_unit, instance
+            for max_states in (0, 3, 30, 10**6):
+                items, optimal = expanded(instance, by_efficiency(instance).tolist(), [], max_states)
+                assert sum(instance.weights[item] for item in items) <= instance.capacity, instance
+                assert optimal or max_states < 10**6, instance
+                assert not optimal or sum(instance.values[item] for item in items) == best, instance
+                claims.add(optimal)
+    assert claims == {False, True}
+
+
+def test_a_small_easy_instance_needs_no_row(monkeypatch):
+    instance = generate(100, 1000, seed=0)
+    best = best_by_one_row(instance)
+    monkeypatch.setattr(rows, "advance", lambda *_: pytest.fail("A row was computed."))
+    assert value(instance) == best
 
 
 def beyond_the_bounds(items, capacity):
@@ -149,7 +178,9 @@ def test_large_values_stay_exact(base, shift):
 
 
 @pytest.mark.parametrize("max_weight", [10**6, 10**9, 10**25])
-def test_a_capacity_too_fine_for_a_row_is_still_exact(max_weight):
+@pytest.mark.parametrize("max_expanded", [0, 256])
+def test_a_capacity_too_fine_for_a_row_is_still_exact(monkeypatch, max_weight, max_expanded):
+    monkeypatch.setattr(solvers, "_MAX_EXPANDED_ITEMS", max_expanded)
     for instance in tiny_instances(25, max_value=10**20, max_weight=max_weight):
         assert value(instance) == best_by_enumeration(instance), instance
 

@@ -41,8 +41,8 @@ class Relaxation:
     Losses and slacks count in units of `1 / scale` of a value, and a unit of weight costs `price` of them.
     """
 
-    def __init__(self, instance: Instance) -> None:
-        self.order = by_efficiency(instance)
+    def __init__(self, instance: Instance, order: Array) -> None:
+        self.order = order
         self.weights = np.array(instance.weights, exact_type(sum(instance.weights), np.int64))[self.order]
         self.values = np.array(instance.values, exact_type(sum(instance.values), np.int64))[self.order]
         split = int(np.searchsorted(np.cumsum(self.weights), instance.capacity, side="right"))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from workloads.knapsack.instance import Instance, exact_type
-from workloads.knapsack.relaxation import Core, Relaxation
+from workloads.knapsack.relaxation import Core, Relaxation, by_efficiency
 from workloads.knapsack.rows import Rows
 from workloads.knapsack.undominated import undominated
 from workloads.protocol import Array
@@ -40,7 +40,7 @@ def perfected(instance: Instance, known: list[int]) -> Choice:
         return Choice(useful, True)
     taken = set(known)
     start = [place for place, item in enumerate(useful) if item in taken]
-    items, optimal = improved(small, Relaxation(small), start, Rows(), _PROOF_LIMITS)
+    items, optimal = improved(small, Relaxation(small, by_efficiency(small)), start, Rows(), _PROOF_LIMITS)
     return Choice(sorted(useful[item] for item in items), optimal)
 
 
@@ -70,7 +70,7 @@ def _flips_by_rows(relaxation: Relaxation, core: Core, slack: int, rows: Rows) -
     losses = np.minimum(relaxation.losses, np.array(slack + 1, exact_type(slack + 1))).astype(exact_type(2 * slack + 2))
     out = rows.cheapest(weights[core.removable], losses[core.removable], slack, core.max_removed)
     into = rows.cheapest(weights[core.addable], losses[core.addable], slack, core.max_added)
-    removed, added = np.flatnonzero(out), np.flatnonzero(into)
+    removed, added = np.flatnonzero(out > 0), np.flatnonzero(into > 0)  # Booleans are searched far faster.
     wide = exact_type(2 * slack + 2 + price * (len(out) + len(into) + relaxation.room), np.int64)
     gains = into[added].astype(wide) + added.astype(wide) * price
     fitting = np.searchsorted(added, removed + min(relaxation.room, core.max_added), side="right")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from workloads.errors import WorkloadError
+from workloads.knapsack.expanding import expanded
 from workloads.knapsack.instance import Instance
 from workloads.knapsack.relaxation import Relaxation, by_efficiency
 from workloads.knapsack.rows import MAX_WIDTH, Rows
@@ -16,6 +17,9 @@ METHODS = ("hirschberg", "table", "greedy", "ilp")
 
 _LIMITS = Limits(MAX_WIDTH, 20_000_000)
 _MIN_ROW_LIMIT = 2**20
+# Up to here, the fixed cost of NumPy's calls would be most of the time.
+_MAX_EXPANDED_ITEMS = 256
+_MAX_TABLED_ITEMS, _MAX_TABLED_CELLS = 40, 2**19
 _EXACT_IN_FLOAT64 = 2**53
 # SciPy's solver takes 1e-6 of an item for none, which from about 1e6 is a whole unit of value or weight.
 _TRUSTED_IN_ILP = 10**5
@@ -33,6 +37,8 @@ def solve(instance: Instance, factory: RunnerFactory | None, route: Mapping[str,
     elif method == "ilp":
         taken = _integer_programme(small)
     elif method == "table" and small.capacity < min(MAX_WIDTH, max(2 ** len(useful), _MIN_ROW_LIMIT)):
+        needed = (len(useful) + 1) * (small.capacity + 1) * small.value_type().itemsize
+        require_memory(needed, "The full table", "Use --method hirschberg.")
         taken = _full_table(small, Rows(factory, route))
     else:  # Also in place of a table whose rows would be too wide, or far longer than the list of all choices.
         taken = _search(small, Rows(factory, route))
@@ -44,14 +50,20 @@ def solve(instance: Instance, factory: RunnerFactory | None, route: Mapping[str,
 
 def _full_table(instance: Instance, rows: Rows) -> list[int]:
     weights, values = np.array(instance.weights), np.array(instance.values, instance.value_type())
-    needed = (len(weights) + 1) * (instance.capacity + 1) * values.itemsize
-    require_memory(needed, "The full table", "Use --method hirschberg.")
     return walk_back(rows.table(np.zeros(instance.capacity + 1, values.dtype), weights, values), weights)
 
 
 def _search(instance: Instance, rows: Rows) -> list[int]:
-    relaxation = Relaxation(instance)
-    taken, optimal = improved(instance, relaxation, _greedy(instance, relaxation.order), rows, _LIMITS)
+    order = by_efficiency(instance)
+    taken, items = _greedy(instance, order), len(order)
+    if items <= _MAX_EXPANDED_ITEMS:
+        # One state for each item keeps a failed attempt cheap beside the rows that follow it.
+        taken, optimal = expanded(instance, order.tolist(), taken, max_states=items)
+        if optimal:
+            return taken
+        if items <= _MAX_TABLED_ITEMS and items * instance.capacity <= _MAX_TABLED_CELLS:
+            return _full_table(instance, Rows())
+    taken, optimal = improved(instance, Relaxation(instance, order), taken, rows, _LIMITS)
     if not optimal:
         raise WorkloadError(
             f"A capacity of {instance.capacity:,} units of weight is too fine for this many items. "
