@@ -94,6 +94,13 @@ def test_marginals_that_span_many_orders_converge_at_a_range_of_a_million_etas()
         assert solved(Instance(random.random((40, 60)), a, b, 1e-6), max_iterations=500).converged, seed
 
 
+def test_nearly_equal_histograms_converge_though_the_duals_have_far_to_go():
+    a = 1 + 0.01 * np.random.default_rng(0).random(20)
+    solution = solved(Instance(1 - np.eye(20), a / a.sum(), np.full(20, 0.05), 1e-4), max_iterations=250)
+    assert solution.converged
+    assert solution.cost == pytest.approx(np.abs(a / a.sum() - 0.05).sum() / 2, abs=1e-7)
+
+
 def test_the_kernel_is_renewed_far_less_often_than_it_is_used(monkeypatch):
     products, renewals = (counting(monkeypatch, Dual, name) for name in ("_sums", "fold"))
     assert solved(PROBLEMS["II"]).converged
@@ -164,8 +171,10 @@ def saved(tmp_path, **changes):
     return tmp_path / "t.npz"
 
 
-def test_empty_rows_and_any_total_mass(tmp_path):
-    file = read(saved(tmp_path, a=[2, 2, 0], b=[1, 3]), None)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("nothing", [0, 5e-324])
+def test_empty_rows_and_any_total_mass(tmp_path, nothing):
+    file = read(saved(tmp_path, a=[2, 2, nothing], b=[1, 3]), None)
     solution = solved(file.instance)
     assert solution.cost == pytest.approx(1, abs=1e-6)
     np.testing.assert_allclose(file.full_plan(solution.plan), [[1, 1], [0, 2], [0, 0]], atol=1e-6)
@@ -184,6 +193,8 @@ def test_empty_rows_and_any_total_mass(tmp_path):
         ({"b": [0.5, 0.6]}, "'b': it sums to 1.1"),
         ({"eta": 0}, "'eta': it is 0"),
         ({"eta": 1e-300}, "too small"),
+        ({"M": np.zeros((3, 2)), "eta": 1e-310}, "Scale both"),
+        ({"M": [[-1e308, 1e308]] * 3, "eta": 1e306}, "Scale both"),
         ({"eta": None}, "--eta"),
     ],
 )

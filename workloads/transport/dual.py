@@ -27,6 +27,7 @@ from workloads.transport.instance import Instance
 _MIN_EXPONENT = -500.0
 # Within a step, an entry raised to this floor stays negligible, and its products stay clear of slow subnormal numbers.
 _MIN_KERNEL_EXPONENT, _MAX_STEP = -68.0, 16.0
+_MAX_ENGINE_STEP = 24.0
 # A smaller sum may consist of floored entries, so a smaller mass is raised until the solve is over.
 _MIN_SUM, _MIN_MASS = 1e-21, 1e-19
 # Short enough for the sums to change linearly, and long enough for float32 to resolve the change.
@@ -126,6 +127,10 @@ class Dual:
         if gain < _USEFUL_GAIN and self._stalls >= _STALLED_FOLDS:
             return self.exactly_at(x)
         return self._point(x, exact + (self._sums(gain * step) - rounded) / gain)
+
+    def anywhere(self, x: Array) -> Point:
+        """Beyond the engine's reach, its floored entries would raise a wall where the function is still falling."""
+        return self.exactly_at(x) if np.abs(self._step(x)).max() > _MAX_ENGINE_STEP else self.at(x)
 
     def exactly_at(self, x: Array, plan: Array | None = None) -> Point:
         """In float64, keeping the plan if there is a place for it."""

@@ -14,6 +14,7 @@ from workloads.protocol import Array
 DEFAULT_ETA = 0.001
 _SAME_TOTAL = 1e-5  # Loose enough for marginals that were normalised in float32.
 _MAX_COST_OVER_ETA = 1e12
+_MIN_ETA = 1e-308  # Its inverse must stay finite.
 _MAX_MASS = 1e150  # Their total, and the cost of moving it, must stay finite.
 
 
@@ -30,6 +31,8 @@ class Instance:
     def __post_init__(self) -> None:
         if not 0 < self.eta < math.inf:
             raise WorkloadError(f"eta is {self.eta}. It must be a finite number above 0.")
+        if self.eta < _MIN_ETA or self.cost_bounds[1] - self.cost_bounds[0] == math.inf:
+            raise WorkloadError("The costs or eta are at the end of float64's range. Scale both by the same factor.")
         if max(map(abs, self.cost_bounds)) / _MAX_COST_OVER_ETA > self.eta:
             raise WorkloadError(f"eta is {self.eta}, too small beside the largest cost for float64. Raise it.")
 
@@ -86,7 +89,7 @@ def read(path: Path, eta: float | None, default_eta: float | None = None) -> Tra
     cost = np.ascontiguousarray(archive.numbers("M"), np.float64)
     if eta is None:
         eta = (default_eta or 0) * (float(np.ptp(cost)) or 1.0)
-    rows, columns = a > 0, b > 0
+    rows, columns = a / a.sum() > 0, b / b.sum() > 0  # A share may underflow.
     if not (rows.all() and columns.all()):
         cost = cost[np.ix_(rows, columns)]
     return TransportFile(Instance(cost, a[rows] / a.sum(), b[columns] / b.sum(), eta, float(a.sum())), rows, columns)

@@ -20,7 +20,7 @@ def line_search(dual: Dual, start: Point, direction: Array) -> Point | None:
     low, low_slope, high, high_slope = 0.0, first_slope, math.inf, math.inf
     best, length = None, _MAX_FIRST_STEP / max(float(np.ptp(direction[: dual.rows])), _MAX_FIRST_STEP)
     for _ in range(_TRIALS):
-        point = dual.at(start.x + length * direction)
+        point = dual.anywhere(start.x + length * direction)
         slope = float(point.gradient @ direction) if np.isfinite(point.sums).all() else math.inf
         lower = slope < math.inf and dual.rise(start, point) <= _DECREASE * length * first_slope
         if lower and abs(slope) <= -_FLATTENING * first_slope:
