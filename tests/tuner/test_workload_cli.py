@@ -104,6 +104,14 @@ def test_exported_files_are_raw_bytes_in_each_tensors_own_type(tuner, name):
             assert Path(f"out/{stem}_{info.name}.bin").read_bytes() == arrays[info.name].astype(dtype).tobytes()
 
 
+@pytest.mark.parametrize(("passes", "matrix"), [("fused", "cost"), ("tiled", "cost"), ("kernel", "kernel")])
+def test_an_export_takes_only_the_inputs_that_its_formulation_reads(tuner, passes, matrix):
+    tuner("workload", "export", "transport", "--size=small", "--out=out", f"--setBuildRoute=-workload:passes={passes}")
+    names = [matrix, "alpha", "beta"]
+    assert [info.name for info in onnx.load("out/model.onnx").graph.input] == names
+    assert {path.name for path in Path("out").glob("input0_*")} == {f"input0_{name}.bin" for name in names}
+
+
 def test_an_exported_config_is_read_by_run(tuner):
     export = (
         "workload",

@@ -1,11 +1,11 @@
 """Writes one formulation of a workload as a plain model, with samples as the raw bytes that trtexec reads."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import yaml
-from onnx import helper
+from onnx import GraphProto, helper
 
 from tuner.core.errors import TunerError
 from tuner.core.files import replacing, write_text
@@ -31,6 +31,11 @@ def write_export(problem: Problem, route: Mapping[str, str], folder: Path) -> li
     references = [
         {name: array.astype(types[name]) for name, array in problem.reference(sample).items()} for sample in samples
     ]
+    # A sweep gives every formulation the same inputs, but an export is of one.
+    read = set(_names_read(model.graph))
+    for info in [info for info in model.graph.input if info.name not in read]:
+        model.graph.input.remove(info)
+    samples = [{name: array for name, array in sample.items() if name in read} for sample in samples]
     _write(folder / MODEL, model.SerializeToString())
     files = {
         "loadInputs": [_write_raw(folder, f"input{number}", tensors) for number, tensors in enumerate(samples)],
@@ -43,6 +48,13 @@ def write_export(problem: Problem, route: Mapping[str, str], folder: Path) -> li
         flags += [f"--refPair={number}"] if len(samples) > 1 else []  # trtexec refuses it for a single pair.
         flags += [f"--{flag}={lists[number]}" for flag, lists in files.items()]
     return flags + [f"--{flag}={value}" for flag, value in accuracy.items()]
+
+
+def _names_read(graph: GraphProto) -> Iterator[str]:
+    for node in graph.node:
+        yield from node.input
+        for attribute in node.attribute:
+            yield from _names_read(attribute.g)
 
 
 def _accuracy(references: list[Tensors]) -> Mapping[str, object]:
