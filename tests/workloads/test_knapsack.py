@@ -177,6 +177,14 @@ def test_large_values_stay_exact(base, shift):
     assert value(instance, "table", route(shift=shift)) == value(instance) == 2 * base + 6
 
 
+@pytest.mark.parametrize("shift", SHIFT.values)
+def test_an_engine_compares_every_bit_of_a_wide_row(shift):
+    draw = random.Random(0).randint
+    for most in (2**32, 2**33, 2**56):
+        instance = Instance([draw(1, most) for _ in range(70)], [draw(1, 40) for _ in range(70)], 300)
+        assert value(instance, "table", route(shift=shift)) == best_by_one_row(instance)
+
+
 @pytest.mark.parametrize("max_weight", [10**6, 10**9, 10**25])
 @pytest.mark.parametrize("max_expanded", [0, 256])
 def test_a_capacity_too_fine_for_a_row_is_still_exact(monkeypatch, max_weight, max_expanded):

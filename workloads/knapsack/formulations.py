@@ -38,7 +38,7 @@ def step_graph(width: int, dtype: DTypeLike, route: Mapping[str, str], every_row
         for place in range(unroll):
             weight, value = (body.op("Gather", tensor, body.constant(place)) for tensor in slices)
             gained = start.renamed(body.op("Add", rows[-1], value))
-            rows.append(body.op("Max", rows[-1], shift(body, gained, weight)))
+            rows.append(_larger(body, rows[-1], shift(body, gained, weight), dtype))
         stacked = [Typed(body.op("Concat", *rows[1:], axis=0), dtype, [unroll * width])] if every_row else []
         return [start.renamed(rows[-1]), *stacked]
 
@@ -48,6 +48,13 @@ def step_graph(width: int, dtype: DTypeLike, route: Mapping[str, str], every_row
     if every_row:
         graph.output("rows", Typed(graph.reshape(results[1], BATCH, width), dtype, [BATCH, width]))
     return graph.model("knapsack")
+
+
+def _larger(body: Builder, left: str, right: str, dtype: DTypeLike) -> str:
+    if np.dtype(dtype) == np.int32:
+        return body.op("Max", left, right)
+    # On int64, ONNX Runtime 1.23's Max takes 0 for larger than 2**31.
+    return body.op("Where", body.op("Less", left, right), right, left)
 
 
 def _clamped(kind: str) -> Callable[[Builder, Typed, str], str]:
