@@ -11,17 +11,22 @@ Hints = Mapping[str, Mapping[str, float]]
 
 
 class Hint(NamedTuple):
-    """With this value as the only change: the share of the time saved, the loss, and the build time as a multiple."""
+    """With this value as the only change: the share of the time saved, the loss, and the build time as a multiple.
+
+    `loss_error` is the factor by which the loss may well be off.
+    """
 
     saving: float | None = None
     loss: float | None = None
     cost: float | None = None
+    loss_error: float | None = None
 
 
 _RANGES = {
     "saving": (lambda saving: -math.inf < saving < 1, "a share of the time, under 1"),
     "loss": (lambda loss: loss >= 0, "a share of epsilon, 0 or more"),
     "cost": (lambda cost: 0 < cost < math.inf, "a multiple of the default's build time, above 0"),
+    "loss_error": (lambda factor: 1 < factor <= 100, "a factor, above 1 and at most 100"),
 }
 
 

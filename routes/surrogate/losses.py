@@ -38,16 +38,22 @@ class Costs(NamedTuple):
     measured: Flags
 
     @classmethod
-    def expected(cls, lossy: Flags, alone: Floats) -> "Costs":
-        """`alone` is the loss with each feature as the only change, or NaN where that is not known."""
+    def expected(cls, lossy: Flags, alone: Floats, errors: Floats | float = np.nan) -> "Costs":
+        """`alone` is the loss with each feature as the only change, or NaN where that is not known.
+
+        `errors` are the factors by which those may be off, or NaN for the usual one.
+        """
         mean, spread = np.where(lossy[:, None], _LOSSY, _HARMLESS).T
         measured = ~np.isnan(alone)
         mean[measured], spread[measured] = np.log(np.clip(alone[measured], 1e-4, 2 * RUINOUS)), _MEASURED_SPREAD
+        spread = np.where(measured & ~np.isnan(errors), np.log(errors), spread)
         return cls(mean, spread, lossy | (alone > 0), measured)
 
     def worst(self) -> Floats:
         """What each feature might cost without that being a surprise."""
-        return np.where(self.measured | ~self.lossy, np.exp(self.mean), RUINOUS)
+        return np.where(
+            self.measured | ~self.lossy, np.exp(self.mean + self.measured * (self.spread - _MEASURED_SPREAD)), RUINOUS
+        )
 
 
 class LossModel:
@@ -59,7 +65,8 @@ class LossModel:
         rest = np.array([*[_HARMLESS] * len(encoding.sizes), _UNAVOIDABLE, _POWER])
         self._prior_mean, self._variance = np.r_[prior.mean, rest[:, 0]], np.r_[prior.spread, rest[:, 1]] ** 2
         self._shared = np.r_[
-            np.where(prior.measured, _MEASURED_SHARED_SPREAD, _SHARED_SPREAD * prior.lossy), np.zeros(len(rest))
+            np.where(prior.measured, np.maximum(_MEASURED_SHARED_SPREAD, prior.spread), _SHARED_SPREAD * prior.lossy),
+            np.zeros(len(rest)),
         ]
         self._target = np.log(losses + _FLOOR)
         self._logs, best = self._prior_mean, -np.inf

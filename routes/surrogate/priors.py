@@ -23,7 +23,7 @@ _EARLIER_TRUST = 0.7  # Another device or version may differ, so no effect is ru
 
 def hinted_priors(encoding: Encoding, hints: Mapping[tuple[str, str], Hint]) -> Priors:
     """With no hint, all that is known is that lower precision tends to buy time with accuracy."""
-    saving, loss, cost = np.array([hints.get(one, Hint()) for one in encoding.features], float).reshape(-1, 3).T
+    saving, loss, cost, error = np.array([hints.get(one, Hint()) for one in encoding.features], float).reshape(-1, 4).T
     is_region = np.array([name.startswith(_PRECISION) for name, _ in encoding.features], dtype=bool)
     is_hinted = ~np.isnan(saving)
     guess = _PRECISION_SAVING / max(4, len(set(encoding.knob[is_region])))
@@ -32,10 +32,11 @@ def hinted_priors(encoding: Encoding, hints: Mapping[tuple[str, str], Hint]) -> 
     # A format that is said to do little to a region is as doubtful as one that is said to do more there.
     best = np.minimum.reduceat(mean, encoding.first)[encoding.knob] if len(mean) else mean
     size = np.where(is_hinted & is_region, np.minimum(-abs(mean), best / 2), mean)
-    factors = _SHARED_ERROR * size[:, None] * (values[:, None] == np.unique(values[mean != 0]))
+    shared = _SHARED_ERROR * size * (is_region | (mean < 0))
+    factors = shared[:, None] * (values[:, None] == np.unique(values[mean != 0]))
     variance = (np.where(is_hinted, _HINT_ERROR, _GUESS_ERROR) * size) ** 2
     time = Prior(mean, variance, _HINT_TRUST * (is_hinted | is_region), factors)
-    return Priors(time, Costs.expected(is_region, loss), np.zeros(len(mean)), np.nan_to_num(np.log(cost)))
+    return Priors(time, Costs.expected(is_region, loss, error), np.zeros(len(mean)), np.nan_to_num(np.log(cost)))
 
 
 def add_earlier_sweep(encoding: Encoding, priors: Priors, earlier: Iterable[Outcome]) -> dict[str, str]:

@@ -40,12 +40,13 @@ class Case:
 
 
 BRIEF = ("--iterations=6", "--duration=0.5", "--warmUp=50")
+LIGHT = ("--iterations=10", "--warmUp=50")
 CHOICES = ("--tuneBuildRoutes=-ort:threads=[auto|1]", "--tuningSearch=full")
 CASES = {
     "minilm-1e-2": Case("minilm", "cos", 1e-2),
-    "minilm-1e-3": Case("minilm", "cos", 1e-3),
-    "minilm-token": Case("minilm", "cos", 1e-3, traffic="token"),
-    "resnet50": Case("resnet50", "cos", 1e-3, ("--int8", "--iterations=10")),
+    "minilm-1e-3": Case("minilm", "cos", 1e-3, ("--tunePrecision", *LIGHT)),
+    "minilm-token": Case("minilm", "cos", 1e-3, ("--tunePrecision", *LIGHT), "token"),
+    "resnet50": Case("resnet50", "cos", 1e-3, ("--int8", *BRIEF)),
     "gpt2": Case("distilgpt2", "top1", 0.05, ("--tunePrecision", *BRIEF)),
     "gpt2-decode": Case("distilgpt2", "top1", 0.02, ("--tunePrecision", *BRIEF), "decode"),
     "gpt2-cos": Case("distilgpt2", "cos", 1e-2),

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from tuner.backends.protocol import Layer
 
@@ -40,9 +41,17 @@ def compare(default: Sequence[Layer], winner: Sequence[Layer]) -> tuple[LayerCha
 
 
 def partition(nodes: Sequence[str], regions: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """The part of each node: its precision region where those are searched, or else one of a dozen runs of nodes."""
+    """The part of each node: its precision region where those are searched, or else one of a dozen runs of nodes.
+
+    The light nodes between two operators of one region are converted or fused with them, so they count with it.
+    """
     if regions:
-        return dict.fromkeys(nodes, REST) | {node: name for name, members in regions.items() for node in members}
+        part_of = dict.fromkeys(nodes, REST) | {node: name for name, members in regions.items() for node in members}
+        heavy = [at for at, node in enumerate(nodes) if part_of[node] != REST]
+        for first, last in pairwise(heavy):
+            if part_of[nodes[first]] == part_of[nodes[last]]:
+                part_of.update(dict.fromkeys(nodes[first:last], part_of[nodes[first]]))
+        return part_of
     return {node: f"block{at * _BLOCKS // len(nodes)}" for at, node in enumerate(nodes)}
 
 

@@ -19,8 +19,8 @@ _MIN_SHARE_OF_EPSILON = 0.25
 """A region that loses less fits or does not fit much as a whole."""
 _MIN_SHARE_OF_WORK = 0.01
 """For the average part. Below this, timing cannot tell what a part gains."""
-_MAX_HARMLESS_SHARE = 0.6
-"""Of ε, with every region converted. Such a format needs no choice of regions."""
+_MAX_HARMLESS_SHARE = 0.35
+"""Of ε, with every region converted. Such a format needs no choice of regions, even if other samples lose more."""
 _MIN_HOPELESS_SHARE = 2.0
 """Of ε, for the average region."""
 

@@ -23,6 +23,8 @@ _MIN_THREADED_MS = 2.0
 """In a shorter run, handing work to threads may cost more than it saves."""
 _MIN_TYPICAL_LOSS = 0.05
 """Of ε, for a region that changed none of a few answers."""
+_ROUGH_LOSS = 2.0
+"""The factor by which a loss may be off that was shared out, or worked out from another."""
 
 
 def store_hints(history: History, prepared: Prepared) -> None:
@@ -31,9 +33,12 @@ def store_hints(history: History, prepared: Prepared) -> None:
     costs = {f"{name}={value}": cost for name, own in prepared.offer.build_costs.items() for value, cost in own.items()}
     is_timed = history.default and regions and not history.settings.goal.of_size
     savings = _savings(history, prepared, regions) if is_timed else {}
-    losses = _losses(history.gate, prepared, regions) if regions and not history.entries else {}
+    measured = _measured_losses(prepared, regions) if not history.entries else {}
+    losses = _losses(history.gate, measured) if measured else {}
+    is_counted = measured and _counts_answers(history.gate)
+    errors = {setting: _ROUGH_LOSS for setting, (_, count) in measured.items() if count > 1 or is_counted}
     hints = {setting: dict(hint) for setting, hint in (history.hints or {}).items()}
-    for key, found in {"cost": costs, "saving": savings, "loss": losses}.items():
+    for key, found in {"cost": costs, "saving": savings, "loss": losses, "loss_error": errors}.items():
         if not any(key in hint for hint in hints.values()):
             for setting, number in found.items():
                 hints.setdefault(setting, {})[key] = number
@@ -89,8 +94,8 @@ def _timed_rows(plan: SamplePlan) -> float:
     )
 
 
-def _losses(gate: Gate, prepared: Prepared, regions: Sequence[Region]) -> dict[str, float]:
-    """As shares of ε. A part that was not measured gets its share of the whole region's."""
+def _measured_losses(prepared: Prepared, regions: Sequence[Region]) -> dict[str, tuple[Accuracy, int]]:
+    """Each with the number of regions that share it. A part that was not measured shares the whole region's."""
     whole_of = {part: region for region in prepared.regions for part in region.parts}
     found: dict[str, tuple[Accuracy, int]] = {}
     for region in regions:
@@ -99,8 +104,17 @@ def _losses(gate: Gate, prepared: Prepared, regions: Sequence[Region]) -> dict[s
             if value in source.losses:
                 count = source.measured_with.get(value, 1) * (1 if source is region else len(source.parts))
                 found[f"{region.name}={value}"] = source.losses[value], count
+    return found
+
+
+def _counts_answers(gate: Gate) -> bool:
+    return gate.algorithm in LOSSES and LOSSES[gate.algorithm].reads in ("answers", "labels")
+
+
+def _losses(gate: Gate, found: dict[str, tuple[Accuracy, int]]) -> dict[str, float]:
+    """As shares of ε."""
     shares = {setting: min(gate.share(losses), _MAX_LOSS) / count for setting, (losses, count) in found.items()}
-    if gate.algorithm not in LOSSES or LOSSES[gate.algorithm].reads not in ("answers", "labels"):
+    if not _counts_answers(gate):
         return shares
     # Few answers change in a few samples, and by chance. Their number grows with the scores' error, which is smooth.
     errors = {

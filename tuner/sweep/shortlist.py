@@ -7,9 +7,22 @@ from tuner.store.history import Entry, History
 
 FINALISTS = 3
 _WORTH_CONFIRMING = 1.01
+_WORTH_MORE_CHANGES = 1.02
 
 
 def shortlist(history: History, entries: Iterable[Entry]) -> list[Entry]:
+    """The best few, less those that only add to the minimal route what has not been seen to count."""
+    return _without_padded(history, _best_few(history, entries))
+
+
+def _without_padded(history: History, entries: list[Entry]) -> list[Entry]:
+    if (minimal := history.minimal) is None or minimal not in entries:
+        return entries
+    needed, to_beat = minimal.route.changes.items(), minimal.ratio / _WORTH_MORE_CHANGES
+    return [entry for entry in entries if entry.ratio < to_beat or not needed < entry.route.changes.items()]
+
+
+def _best_few(history: History, entries: Iterable[Entry]) -> list[Entry]:
     """The fastest routes that pass, one for each engine, with the simplest of those as fast within noise among them."""
     slowest = _slowest_worth_confirming(history)
     simplest_of: dict[object, Entry] = {}
@@ -40,8 +53,8 @@ def replayed_shortlist(history: History) -> list[Entry]:
     slowest = _slowest_worth_confirming(history)
     for entry in history.entries.values():
         if entry.ratio < slowest:
-            kept = shortlist(history, [*kept, entry])
-    return kept
+            kept = _best_few(history, [*kept, entry])
+    return _without_padded(history, kept)
 
 
 def _slowest_worth_confirming(history: History) -> float:
