@@ -190,3 +190,38 @@ def test_it_computes_on_one_blas_thread(monkeypatch):
     with threadpool_limits(2, "blas"):
         search.ask()
     assert set(threads) == {1}
+
+
+REGIONS = [Knob(f"-precision:{index}", ("keep", "int8", "w8"), "keep") for index in range(8)]
+
+
+def region_hints(loss):
+    savings = {"int8": 0.04, "w8": -0.03}
+    return {f"{each.name}={value}": {"saving": savings[value], "loss": loss} for each in REGIONS for value in savings}
+
+
+def test_hints_are_followed_first_and_then_what_they_leave_open_is_tried():
+    others = [Knob(f"-{name}", ("off", "on"), "off") for name in ("open", "slow")]
+    hints = region_hints(0.05) | {"-slow=on": {"saving": -0.1}}
+    search = make_search("adaptive", parse("-.*=*", Knobs([*REGIONS, *others])), hints=hints)
+
+    def measure(route):
+        values = list(route.values())
+        time = 1 - 0.04 * values.count("int8") + 0.03 * values.count("w8") + 0.1 * (route["-slow"] == "on")
+        return time * (0.9 if route["-open"] == "on" else 1), 0.05 * (8 - values.count("keep"))
+
+    results, every = sweep(search, measure), {each.name: "int8" for each in REGIONS}
+    assert [route.changes for route, _, _ in results[1:3]] == [every, every | {"-open": "on"}]
+    assert len(results) <= 8
+
+
+def test_a_value_that_saves_nothing_is_tried_on_a_route_that_missed_epsilon():
+    calibration = Knob("-precision:calibration", ("minmax", "percentile"), "minmax")
+    hints = region_hints(0.05) | {"-precision:calibration=percentile": {"saving": 0}}
+    search = make_search("adaptive", parse("-.*=*", Knobs([*REGIONS, calibration])), budget=12, hints=hints)
+
+    def measure(route):
+        count = list(route.values()).count("int8")
+        return 1 - 0.04 * count, count * (0.2 if route[calibration.name] == "minmax" else 0.1)
+
+    assert len(winner(sweep(search, measure)).changes) == 9

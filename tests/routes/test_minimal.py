@@ -138,3 +138,11 @@ def test_a_winner_that_cannot_be_measured_gives_nothing_and_the_default_needs_no
 def test_a_bad_answer_raises_our_error(answer):
     with pytest.raises(RouteError):
         minimal_route(CHANGES, lambda _: answer, 5)
+
+
+def test_settled_changes_stay_and_take_no_build():
+    asked, measure = [], measurer(lambda names: 1.004 ** len(names - {"-k00"}), noise=0.004)
+    settled = CHANGES.keys() - {"-k00"}
+    found = minimal_route(CHANGES, lambda changes: asked.append(changes) or measure(changes), 40, settled=settled)
+    assert found.changes.keys() == settled and len(asked) == 2
+    assert_agrees_with_the_whole(found)

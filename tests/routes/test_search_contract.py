@@ -139,7 +139,7 @@ def test_bad_parts_or_costs_raise_our_error(extra):
         [],
         {"-a": {}},
         {"-a=1": 1},
-        *({"-a=1": one} for one in ({"gain": 1}, {"saving": 1}, {"loss": math.nan}, {"cost": 0})),
+        *({"-a=1": one} for one in ({"gain": 1}, {"saving": 1}, {"loss": math.nan}, {"cost": 0}, {"loss_error": 1})),
     ],
 )
 def test_bad_hints_raise_our_error(hints):

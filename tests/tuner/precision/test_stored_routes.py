@@ -9,6 +9,7 @@ import pytest
 
 from tests.standins.rig import QUICK
 from tests.test_manual import furnish
+from tests.tuner.backends.ort import models
 from tuner.store.reading import read_cache
 from tuner.sweep.hints import current_hints
 
@@ -70,3 +71,15 @@ def test_a_sweep_cut_during_its_first_build_keeps_the_losses_that_it_measured(cl
     assert cli("run", "--continue", "--maxTrials=2").code == 0
     hints = current_hints(read_cache(cache))
     assert [set(hint) for setting, hint in hints.items() if setting.endswith("=int8")] == [{"loss", "saving"}] * 4
+
+
+@pytest.mark.parametrize(("rows", "pays"), [(1, True), (256, False)])
+def test_narrow_weights_are_expected_to_pay_only_at_few_rows(cli, rows, pays):
+    models.chain(Path("wide.onnx"), (64,) * 4)
+    flags = "--model=wide.onnx", "--accuracyAlgorithm=top1", "--accuracyThreshold=0.5", "--backend=onnxruntime"
+    assert cli("run", *flags, *QUICK, f"--shapes={rows}x64", "--tunePrecision", "--maxTrials=2").code == 0
+    hints = current_hints(read_cache(Path("wide.tuning.jsonl")))
+    narrow, narrower = ([hint for name, hint in hints.items() if name.endswith(end)] for end in ("=w8", "=w4"))
+    assert narrow and all((hint["saving"] > 0) is pays for hint in narrow)
+    # Few answers change, if any, and yet the formats are ranked.
+    assert all(0 < one["loss"] < other["loss"] for one, other in zip(narrow, narrower, strict=True))

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.standins.rig import on
+from tuner.measure.layers import REST, partition
 
 KNOBS = {f"-k{n}": ["off", "on"] for n in range(16)}
 GAINS = on("-k3", time=0.5), on("-k11", time=0.8)
@@ -40,3 +41,14 @@ def test_a_change_that_cannot_be_told_from_noise_is_said_to_be_so(rig, cli):
     rig.script(on("-a", time=0.5), on("-b", time=0.988))
     said = cli(*rig.sweep("--tuneBuildRoutes=-a=* -b=*", "--tuningSearch=full")).out
     assert re.search(r"-a=on +gives 2.00× \(1.9\d to 2.0\d\)\n +-b=on .*cannot be told from noise", said)
+
+
+def test_a_change_that_trimming_took_away_does_not_come_back_with_a_finalist(rig, cli):
+    rig.script(on("-a", time=0.5), on("-b", time=0.988), knobs={name: ["off", "on"] for name in ("-a", "-b")})
+    summary = cli(*rig.sweep("--tuningSearch=adaptive", "--json")).json
+    assert summary["changes"] == {"-a": "on"} and len(rig.rows("result")[0]["finalists"]) <= 2
+
+
+def test_a_regions_time_takes_in_the_light_nodes_between_its_operators():
+    parts = partition(["conv1", "relu1", "conv2", "relu2", "conv3"], {"a": ["conv1", "conv2"], "b": ["conv3"]})
+    assert list(parts.values()) == ["a", "a", "a", REST, "b"]
