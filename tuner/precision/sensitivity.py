@@ -37,7 +37,7 @@ class Judge:
 
 
 class Sensitivity:
-    """Spends its time on the first format for every region, then on parts, then on the other formats."""
+    """Spends its time on each format as a whole, on the first for every region, on parts, then on the others."""
 
     def __init__(self, prepared: Preparation, formats: Formats, judge: Judge) -> None:
         self.regions = {region.name: replace(region, losses={}, measured_with={}) for region in prepared.regions}
@@ -47,10 +47,11 @@ class Sensitivity:
 
     def refine(self, searched: Sequence[str], formats: Sequence[str]) -> list[str]:
         """The regions to search in place of these. The first of `formats` decides which are split."""
-        if len(searched) >= self._runs_left:
+        if len(searched) + len(formats) > self._runs_left:
             return list(searched)
         names = list(searched)
         is_settled = self._settles_at_once(names, formats[0], may_be_hopeless=False)
+        others = [value for value in formats[1:] if not self._settles_at_once(names, value, may_be_hopeless=True)]
         shares = {} if is_settled else {name: self._measure(name, formats[0]) for name in searched}
         # Where everything fits at once, there is no ε to save.
         while sum(shares.values()) > 1 and (name := self._worth_splitting(shares)):
@@ -58,11 +59,9 @@ class Sensitivity:
             names[names.index(name) : names.index(name) + 1] = parts
             del shares[name]
             shares.update((part, self._measure(part, formats[0])) for part in parts)
-        for value in formats[1:]:
-            if self._settles_at_once(names, value, may_be_hopeless=True):
-                continue
+        for value in others:
             # Whole regions say nearly as much as their parts, in far fewer runs.
-            for name in names if len(names) * (len(formats) - 1) <= self._runs_left else searched:
+            for name in names if len(names) * len(others) <= self._runs_left else searched:
                 self._measure(name, value)
         return names
 
@@ -76,18 +75,16 @@ class Sensitivity:
         return None
 
     def _settles_at_once(self, names: Sequence[str], value: str, may_be_hopeless: bool) -> bool:
-        """Whether one run with all these regions converted makes a run for each needless."""
+        """Measure all these regions converted together, and say whether that makes a run for each needless."""
         regions = [self.regions[name] for name in names if value in self.regions[name].formats]
         if len(regions) < 2 or (losses := self._losses({region.name: value for region in regions})) is None:
             return False
         share = self._judge.share(losses)
         is_hopeless = may_be_hopeless and _MIN_HOPELESS_SHARE * len(regions) < share < math.inf
-        # That none of a few answers has changed says little.
-        if not (0 < share <= _MAX_HARMLESS_SHARE or is_hopeless):
-            return False
         for region in regions:
             region.losses[value], region.measured_with[value] = losses, len(regions)
-        return True
+        # That none of a few answers has changed says little.
+        return 0 < share <= _MAX_HARMLESS_SHARE or is_hopeless
 
     def _measure(self, name: str, value: str) -> float:
         """Its loss as a share of ε, and 0 where that was not measured."""
@@ -99,6 +96,7 @@ class Sensitivity:
             self._unrunnable.add(value)
             return 0.0
         region.losses[value] = losses
+        region.measured_with.pop(value, None)
         share = self._judge.share(losses)
         return math.inf if math.isnan(share) else share
 

@@ -100,10 +100,12 @@ def _measured_losses(prepared: Prepared, regions: Sequence[Region]) -> dict[str,
     found: dict[str, tuple[Accuracy, int]] = {}
     for region in regions:
         for value in region.formats:
-            source = region if value in region.losses else whole_of.get(region.name, region)
+            source, count = region, 1
+            while value not in source.losses and source.name in whole_of:
+                source = whole_of[source.name]
+                count *= len(source.parts)
             if value in source.losses:
-                count = source.measured_with.get(value, 1) * (1 if source is region else len(source.parts))
-                found[f"{region.name}={value}"] = source.losses[value], count
+                found[f"{region.name}={value}"] = source.losses[value], count * source.measured_with.get(value, 1)
     return found
 
 
