@@ -2,11 +2,15 @@
 
 import math
 import re
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
+from routes.route import Route
 from tests.standins.rig import on
 from tuner.measure.layers import REST, partition
+from tuner.sweep.searching import trial_line
 
 KNOBS = {f"-k{n}": ["off", "on"] for n in range(16)}
 GAINS = on("-k3", time=0.5), on("-k11", time=0.8)
@@ -21,7 +25,15 @@ def test_the_winner_has_no_idle_change_and_its_credits_multiply_to_the_whole(rig
     for each, truth in zip(credits, (2, 1.25), strict=True):
         assert each["interval"][0] < truth < each["interval"][1] < 1.1 * truth and each["status"] == "shown"
     assert summary["contributions"]["-k3"] == {"value": "on", "speedup": credits[0]["speedup"], "measured": True}
-    assert re.search(r"trial \d+ with(out)? -k", ran.err) and "of them new" in ran.err
+    assert re.search(r"trial \d+ with(out)? -k", ran.err)
+
+
+def test_the_progress_line_of_a_long_route_puts_what_is_new_first():
+    baseline = Route.parse(" ".join(f"{name}=off" for name in KNOBS))
+    routes = (baseline.with_changes({f"-k{n}": "on" for n in range(count)}) for count in (4, 5))
+    entries = {route: SimpleNamespace(route=route, trial=SimpleNamespace(iter=1)) for route in routes}
+    history = Mock(entries=entries, settings=SimpleNamespace(set_build_route=None))
+    assert "5 changes, 1 of them new: -k4=on -k0=on" in repr(trial_line(history, [*entries.values()][-1]))
 
 
 def test_a_sweep_cut_while_trimming_builds_nothing_twice_and_ends_alike(rig, cli):
