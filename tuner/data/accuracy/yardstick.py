@@ -39,7 +39,12 @@ def yardstick_notes(checked: Checked, settings: DataOptions) -> list[str]:
     judged = [each for each in gate.judged(checked.overall) if each.loss is not None and each.epsilon < math.inf]
     if settings.accuracy_threshold is None:
         judged = [each for each in judged if each.algorithm != gate.algorithm]
-    notes = (_offset(checked, judged), _too_few(checked, judged), _loosely_held(gate, checked, judged))
+    notes = (
+        _offset(checked, judged),
+        _too_few(checked, judged),
+        _uneven(checked, judged),
+        _loosely_held(gate, checked, judged),
+    )
     return [note for note in notes if note]
 
 
@@ -90,6 +95,20 @@ def _too_few(checked: Checked, judged: list[Judged]) -> str | None:
                     f"The samples are too few to show {each.algorithm} ≤ {each.epsilon:g}: that takes {needed:,} "
                     f"answers, and they hold {count:,}. Give more with --loadInputs."
                 )
+    return None
+
+
+def _uneven(checked: Checked, judged: list[Judged]) -> str | None:
+    """A mean over samples counts a prefill of 60 rows as it does one decoded token."""
+    for each in judged:
+        answers = checked.overall.answers.get(each.name)
+        passes = (each.algorithm, each.over) == ("top1", MEAN) and each.share <= 1 and not each.is_guard
+        if passes and answers and answers.changed > each.epsilon * answers.count:
+            return (
+                f"top1 is {each.loss:.2g} as a mean over samples, but {answers.changed} of all {answers.count} answers "
+                "changed, which is more than ε: the samples with many rows changed most. If every row is read, give "
+                "--accuracyOver p95 or worst."
+            )
     return None
 
 

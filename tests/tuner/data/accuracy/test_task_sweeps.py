@@ -8,6 +8,9 @@ import pytest
 import yaml
 
 from tests.tuner.data.samples.cases import decoder, parse_model, save_samples
+from tuner.data.accuracy.result import Accuracy, Answers, Checked
+from tuner.data.accuracy.yardstick import yardstick_notes
+from tuner.settings import Settings
 
 INT8 = "-precision:.*=int8"
 BOTH = "--tuneBuildRoutes=-ort:threads=1 -precision:.*=[keep|int8]"
@@ -144,3 +147,14 @@ def test_the_summary_of_a_decoder_with_60_cache_inputs_fits_a_screen(sweep, cli,
     for text in (ran.out, ran.err, cli("report", CACHE).out):
         lines = text.replace(str(tmp_path), "").splitlines()
         assert sum(len(line) // 120 + 1 for line in lines) <= 50 and max(map(len, lines)) <= 240
+
+
+def test_a_mean_that_hides_the_changed_answers_of_long_samples_is_pointed_out():
+    def notes(changed):
+        answers = {"logits": Answers(400, changed)}
+        accuracy = Accuracy(
+            {"logits": {"top1": 0.3}}, samples=80, spreads={"logits": {"top1": (0.01, 0.1)}}, answers=answers
+        )
+        return yardstick_notes(Checked(accuracy), Settings(accuracy_algorithm="top1", accuracy_threshold=0.05))
+
+    assert notes(20) == [] and "24 of all 400 answers changed" in notes(24)[0]
