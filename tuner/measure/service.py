@@ -107,6 +107,12 @@ class Measurer(Generic[S]):
         self._bench = replace(self._bench, plan=plan, mix=plan.mix)
         self.progress.note(f"As for the stored figures, only {shapes} is timed, and --optShapes is that instead.")
 
+    def build_as_for(self, expression: str) -> None:
+        """Send the compiler all of each route, defaults included, as where the user gave this expression."""
+        setup = self._bench.setup
+        settings = setup.settings | {"tune_build_routes": expression}
+        self._bench = replace(self._bench, setup=replace(setup, settings=settings))
+
     def sample_ms(self, figure_ms: float) -> float:
         """About how long one sample takes, of an engine that is timed at this figure."""
         return figure_ms * self.settings.goal.runs(len(self.mix), self.settings.streams)

@@ -158,6 +158,8 @@ class _Invocation:
         if history.header.revision < REVISION and len(measurer.mix) > 1:
             shapes = [sample.shapes for sample in measurer.prepared.plan.samples]
             measurer.time_only(shapes.index(timed) if (timed := history.header.timed_shapes) in shapes else 0)
+        if history.header.revision < REVISION and not measurer.settings.expression:
+            measurer.build_as_for(history.header.tuning_expr)  # as its earlier engines were built
         # A pattern must match the knobs that it did then, whatever has been added since.
         then = Knobs(knob for name, knob in measurer.knobs.items() if name in history.baseline)
         space = parse(history.header.tuning_expr, then)

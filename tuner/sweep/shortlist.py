@@ -30,7 +30,7 @@ def _best_few(history: History, entries: Iterable[Entry]) -> list[Entry]:
         (entry for entry in entries if entry.ratio < slowest and history.passes(entry)), key=_simplicity
     ):
         simplest_of.setdefault(entry.trial.identity or entry.route, entry)
-    minimal = [entry for entry in simplest_of.values() if entry is history.minimal]
+    minimal = [entry for entry in simplest_of.values() if history.minimal and entry.route == history.minimal.route]
     ranked = sorted(simplest_of.values(), key=lambda entry: entry.ratio)
     if len(ranked) <= FINALISTS:
         return ranked
