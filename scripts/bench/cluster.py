@@ -1,7 +1,6 @@
 """Sweeps on real Dask workers with simulated devices: a build sleeps, and an engine's time comes from a formula.
 
 python scripts/bench/cluster.py throughput [--workers 16] [--build-seconds 5]
-python scripts/bench/cluster.py adaptive [--workers 8] [--seeds 0 1 2]
 python scripts/bench/cluster.py files [--megabytes 256]
 python scripts/bench/cluster.py interrupt [--workers 4]
 """
@@ -12,7 +11,6 @@ import json
 import os
 import random
 import signal
-import statistics
 import sys
 import tempfile
 import time
@@ -26,7 +24,6 @@ sys.path.append(str(ROOT))
 import psutil  # noqa: E402
 import search_spaces  # noqa: E402
 
-from routes.route import Route  # noqa: E402
 from tests.standins.rig import Rig, wait_until  # noqa: E402
 from tests.standins.scripted import ScriptedBackend, ScriptedEngine  # noqa: E402
 from tests.tuner.execution.cluster.nodes import listening, runs  # noqa: E402
@@ -116,23 +113,6 @@ def throughput(folder, options):
     print(f"CPU of the tuner's own process: {1000 * cpu:.0f} ms a trial; listening on {sorted(watch.listening)}")
 
 
-def adaptive(folder, options):
-    shares = []
-    for seed in options.seeds:
-        budget = options.max_trials or 128
-        problem, summary, watch = sweep(
-            folder, options.workers or 8, seed, 2, 0.5, tuningSearch="adaptive", maxTrials=budget
-        )
-        shares.append(problem.gain_share(problem.space.baseline.with_changes(Route.parse(summary.route))))
-        seconds, cpu = per_trial(watch)
-        print(
-            f"Simulated, seed {seed}: {len(watch.ends)} builds, {2 / seconds:.1f} building at once on average, "
-            f"{summary.verdict}, gain share {shares[-1]:.3f}, {1000 * cpu:.0f} ms of the tuner's CPU a trial",
-            flush=True,
-        )
-    print(f"gain share: mean {statistics.mean(shares):.3f}, least {min(shares):.3f}")
-
-
 def files(folder, options):
     from tests.tuner.execution.cluster import jobs
     from tuner.execution.cluster.opening import ClusterRequest, open_cluster
@@ -167,13 +147,12 @@ def interrupt(folder, options):
 
 
 def main():
-    parts = {part.__name__: part for part in (throughput, adaptive, files, interrupt)}
+    parts = {part.__name__: part for part in (throughput, files, interrupt)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--workers", type=int)
     parser.add_argument("--build-seconds", type=float, default=5)
     parser.add_argument("--max-trials", type=int)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(10))
     parser.add_argument("--megabytes", type=int, default=256)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

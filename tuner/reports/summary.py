@@ -116,6 +116,7 @@ def summarise(history: History, front: Sequence[Ranked] | None = None) -> Summar
     reasons = Counter(filter(None, map(history.reason, history.entries.values())))
     checked = winner.trial.accuracy if winner and history.header.reference != UNCHECKED else None
     credits = _credits(history, result)
+    checked = None if history.settings.workload else checked  # whatever its outputs look like, they are no logits
     size_gain = history.speedup(winner) if winner and result.verdict == "smaller" else None
     return Summary(
         verdict=result.verdict,

@@ -42,7 +42,7 @@ def summary_text(summary: Summary, shown: Collection[str] = ()) -> str:
     rows = _route_rows(summary) + _figure_rows(summary) + _detail_rows(summary) + _file_rows(summary)
     notes = [f"note: {note}" for note in summary.notes if note not in shown]
     if hidden := len(summary.notes) - len(notes):
-        notes.append(f"See also the {f'{hidden} notes' if hidden > 1 else 'note'} above.")
+        notes.append(f"The progress lines have {hidden} note{'s' * (hidden > 1)}, not repeated here.")
     lines = [headline(summary), ""]
     lines += [f"  {label:<10}{text}" for label, text in rows]
     for block in (notes, _advice(summary), _usage(summary)):

@@ -40,7 +40,12 @@ _EXCLUSIVE = (
     ("scheduler", "timing_cache_file", "Workers cannot share a file. Leave out --timingCacheFile or --scheduler."),
     ("workload", "tune_precision", "--tunePrecision is for your own model. A workload has -workload: knobs."),
     ("set_build_route", "tune_precision", "--setBuildRoute searches nothing. Leave out --tunePrecision."),
-    ("skip_inference", "tune_precision", "--skipInference searches nothing. Leave out --tunePrecision."),
+    (
+        "skip_inference",
+        "tune_precision",
+        "--skipInference searches nothing. Leave out --tunePrecision, and convert every region with a route such as "
+        "--setBuildRoute='-precision:.*=fp16'.",
+    ),
     ("skip_inference", "save_route", "--saveRoute records timings, so it cannot go with --skipInference."),
     ("profiles", "min_shapes", "Give minShapes inside each profile."),
     ("profiles", "opt_shapes", "Give optShapes inside each profile."),
@@ -96,7 +101,7 @@ def check_combination(settings: Settings) -> None:
 
     for first, second, message in _EXCLUSIVE:
         if is_set(first) and is_set(second):
-            raise TunerError(message)
+            raise TunerError(message.replace("--tunePrecision", next(iter(settings.format_flags), "--tunePrecision")))
     for name, needed, message in _NEEDS:
         if is_set(name) and not is_set(needed):
             raise TunerError(message)

@@ -171,7 +171,8 @@ class _Invocation:
             history.adjust(measurer.settings)
             history.check_recorded()
             writing.append(history, Adjusted(settings=stored, folder=str(history.path.parent)))
-        self._progress.say(f"Continuing {history.path}, which has {len(history.entries)} routes.")
+        count = len(history.entries)
+        self._progress.say(f"Continuing {history.path}, which has {count} route{'s' * (count != 1)}.")
         return history, space
 
     def _finish(self, trials: Trials, space: Space) -> None:

@@ -235,7 +235,8 @@ def _as_good_as(default: Accuracy, name: str, reduced_precision: bool) -> Limit:
     if own > (_WORST_USABLE_INDICES if is_index else _WORST_USABLE_DEFAULT):
         raise TunerError(
             f"The default route's output {name!r} is far from the reference ({algorithm} {own:.3g}), so 'as good as "
-            "the default' means nothing. Check the references, or give --accuracyAlgorithm and --accuracyThreshold."
+            "the default' means nothing. Check the references, or give --accuracyAlgorithm and --accuracyThreshold. "
+            "For --loadEngine, give the --loadInputs and the ε that the engine was tuned with."
         )
     # Sound fp16 builds of one model have been seen at 3.5 times the default's loss. An older cache keeps its old rule.
     times = _REDUCED_PRECISION_TIMES if reduced_precision and default.samples else _TIMES_THE_DEFAULT
