@@ -40,7 +40,7 @@ _START = f"import sys; sys.path[0] = sys.argv[1]; import asyncio, {__name__} as 
 @contextlib.contextmanager
 def local_cluster(request: ClusterRequest, work: Path) -> Iterator[tuple[str, Any]]:
     """Its address and credentials. It ends when its standard input closes, so it cannot outlive the tuner."""
-    visible = {f"device {index}": visible_name(index) for index in request.devices}
+    workers = [{"name": f"device {index}", "env": {VISIBLE: visible_name(index)}} for index in request.devices]
     security, log = Security.temporary(), work / "cluster.log"
     command = [sys.executable, "-Wignore:resource_tracker", "-c", _START, str(HOME)]
     with log.open("wb") as file:
@@ -49,7 +49,7 @@ def local_cluster(request: ClusterRequest, work: Path) -> Iterator[tuple[str, An
     with process:
         assert process.stdin and process.stdout
         keys = {name: getattr(security, name) for name in Security.__slots__ if name.endswith(("file", "key", "cert"))}
-        process.stdin.write(json.dumps([visible, keys, str(work.absolute() / "cluster")]).encode() + b"\n")
+        process.stdin.write(json.dumps([workers, keys, str(work.absolute() / "cluster")]).encode() + b"\n")
         if not (address := next((line for line in process.stdout if line.startswith(b"tls://")), None)):
             said = log.read_text(errors="replace").strip().rpartition("\n")[2] or "they give no reason"
             raise TunerError(f"The workers do not start: {said}. Run with --verbose to see all that they print.")
@@ -57,14 +57,13 @@ def local_cluster(request: ClusterRequest, work: Path) -> Iterator[tuple[str, An
 
 
 async def serve() -> None:
-    visible, keys, folder = json.loads(input())
-    security = Security(require_encryption=True, **keys)
+    workers, keys, folder = json.loads(input())
+    shared = _LOOPBACK | {"security": Security(require_encryption=True, **keys), "local_directory": folder}
     asyncio.get_running_loop().add_reader(0, os._exit, 0)  # Dask's workers end with their parent
     dask.config.set({f"distributed.{name}": value for name, value in _DASK_SETTINGS.items()})
-    scheduler = await Scheduler(port=0, security=security, local_directory=folder, **_LOOPBACK)
+    scheduler = await Scheduler(port=0, **shared)
     scheduler.http_server.stop()
-    shared = _LOOPBACK | {"security": security, "local_directory": folder, "nthreads": 1, "memory_limit": 0}
-    nannies = [Nanny(scheduler.address, name=name, env={VISIBLE: gpu}, **shared) for name, gpu in visible.items()]
+    nannies = [Nanny(scheduler.address, nthreads=1, memory_limit=0, **own, **shared) for own in workers]
     await asyncio.gather(*nannies)
     print(scheduler.address, flush=True)
     await asyncio.gather(*(nanny.finished() for nanny in nannies))

@@ -1,7 +1,6 @@
 """The way in, which works whether or not Dask is installed."""
 
 import re
-import ssl
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,7 +47,7 @@ def connect(address: str, security: Any = None) -> Any:
     try:
         return Client(address, set_as_default=False, direct_to_workers=False, security=security, timeout=timeout)
     except Exception as error:
-        uses_tls = parts[1] == "tls://" or isinstance(error.__cause__, ssl.SSLError) or "encryption" in str(error)
+        uses_tls = parts[1] == "tls://" or re.search("SSL|encryption", f"{error} {error.__cause__!r}")
         check = "Dask's settings under distributed.comm.tls" if uses_tls else "whether it needs tls://"
         problem = f"Cannot reach the Dask scheduler at {address} ({one_line(error.__cause__ or error)})"
         raise TunerError(f"{problem}. Check the address, that it is running, and {check}.") from None
