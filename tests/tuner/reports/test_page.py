@@ -86,7 +86,7 @@ def test_a_long_table_keeps_every_change_within_reach(open_report, cli, tmp_path
     page.click("#more")
     assert column(page, 2) == [str(each["iter"]) for each in ranking[:100]]
     page.click("tbody tr:first-child button")
-    assert sorted(column(page, 8)[0].split()) == sorted(ranking[0]["changes"].split())
+    assert sorted(column(page, 9)[0].split()) == sorted(ranking[0]["changes"].split())
     page.fill("#trials input", "some_knob_19=on")
     assert f"of {sum('some_knob_19=on' in each['changes'] for each in ranking)} shown" in page.inner_text("#count")
 

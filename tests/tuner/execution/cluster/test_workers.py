@@ -141,7 +141,7 @@ def test_a_lost_workers_job_ends_there_and_runs_again_elsewhere(cluster, connect
     (tmp_path / "go").touch()
     ended, outcome = next_ended(executor)
     assert (ended, outcome.state, {first, outcome.result}) == (ticket, "done", {"a", "b"})
-    assert f"Worker {first} has gone" in notes.text
+    drive(executor, lambda: f"Worker {first} has gone" in notes.text)  # Dask may rerun the job before this is seen
 
 
 def test_a_job_that_keeps_killing_workers_is_given_up_and_one_queued_behind_it_is_not(cluster, connect, tmp_path):
