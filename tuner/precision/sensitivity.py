@@ -1,6 +1,7 @@
 """What each region loses when it alone is converted, and which regions are worth splitting. Nothing is built."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from tuner.precision.rewriting import convert
 MAX_SEARCHED_REGIONS = 32
 MAX_SECONDS = 30
 """By an estimate and not by the clock, so that one command always searches the same regions."""
+MAX_SECONDS_UNSPLIT = 300
+"""For a model too large for that. Each run still costs a fraction of the build that it saves."""
 _MIN_SHARE_OF_EPSILON = 0.25
 """A region that loses less fits or does not fit much as a whole."""
 _MIN_SHARE_OF_WORK = 0.01
@@ -34,6 +37,8 @@ class Judge:
     share: Callable[[Accuracy], float]
     """Of ε."""
     samples: int
+    seconds: float = math.inf
+    """What the sweep's time limit can spare."""
 
 
 class Sensitivity:
@@ -42,12 +47,14 @@ class Sensitivity:
     def __init__(self, prepared: Preparation, formats: Formats, judge: Judge) -> None:
         self.regions = {region.name: replace(region, losses={}, measured_with={}) for region in prepared.regions}
         self._plan, self._folder, self._formats, self._judge = prepared.plan, prepared.folder, formats, judge
-        self._runs_left = int(MAX_SECONDS / _seconds(prepared, judge))
+        self._seconds_each = _seconds(prepared, judge)
+        self._runs_left = int(MAX_SECONDS / self._seconds_each)
         self._unrunnable: set[str] = set()
 
     def refine(self, searched: Sequence[str], formats: Sequence[str]) -> list[str]:
         """The regions to search in place of these. The first of `formats` decides which are split."""
         if len(searched) + len(formats) > self._runs_left:
+            self._measure_unsplit(searched, formats[0])
             return list(searched)
         names = list(searched)
         is_settled = self._settles_at_once(names, formats[0], may_be_hopeless=False)
@@ -64,6 +71,15 @@ class Sensitivity:
             for name in names if len(names) * len(others) <= self._runs_left else searched:
                 self._measure(name, value)
         return names
+
+    def _measure_unsplit(self, names: Sequence[str], value: str) -> None:
+        """Those with most work first. No region changes, so here the clock may decide."""
+        ends = time.monotonic() + min(MAX_SECONDS_UNSPLIT, self._judge.seconds)
+        self._runs_left = len(names)
+        for name in sorted(names, key=lambda name: -self.regions[name].share):
+            if time.monotonic() + self._seconds_each > ends:
+                return
+            self._measure(name, value)
 
     def _worth_splitting(self, shares: dict[str, float]) -> str | None:
         room = min(MAX_SEARCHED_REGIONS + 1 - len(shares), self._runs_left)

@@ -24,9 +24,10 @@ def offer(new_folder, tmp_path):
         tensor.raw_data = array.tobytes()
     onnx.save(model, path := tmp_path / "m.onnx")
 
-    def offered(epsilon, expression=None):
+    def offered(epsilon, expression=None, seconds=np.inf):
         offering = Offering(path, ORT, Settings(int8=True, tune_build_routes=expression))
-        judge = Judge(lambda each: Accuracy({}, float(error(path, each))), lambda found: found.custom / epsilon, 1)
+        losses, share = lambda each: Accuracy({}, float(error(path, each))), lambda found: found.custom / epsilon
+        judge = Judge(losses, share, 1, seconds)
         offering.prepare(lambda: models.samples(path), new_folder(), judge)
         return offering.offer()
 
@@ -47,6 +48,10 @@ def test_nothing_is_split_where_everything_fits_or_the_expression_names_the_regi
     assert len(offer(np.inf).searched) == len(offer(0.3, "-precision:.*=*").searched) == 7
 
 
-def test_a_model_too_large_for_the_time_allowed_is_not_measured(offer, monkeypatch):
+def test_a_model_too_large_to_split_has_each_region_measured_where_the_time_limit_allows(offer, monkeypatch):
     monkeypatch.setattr(sensitivity, "MAX_SECONDS", 0.02)
-    assert not any(region.losses for region in offer(0.3).regions)
+    found, hurried = offer(0.3), offer(0.3, seconds=0)
+    losses = {region.name: region.losses["int8"].custom for region in found.regions if region.losses}
+    assert list(losses) == found.searched == hurried.searched
+    assert max(losses, key=losses.get) == "-precision:matmul_32x32:12_13"
+    assert not any(region.losses for region in hurried.regions)

@@ -1,6 +1,7 @@
 """All that trials share, done once: the platform, the knobs, samples, references and precision regions."""
 
 import json
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
@@ -36,6 +37,8 @@ from tuner.precision.sensitivity import Judge
 MAX_DRY_RUN_NODES = 2000
 """A dry run converts only so many, which show which of the compiler's knobs conversion brings in."""
 _JUDGED_SAMPLES = 3
+_JUDGING_SHARE = 0.2
+"""Of the time that the sweep has left."""
 
 
 def describe(request: Plain, place: JobContext) -> Platform:
@@ -89,7 +92,8 @@ def run(request: Plain, place: JobContext) -> Prepared:
     if offering and offering.is_used:
         place.begin("calibrating")
         prepared = _made(place.out / PRECISION)
-        offering.prepare(partial(_calibration, plan, folder), prepared, _judge(settings, model, plan, folder))
+        judge = _judge(settings, model, plan, folder, _JUDGING_SHARE * (setup.ends_at - time.time()))
+        offering.prepare(partial(_calibration, plan, folder), prepared, judge)
         variants += offering.typical(prepared, _made(place.scratch / "typical"))
         if plan.generated:
             notes.append("Precision is being set on generated data, which says little of real data. Give --loadInputs.")
@@ -119,7 +123,7 @@ def _calibration(plan: SamplePlan, folder: Path) -> Iterator[Tensors]:
     return (read_inputs(folder, at) for at, sample in enumerate(plan.samples) if not sample.held_out)
 
 
-def _judge(settings: MeasureOptions, model: Path, plan: SamplePlan, folder: Path) -> Judge | None:
+def _judge(settings: MeasureOptions, model: Path, plan: SamplePlan, folder: Path, seconds: float) -> Judge | None:
     """Only a search has any use for one."""
     first = tuple(takewhile(lambda sample: not sample.held_out, plan.samples[:_JUDGED_SAMPLES]))
     if not (settings.tune_precision and first):
@@ -135,7 +139,7 @@ def _judge(settings: MeasureOptions, model: Path, plan: SamplePlan, folder: Path
         few = replace(plan, samples=first)
         return check(runner(converted), few, folder, settings, lambda inputs: default()(inputs)).overall
 
-    return Judge(losses, make_gate(settings, None, reduced_precision=False).share, len(first))
+    return Judge(losses, make_gate(settings, None, reduced_precision=False).share, len(first), seconds)
 
 
 def _listing(backend: Backend, source: Source, offer: Offer, variants: list[Path]) -> KnobListing:
