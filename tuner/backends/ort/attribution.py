@@ -7,6 +7,7 @@ each layer to a node, and the nodes between anchors go to the neighbour that abs
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from onnx import GraphProto, NodeProto
 
@@ -15,6 +16,8 @@ from tuner.graph.onnx_files import subgraphs
 _REFORMATS = {"ReorderInput", "ReorderOutput", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Identity"}
 _REFORMATS |= {"Cast", "QuantizeLinear", "DequantizeLinear"}
 _RENAMED = re.compile(r"(_token_\d+|/duplicated)+$")
+_ADDED = re.compile(r"/tuner\d*/.*")
+"""A precision rewrite names what it adds after the node that it converts."""
 _BLOCKED = re.compile(r"(.*?)(_bn|_mul)?_nchwc")
 _MAX_SEARCHED = 64
 
@@ -64,6 +67,7 @@ def attribute(engine: Wiring, model: Wiring) -> list[tuple[str, ...]]:
     matching = _Matching(engine, model)
     matching.anchor_by_name()
     matching.anchor_by_neighbours()
+    matching.anchor_by_inputs()
     matching.absorb()
     matching.share_with_helpers()
     return [tuple(model.nodes[node].name for node in sorted(nodes)) for nodes in matching.claims]
@@ -73,6 +77,10 @@ def _does(layer: NodeProto, node: NodeProto) -> bool:
     """Whether the layer is a form of the node's operator, as QLinearConv is of Conv."""
     kind, operator = (re.sub("MatMul|Gemm", "Product", each.op_type) for each in (layer, node))
     return operator in kind
+
+
+def _is_helper(layer: NodeProto) -> bool:
+    return layer.op_type in _REFORMATS or bool(_ADDED.search(layer.name))
 
 
 class _Matching:
@@ -86,7 +94,7 @@ class _Matching:
     def anchor_by_name(self) -> None:
         named = {node.name: number for number, node in enumerate(self._model.nodes)}
         for layer, kernel in enumerate(self._engine.nodes):
-            scope, name = self._engine.scopes[layer], _RENAMED.sub("", kernel.name)
+            scope, name = self._engine.scopes[layer], _ADDED.sub("", _RENAMED.sub("", kernel.name))
             made = [node for tensor in kernel.output if (node := self._model.maker(scope, tensor)) is not None]
             namesake = named.get(kernel.name, named.get(name))
             if (blocked := _BLOCKED.fullmatch(name)) and (node := self._model.maker(scope, blocked[1])) is not None:
@@ -97,15 +105,28 @@ class _Matching:
                 self._claim(self._worker(layer, node), node)
 
     def anchor_by_neighbours(self) -> None:
-        """A layer that kept no name is the first free node of its kind after the layers that feed it."""
+        """A layer whose operator is still unknown is the nearest free node of its kind."""
         for layer, kernel in enumerate(self._engine.nodes):
             is_named = self._model.maker(self._engine.scopes[layer], kernel.output[0] if kernel.output else "")
-            if kernel.op_type in _REFORMATS or is_named is not None:
+            if _is_helper(kernel) or is_named is not None:
                 continue
             if not any(_does(kernel, self._model.nodes[node]) for node in self.claims[layer]):
-                found = (node for node in self._free_after(layer) if _does(kernel, self._model.nodes[node]))
+                near = chain(self._free_before(layer), self._free_after(layer))
+                found = (node for node in near if _does(kernel, self._model.nodes[node]))
                 if (node := next(found, None)) is not None:
                     self._claim(layer, node)
+
+    def anchor_by_inputs(self) -> None:
+        """A fusion of a new kind, as of embeddings and their norm, takes the free nodes that its inputs alone feed."""
+        model = self._model
+        for layer, kernel in enumerate(self._engine.nodes):
+            if (own := self.claims[layer]) or not kernel.domain or _is_helper(kernel):
+                continue
+            waiting = deque(self._readers_of_inputs(layer))
+            while waiting:
+                if (node := waiting.popleft()) not in self._owners:
+                    self._claim(layer, node)
+                    waiting += (each for each in model.readers[node] if own >= {at for _, at in model.sources[each]})
 
     def absorb(self) -> None:
         model = self._model
@@ -142,6 +163,16 @@ class _Matching:
                 break
             layer = engine.sources[layer][0][1]
         return layer
+
+    def _free_before(self, layer: int) -> Iterator[int]:
+        """Those whose results no longer exist, so that they may have been fused into it."""
+        waiting = deque(sorted(self.claims[layer]))
+        while waiting:
+            for tensor, node in self._model.sources[waiting.popleft()]:
+                is_fused = self._engine.maker("*", tensor) is None and len(self._model.readers[node]) == 1
+                if is_fused and node not in self._owners:
+                    yield node
+                    waiting.append(node)
 
     def _free_after(self, layer: int) -> Iterator[int]:
         readers = self._model.readers

@@ -59,6 +59,31 @@ def test_a_blocked_convolution_stands_for_its_norm_sum_and_activation(backend, b
     assert [layer.nodes for layer in layers if layer.kind == "ReorderOutput"] == [()]
 
 
+def test_a_chain_of_blocked_convolutions_has_one_in_each_layer(backend, build, tmp_path):
+    net, x = models.Net(), "x"
+    for _ in range(3):
+        x = net.node("Relu", net.conv(x, 16, 16))
+    net.node("Neg", x, output="y")
+    model = net.save(tmp_path / "m.onnx", {"x": [2, 16, 8, 8]}, {"y": [2, 16, 8, 8]})
+    layers = backend.profile(build(model).engine, model, models.samples(model, 1)[0], 1)
+    assert [layer.nodes for layer in layers if "Conv" in layer.kind] == [
+        (f"Conv_{at}", f"Relu_{at + 1}") for at in (0, 2, 4)
+    ]
+
+
+def test_what_a_rewrite_adds_stands_for_the_product_and_not_for_a_neighbour(backend, build, tmp_path):
+    net = models.Net()
+    hidden = net.node("MatMul", "x", net.weight(64, 64), name="first")
+    hidden = net.node("Mul", hidden, net.node("Sigmoid", hidden, name="gate"), name="gated")
+    net.node("MatMul", hidden, net.weight(64, 64), name="second", output="y")
+    model = net.save(tmp_path / "m.onnx", {"x": [8, 64]}, {"y": [8, 64]})
+    (sample,) = models.samples(model, 1)
+    route = {"-ort:optimizer:MatMulIntegerToFloatFusion": "off", "-ort:optimizer:DynamicQuantizeMatMulFusion": "off"}
+    layers = backend.profile(build(in_int8(model, sample, tmp_path), route).engine, model, sample, 1)
+    assert [layer.nodes for layer in layers if layer.kind == "MatMulInteger"] == [("first",), ("second",)]
+    assert [layer.nodes for layer in layers if "gated" in layer.nodes] == [("gate", "gated")]
+
+
 def test_unnamed_nodes_between_blocked_convolutions_are_found(backend, build, tmp_path):
     net = models.Net()
     left, right = net.conv("x", 16, 16), net.conv("x", 16, 16, side=1)
