@@ -9,7 +9,7 @@ import numpy as np
 from routes.results import Result
 from routes.surrogate import losses
 from routes.surrogate.costs import cost_effects
-from routes.surrogate.encoding import Encoding, Floats, Levels
+from routes.surrogate.encoding import Encoding, Flags, Floats, Levels
 from routes.surrogate.failures import FailureModel
 from routes.surrogate.parts import with_parts
 from routes.surrogate.sparse import Prior
@@ -23,6 +23,7 @@ _SURPRISE = 4.0
 _INERT_TRUST = 0.999
 _MASKED_TRUST = 0.6
 _NEARLY_AS_FAST = 0.1
+_SLOW_BUILD = 0.4  # In log seconds.
 
 
 @dataclass
@@ -115,6 +116,13 @@ class Models:
         effects = cost_effects(self.encoding, self.rows[timed], seconds[timed], self._priors.cost)
         levels = seconds[timed] / np.exp(self.encoding.design(self.rows[timed]) @ effects)
         return effects, float(np.median(levels)) if timed.any() else 0.0
+
+    @cached_property
+    def put_off(self) -> Flags:
+        """The features that are slow to build and have yet to be built."""
+        is_tried = self.encoding.design(np.vstack([self.rows, self._pending])).any(axis=0)
+        put_off: Flags = (self.cost[0] > _SLOW_BUILD) & ~is_tried & ~self.lossy
+        return put_off
 
     def predict(self, rows: Levels, rival: Levels | None = None) -> tuple[Floats, Floats, Floats, Floats]:
         """Per route: mean and deviation of log time, and the log chances that it works and that it is accurate."""

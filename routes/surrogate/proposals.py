@@ -17,7 +17,6 @@ _INACCURACY_COST = 0.3
 _FAILURE_WORTH = 0.5  # Of a nat about failures, against settling one doubtful effect.
 _MANY_KNOBS = 64  # With more, sampled routes stand in for the climb, which takes longer.
 _LARGE_GAIN = 0.03
-_SLOW_BUILD = 0.4  # In log seconds.
 
 
 class Proposals:
@@ -126,10 +125,8 @@ class Proposals:
 
     def slow_builds(self) -> Levels | None:
         """The best route plus the values that have been put off for their build time."""
-        encoding, best, costs = self._encoding, self._ranked[0][0], self._models.cost[0]
-        is_due = (costs > _SLOW_BUILD) & ~encoding.design(self._models.rows).any(axis=0)
-        is_due &= ~self._models.lossy
-        [due] = encoding.cheapest(-(is_due / np.maximum(costs, _SLOW_BUILD))[None])
+        best, costs = self._ranked[0][0], self._models.cost[0]
+        [due] = self._encoding.cheapest(-(self._models.put_off * np.exp(-costs))[None])
         return np.where(due > 0, due, best) if due.any() else None
 
     def with_untried(self, features: Flags, row: Levels) -> Levels | None:

@@ -38,11 +38,12 @@ def sample_routes(
 ) -> Levels:
     """A route for each of `spreads`, which scale the draws. Each differs from `best` in at most its `reach` of knobs.
 
-    A value that multiplies the build time by c is left out of all but 1 in c ** `cooling`.
+    A value that multiplies the build time by c is left out of all but 1 in c ** `cooling`, and of all while it is
+    put off.
     """
     encoding, count, blame = models.encoding, len(spreads), models.failure.blame
     effects = models.time.effects + spreads[:, None] * models.time.deviations(count, rng)
-    effects[rng.random(effects.shape) > np.exp(-cooling * models.cost[0])] = 1
+    effects[(rng.random(effects.shape) > np.exp(-cooling * models.cost[0])) | models.put_off] = 1
     if not models.sound.all():
         order = np.argsort(blame * rng.uniform(0.2, 1, effects.shape), axis=1)
         held = np.take_along_axis((effects < 0) * -np.log1p(-0.999 * blame), order, axis=1).cumsum(axis=1)

@@ -153,6 +153,15 @@ def test_a_value_that_is_slow_to_build_is_put_off_but_not_lost(hints):
     assert switched(winner(results)) >= {0, 3}
 
 
+def test_it_stops_once_nothing_in_doubt_is_worth_a_build_and_leaves_slow_values_until_then():
+    search = make_search("adaptive", switches(80), budget=200, hints={"-k0=on": {"cost": 2.5}})
+    results = sweep(search, lambda route: math.prod(FACTORS.get(index, 1) for index in switched(route)), cost=1)
+    assert HELPERS in [switched(route) for route, _, _ in results]
+    assert len(results) < 50
+    [slow] = [at for at, (route, _, _) in enumerate(results) if 0 in switched(route)]
+    assert slow >= len(results) - 5
+
+
 def test_a_route_that_would_outlast_the_time_left_is_not_asked_for():
     search = make_search("adaptive", switches(6), hints={"-k0=on": {"cost": 50, "saving": 0.3}})
     search.tell({}, 1.0, cost=10)
