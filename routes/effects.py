@@ -4,9 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain, count
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from routes.route import Route
+
+if TYPE_CHECKING:
+    from routes.surrogate.times import TimeModel
 
 Results = Iterable[tuple[Route, float | None, float]]
 _MAX_VARIANCE = 2.5  # Of a least-squares effect, in measurements. A value tried once alone has 2.
@@ -51,7 +54,9 @@ def knob_effects(results: Results) -> list[Effect]:
     misfit = np.sum((log_times - design @ fitted) ** 2) / max(1, len(times) - len(fitted))
     is_vague = misfit * np.diag(inverse) > _MAX_ERROR**2
     if is_vague.any() or np.diag(inverse).max() > _MAX_VARIANCE:
-        sparse = _sparse_slopes(dict(list(times.items())[-_MAX_FITTED:]))
+        # Least squares would smear the effect of a value that was only tested in groups over its group.
+        features, model = _sparse_fit(times)
+        sparse = dict(zip(features, model.effects.tolist(), strict=True))
         slopes |= {one: slope for one, slope in (sparse | _slopes_alone(times)).items() if is_vague[columns[one]]}
         slopes |= {one: sparse.get(one, 0.0) for one, at in columns.items() if inverse[at, at] > _MAX_VARIANCE}
     trials = design.sum(axis=0)
@@ -66,21 +71,26 @@ def _slopes_alone(times: dict[Route, float]) -> dict[tuple[str, str], float]:
     return {one: math.log(time / baseline) for one, time in alone.items()} if baseline else {}
 
 
-def _sparse_slopes(times: dict[Route, float]) -> dict[tuple[str, str], float]:
-    """For values that were only tested in groups, where least squares would smear each effect over its group."""
+def unexplained_scatter(results: Results) -> float:
+    """The standard deviation of log time that single values do not explain. Some route must have a change."""
+    return _sparse_fit(_times(results))[1].unexplained
+
+
+def _sparse_fit(times: dict[Route, float]) -> tuple[list[tuple[str, str]], "TimeModel"]:
     import numpy as np
 
     from routes.surrogate.encoding import Encoding
     from routes.surrogate.priors import hinted_priors
     from routes.surrogate.times import TimeModel
 
+    times = dict(list(times.items())[-_MAX_FITTED:])
     choices: defaultdict[str, list[str]] = defaultdict(list)
     for name, value in chain.from_iterable(route.changes.items() for route in times):
         choices[name].append(value)
     encoding = Encoding(dict.fromkeys(choices, ""), choices)
     rows, log_times = encoding.rows(route.changes for route in times), np.log(list(times.values()))
     model = TimeModel(encoding, rows, log_times - log_times[0], np.zeros(len(rows)), hinted_priors(encoding, {}).time)
-    return dict(zip(encoding.features, model.effects.tolist(), strict=True))
+    return encoding.features, model
 
 
 def contributions(winner: Route, results: Results) -> dict[str, Contribution]:

@@ -67,6 +67,7 @@ def minimal_route(
     default_passes: bool = True,
     is_free: Callable[[dict[str, str]], bool] = lambda changes: False,
     settled: Collection[str] = (),
+    is_confirmed: bool = False,
 ) -> MinimalRoute | None:
     """Trim a winner's `changes` in at most `budget` calls of `measure`. None where the winner could not be measured.
 
@@ -75,18 +76,28 @@ def minimal_route(
     Unless `default_passes`, ratios may be to any one engine, and some change always stays.
     Routes that are `is_free`, having been built before, do not count against the budget.
     The `settled` changes are known from elsewhere to help, so they stay and no build is spent on them.
+    A winner that shows no gain loses all its changes, unless it `is_confirmed` from elsewhere to be faster.
+    No absence may show then, so what remains must also have kept half of the gain.
     """
     builds = _Builds(changes, measure, budget, is_free)
     builds.known[frozenset()] = Measurement(0.0, 0.0) if default_passes else None
-    if builds.measure(frozenset(changes)) is None:
+    if (winner := builds.measure(frozenset(changes))) is None:
         return None
+    if default_passes and not is_confirmed and not shows_gain(winner):
+        return MinimalRoute({}, Measurement(0.0, 0.0), [], builds.count)
     gains = {name: (expected or {}).get(name, 1.0) - 1 for name in changes}
     staying = frozenset(settled).intersection(changes)
-    kept = _trim(builds, sorted(changes.keys() - staying, key=lambda name: (gains[name], name)), gains, staying)
+    names = sorted(changes.keys() - staying, key=lambda name: (gains[name], name))
+    kept = _trim(builds, names, gains, staying, winner.log_ratio / 2 if is_confirmed else math.inf)
     whole = builds.known[frozenset().union(*kept)]
     assert whole is not None
     shares = _contributions(builds, kept, staying)
     return MinimalRoute(builds.changes(frozenset().union(*kept)), whole, shares, builds.count)
+
+
+def shows_gain(route: Measurement) -> bool:
+    """Whether a route is faster than the default beyond the noise."""
+    return _shows(Measurement(0.0, 0.0), route, NormalDist().inv_cdf(1 - _FALSE_CREDIT_RATE))
 
 
 def credit(
@@ -151,19 +162,20 @@ def _shows(slower: Measurement, faster: Measurement, z: float) -> bool:
     return gap > max(z * error, _MIN_EFFECT)
 
 
-def _trim(builds: _Builds, names: list[str], gains: Mapping[str, float], settled: _Names) -> list[_Names]:
+def _trim(
+    builds: _Builds, names: list[str], gains: Mapping[str, float], settled: _Names, max_log_ratio: float
+) -> list[_Names]:
     """The groups that stay. `names` has the least valued first."""
     held = settled.union(names)
-    winner, default = builds.known[held], builds.known[frozenset()]
+    winner = builds.known[held]
     assert winner is not None
-    if default and not _shows(default, winner, NormalDist().inv_cdf(1 - _FALSE_CREDIT_RATE)):
-        return []
     kept: list[list[str]] = []
     groups, current = deque(_split(names, gains, winner.stderr)), winner
     while groups:
         group = groups.popleft()
         rest = held - set(group)
         is_measured, without = builds.can_measure(rest), builds.measure(rest)
+        without = without if without and without.log_ratio <= max_log_ratio else None
         # Beside the winner too, or many losses that each hide in the noise could add up to one that does not.
         if rest and without and not any(_shows(without, rival, _Z_95) for rival in (current, winner)):
             held, current = rest, without

@@ -1,5 +1,6 @@
 """Timing the finalists afresh. Nothing that the search measured goes into a verdict."""
 
+import math
 import statistics
 import time
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tuner.backends.families import describe
+from tuner.backends.families import PRECISION, describe
 from tuner.measure.messages import BlockResult, was_killed
 from tuner.measure.service import Measurer
 from tuner.measure.timing.confirm import (
@@ -31,6 +32,7 @@ from tuner.sweep.trial_row import failed, judged
 from tuner.sweep.trials import Trials
 
 MAX_OTHER_SHAPES = 8
+_Z_95 = 1.96
 _MAX_REBUILDS = 2 * FINALISTS
 _SUSTAINED_PAIRS, _TURN_DURATIONS = 4, 2
 
@@ -111,9 +113,22 @@ class Confirmation:
         if decision.verdict == "faster" and self._wins_by_load(self._finalists[decision.pick]):
             calm = [at for at, entry in enumerate(self._finalists) if not self._wins_by_load(entry)]
             decision = second_choice(finalists, decision, calm, usual_ms)
+        if decision.verdict == "faster" and self._trials.max_routes:
+            decision = second_choice(finalists, decision, self._as_fast_with_less(decision), usual_ms)
         if decision.verdict != "faster" or self._default is None or self._measurer.settings.traits.on_cpu:
             return self._result(decision)
         return self._under_sustained_load(finalists, decision, usual_ms)
+
+    def _as_fast_with_less(self, decision: Decision) -> list[int]:
+        """The finalists that are the pick less some changes whose absence does not show. Regions are trimming's job."""
+        changes, pick = self._finalists[decision.pick].route.changes, decision.findings[decision.pick]
+        return [
+            at
+            for at, (entry, found) in enumerate(zip(self._finalists, decision.findings, strict=True))
+            if entry.route.changes.items() < changes.items()
+            and not any(name.startswith(PRECISION) for name in changes.keys() - entry.route.changes.keys())
+            and math.log(pick.speedup / found.speedup) <= _Z_95 * math.hypot(pick.error, found.error)
+        ]
 
     def _smallest(self) -> Result:
         """A size is exact. The winner is checked again, and timed so that the user sees what it costs or saves."""
@@ -158,11 +173,20 @@ class Confirmation:
         for entry in () if history.header.revision else trials.finalists:
             trials.verify(entry)  # a workload's inputs may have changed since the first release built it
         rebuilds = 0
-        while missing := [entry for entry in replayed_shortlist(history) if not trials.has_engine(entry)]:
+        while missing := [entry for entry in replayed_shortlist(history) if self._is_worth_rebuilding(entry)]:
             if rebuilds >= _MAX_REBUILDS and (trials.finalists or history.passing_default):
                 break
             trials.at_hand(missing[0].route)
             rebuilds += 1
+
+    def _is_worth_rebuilding(self, entry: Entry) -> bool:
+        """A lost rival of a minimal route that is at hand must have run faster, or be the one that load cannot sway."""
+        history, minimal = self._history, self._history.minimal
+        if self._trials.has_engine(entry):
+            return False
+        if minimal is None or minimal not in self._trials.finalists or depends_on_load(history, minimal):
+            return True
+        return entry.ratio * FASTER < minimal.ratio
 
     def _time_block(self, block: int, finalist: int) -> list[Pair]:
         entry = self._finalists[finalist]

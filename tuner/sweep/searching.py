@@ -19,7 +19,7 @@ from tuner.store.history import Entry, History
 from tuner.sweep.confirming import seconds_to_confirm
 from tuner.sweep.hints import current_hints, store_hints
 from tuner.sweep.trials import Trials
-from tuner.sweep.trimming import trim
+from tuner.sweep.trimming import builds_to_trim, trim
 
 FAILURES_BEFORE_HEALTH_CHECK = 3
 _MAX_FAILURES_BETWEEN_CHECKS = 24
@@ -61,6 +61,7 @@ class SearchLoop:
         self._budget = settings.max_trials or unlimited.budget
         most = space.reachable if self._chooses else unlimited.most_builds
         self._total = min(self._budget or most, most)
+        trials.max_routes = self._total if self._chooses else None
         is_short = self._chooses and self._total < space.reachable
         self._kept_to_trim = min(self._total // _TRIMMING_ONE_IN, _MAX_TRIMMING) if is_short else 0
         self._search: Search | None = None
@@ -82,7 +83,7 @@ class SearchLoop:
             if not history.search_ended:
                 self._run()
             if self._chooses and (history.result is None or history.result.verdict == "unconfirmed"):
-                trim(self._trials, self._total - len(history.entries), self._say_finished)
+                trim(self._trials, self._say_finished)
         except OutOfTimeError:
             if not history.entries:
                 raise
@@ -133,7 +134,16 @@ class SearchLoop:
             self._search = self._replayed(self._budget and self._budget - self._kept_to_trim)
         if self._chooses and math.isfinite(seconds := self._time_left()):
             self._search.set_remaining(seconds=seconds * self._measurer.executor.slots())
-        return self._search.ask()
+        route = self._search.ask()
+        if route is None and self._has_spare_build():
+            self._search.budget = len(self._history.entries) + 1
+            route = self._search.ask()
+        return route
+
+    def _has_spare_build(self) -> bool:
+        """Whether the search has spent its share, and more builds are left than its winner's trimming could use."""
+        left = self._total - len(self._history.entries)
+        return not self._out and 0 < left <= self._kept_to_trim and builds_to_trim(self._trials, left) < left
 
     def _say_finished(self, entry: Entry) -> None:
         line = trial_line(self._history, entry, self._best)

@@ -1,7 +1,7 @@
 """Which few routes are worth keeping an engine for, and timing afresh at the end."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tuner.store.history import Entry, History
 
@@ -13,6 +13,25 @@ _WORTH_MORE_CHANGES = 1.02
 def shortlist(history: History, entries: Iterable[Entry]) -> list[Entry]:
     """The best few, less those that only add to the minimal route what has not been seen to count."""
     return _without_padded(history, _best_few(history, entries))
+
+
+def worth_keeping(history: History, entries: Sequence[Entry]) -> list[Entry]:
+    """The shortlist and, while changes are being taken away, the routes that may yet turn out to be the minimal one."""
+    kept = shortlist(history, entries)
+    if not (history.search_ended and history.trimming) or history.minimal:
+        return kept
+    winner = history.by_iter[history.trimming.of].route.changes.items()
+    latest = max([history.by_iter[history.next_iter - 1], *entries], key=lambda entry: entry.trial.iter)
+    # Each try is made from what is left of the winner, so a route that lacks one of its changes has been refused.
+    tried = latest.route.changes.items() if latest.trial.iter >= history.trimmed_from else frozenset()
+    return kept + [entry for entry in entries if tried <= entry.route.changes.items() <= winner]
+
+
+def to_trim(history: History) -> Entry | None:
+    """The simplest finalist within 1% of the fastest."""
+    finalists = replayed_shortlist(history)
+    close = (entry for entry in finalists if entry.ratio <= _WORTH_CONFIRMING * finalists[0].ratio)
+    return min(close, key=_simplicity, default=None)
 
 
 def _without_padded(history: History, entries: list[Entry]) -> list[Entry]:

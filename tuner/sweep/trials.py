@@ -18,7 +18,7 @@ from tuner.store.history import Entry, History
 from tuner.store.rows import HealthCheck, Rebuild, Trial
 from tuner.store.writing import append
 from tuner.sweep.delivery import deliver
-from tuner.sweep.shortlist import shortlist
+from tuner.sweep.shortlist import shortlist, worth_keeping
 from tuner.sweep.trial_row import trial_row
 
 
@@ -42,8 +42,10 @@ class Trials:
         self._first_own = history.next_iter
         self.checked: set[Entry] = set()
         """The earlier invocations' engines whose outputs have passed in this one."""
+        self.max_routes: int | None = None
+        """How many the sweep may build in all, where its search chooses them. Only such a sweep trims its winner."""
         self._default_times: deque[float] = deque(maxlen=101)
-        self._prune()
+        self.prune()
 
     @property
     def finalists(self) -> list[Entry]:
@@ -141,7 +143,7 @@ class Trials:
         entry = self.history.entries[route]
         if is_stored:
             self._kept.append(entry)
-        self._prune()
+        self.prune()
         if result.timing:
             self._default_times.append(result.timing.default_ms)
         for note in trial.notes:
@@ -151,7 +153,7 @@ class Trials:
     def replace(self, trial: Trial) -> None:
         """Record that a route has turned out worse than its trial said."""
         append(self.history, trial)
-        self._prune()
+        self.prune()
 
     def check_health(self) -> None:
         """After a run of failures, find out whether the routes or the machine are to blame."""
@@ -191,7 +193,7 @@ class Trials:
             return False
         is_reference = history.anchor is None or entry.route in (history.anchor, history.baseline)
         others = [kept for kept in self._kept if kept.route != entry.route]
-        if not (is_reference or settings.save_all_engines or entry in shortlist(history, [*others, entry])):
+        if not (is_reference or settings.save_all_engines or entry in worth_keeping(history, [*others, entry])):
             return False
         folder = self.folder.make_room(entry.trial)
         self.measurer.executor.fetch(outcome, folder)
@@ -205,12 +207,12 @@ class Trials:
     def _is_current(self, entry: Entry) -> bool:
         return self.history.entries.get(entry.route) is entry
 
-    def _prune(self) -> None:
+    def prune(self) -> None:
         history = self.history
         self._kept = [entry for entry in self._kept if self._is_current(entry)]
-        finalists = self.finalists
+        wanted = worth_keeping(history, self._kept)
         needed = (history.anchor, history.baseline)
-        self._kept = [entry for entry in self._kept if entry in finalists or entry.route in needed]
+        self._kept = [entry for entry in self._kept if entry in wanted or entry.route in needed]
         self.folder.keep_only([entry.trial.iter for entry in self._kept])
 
 

@@ -5,18 +5,19 @@ import statistics
 import time
 from collections.abc import Callable
 
-from routes.effects import contributions
-from routes.minimal import Contribution, Measurement, SameEngine, credit, minimal_route
+from routes.effects import contributions, unexplained_scatter
+from routes.minimal import Contribution, Measurement, MinimalRoute, SameEngine, credit, minimal_route, shows_gain
 from routes.route import Route
 from tuner.store.history import Entry, History
 from tuner.store.rows import Confirmed, Trimming
 from tuner.store.writing import append
 from tuner.sweep.confirming import seconds_to_confirm
-from tuner.sweep.shortlist import replayed_shortlist
+from tuner.sweep.shortlist import to_trim
 from tuner.sweep.trials import Trials
 
 _MIN_ERROR, _BUILD_SPREAD = 0.005, 0.015
 """A trial's own error leaves out how one process differs from the next, and one build from the next."""
+_MIN_TO_LEARN_SPREAD = 20
 _MAX_OWN_TIME = 0.9
 """A converted region shows its gain where its layers take at most this share of what they took."""
 
@@ -27,8 +28,7 @@ class _Measurements:
     def __init__(self, history: History, default: Entry, build: Callable[[Route], Entry] | None = None) -> None:
         self._history, self._default, self._build = history, default, build
         self._first_with: dict[str | None, dict[str, str]] = {default.trial.identity: {}}
-        settings = history.settings
-        self._spread = 0.0 if settings.goal.of_size else _BUILD_SPREAD if settings.traits.builds_vary else _MIN_ERROR
+        self._spread = _spread(history)
 
     def is_known(self, changes: dict[str, str]) -> bool:
         return self._history.baseline.with_changes(changes) in self._history.told
@@ -44,32 +44,109 @@ class _Measurements:
         return Measurement(math.log(entry.ratio / self._default.ratio), error if math.isfinite(error) else 1.0)
 
 
-def trim(trials: Trials, builds: int, built: Callable[[Entry], None]) -> None:
-    """In at most so many builds, each of which is a trial like any other. A resumed sweep finds them in the cache."""
-    history, measurer = trials.history, trials.measurer
-    default, begun = history.passing_default, history.trimming if history.search_ended else None
-    winner = history.by_iter[begun.of] if begun else next(iter(replayed_shortlist(history)), None)
-    if default is None or winner is None or len(winner.route.changes) < 2 or (begun and begun.minimal is not None):
-        return
-    if not begun:
-        append(history, Trimming(of=winner.trial.iter))
-    seconds = statistics.median(entry.trial.trial_time or 0.0 for entry in history.entries.values())
-    if math.isfinite(left := measurer.deadline - time.monotonic() - seconds_to_confirm(trials)):
-        builds = min(builds, int(left / max(seconds, 0.01)))
+def _searched(history: History) -> list[Entry]:
+    """The trials from before the trimming, so that one that is resumed makes the same groups and decisions."""
+    last = history.trimmed_from if history.search_ended and history.trimming else math.inf
+    return [entry for entry in history.told.values() if entry.trial.iter < last]
 
+
+def _spread(history: History) -> float:
+    """What a trial's own error leaves out. Group tests show where builds vary less than is usual."""
+    if history.settings.goal.of_size:
+        return 0.0
+    if not history.settings.traits.builds_vary:
+        return _MIN_ERROR
+    timed = [entry for entry in _searched(history) if entry.trial.ratio and entry.trial.twin is None]
+    if len(timed) < _MIN_TO_LEARN_SPREAD or history.header.searching_algorithm != "adaptive":
+        return _BUILD_SPREAD
+    return max(_MIN_ERROR, min(unexplained_scatter(map(history.search_result, timed)), _BUILD_SPREAD))
+
+
+def trim(trials: Trials, built: Callable[[Entry], None]) -> None:
+    """Trim the search's winner. Each build is a trial like any other, so a resumed sweep finds it in the cache."""
+    history = trials.history
+    begun = history.trimming if history.search_ended else None
+    winner = history.by_iter[begun.of] if begun else to_trim(history)
+    if winner and _can_trim(history, winner) and (begun is None or begun.minimal is None):
+        if not begun:
+            append(history, Trimming(of=winner.trial.iter))
+        _finish(trials, winner, built, is_confirmed=False)
+
+
+def trim_confirmed(trials: Trials, winner: Entry, built: Callable[[Entry], None]) -> bool:
+    """Trim a finalist that has won without having been trimmed. True where it loses a change."""
+    history = trials.history
+    if not _can_trim(history, winner) or _was_trimmed(history, winner) or _builds_left(trials) <= 0:
+        return False
+    append(history, Trimming(of=winner.trial.iter))
+    return _finish(trials, winner, built, is_confirmed=True).route != winner.route
+
+
+def builds_to_trim(trials: Trials, most: int) -> int:
+    """How many builds it would take to trim today's winner if every change proved to count, up to `most`."""
+    winner = to_trim(trials.history)
+    if winner is None or not _can_trim(trials.history, winner):
+        return 0
+    found = _minimal(trials, winner, most)
+    return found.builds if found else 0
+
+
+def _can_trim(history: History, winner: Entry) -> bool:
+    return history.passing_default is not None and len(winner.route.changes) > 1
+
+
+def _was_trimmed(history: History, winner: Entry) -> bool:
+    """A route whose own trial showed no gain was left whole."""
+    if history.trimming is None or history.minimal is None or history.passing_default is None:
+        return False
+    began, left = history.by_iter[history.trimming.of].route, history.minimal.route
+    if winner.route not in (began, left):
+        return False
+    found = _Measurements(history, history.passing_default)(began.changes)
+    return began != left or (isinstance(found, Measurement) and shows_gain(found))
+
+
+def _builds_left(trials: Trials) -> int:
+    history = trials.history
+    builds = (trials.max_routes or 0) - len(history.entries)
+    seconds = statistics.median(entry.trial.trial_time or 0.0 for entry in history.entries.values())
+    left = trials.measurer.deadline - time.monotonic() - seconds_to_confirm(trials)
+    return min(builds, int(left / max(seconds, 0.01))) if math.isfinite(left) else builds
+
+
+def _finish(trials: Trials, winner: Entry, built: Callable[[Entry], None], is_confirmed: bool) -> Entry:
     def build(route: Route) -> Entry:
         built(entry := trials.run(route))
         return entry
 
-    # The search's own trials alone, so that a trimming that is resumed makes the same groups.
-    searched = [entry for entry in history.told.values() if entry.trial.iter < history.trimmed_from]
-    estimates = contributions(winner.route, map(history.search_result, searched))
-    expected = {name: each.speedup for name, each in estimates.items()}
-    measure = _Measurements(history, default, build)
-    settled = _faster_regions(history, winner, searched, is_mixed=len(measurer.mix) > 1)
-    found = minimal_route(winner.route.changes, measure, builds, expected, is_free=measure.is_known, settled=settled)
+    history = trials.history
+    found = _minimal(trials, winner, _builds_left(trials), build, is_confirmed)
     minimal = history.entries[history.baseline.with_changes(found.changes)] if found and found.changes else winner
     append(history, Trimming(of=winner.trial.iter, minimal=minimal.trial.iter))
+    trials.prune()
+    return minimal
+
+
+def _minimal(
+    trials: Trials,
+    winner: Entry,
+    builds: int,
+    build: Callable[[Route], Entry] | None = None,
+    is_confirmed: bool = False,
+) -> MinimalRoute | None:
+    history, searched = trials.history, _searched(trials.history)
+    assert history.passing_default
+    estimates = contributions(winner.route, map(history.search_result, searched))
+    measure = _Measurements(history, history.passing_default, build)
+    return minimal_route(
+        winner.route.changes,
+        measure,
+        builds,
+        {name: each.speedup for name, each in estimates.items()},
+        is_free=measure.is_known,
+        settled=_faster_regions(history, winner, searched, is_mixed=len(trials.measurer.mix) > 1),
+        is_confirmed=is_confirmed,
+    )
 
 
 def _faster_regions(history: History, winner: Entry, searched: list[Entry], is_mixed: bool) -> list[str]:

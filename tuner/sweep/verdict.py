@@ -3,13 +3,16 @@
 from msgspec.structs import replace
 
 from tuner.core.errors import OutOfTimeError, TunerError
+from tuner.core.progress import SweepState
 from tuner.measure.messages import was_killed
 from tuner.measure.timing.luck import route_is_faster
 from tuner.store.history import Entry
 from tuner.store.rows import Result, Verdict
 from tuner.sweep.confirming import Confirmation, DisqualifiedError, StoppedError
+from tuner.sweep.searching import trial_line
 from tuner.sweep.shortlist import replayed_shortlist
 from tuner.sweep.trials import Trials
+from tuner.sweep.trimming import trim_confirmed
 
 _LUCK = (
     "The gain belongs to this file alone: built again, its route was not reliably faster than the default built again. "
@@ -27,14 +30,31 @@ def decide_single(trials: Trials) -> Result:
 
 def decide(trials: Trials) -> Result:
     try:
-        result = _confirm(trials)
-        if result.verdict == "faster" and trials.measurer.settings.traits.builds_vary:
-            result = _allow_for_luck(trials, result)
+        result = _judge(trials)
+        if result.confirmed and result.reproducible and _loses_changes(trials, result.confirmed.iter):
+            result = _judge(trials)
     except OutOfTimeError:
         return _unconfirmed(trials, "--tuningTimeOut ran out before the finalists had been timed afresh.")
     except StoppedError as error:
         return _unconfirmed(trials, f"Timing the finalists afresh was cut short each time: a worker {error}.")
     return _with_layers(trials, result) if result.confirmed else result
+
+
+def _judge(trials: Trials) -> Result:
+    result = _confirm(trials)
+    may_be_luck = result.verdict == "faster" and trials.measurer.settings.traits.builds_vary
+    return _allow_for_luck(trials, result) if may_be_luck else result
+
+
+def _loses_changes(trials: Trials, winner: int) -> bool:
+    history = trials.history
+
+    def say_finished(entry: Entry) -> None:
+        best = history.by_iter[winner]
+        state = SweepState(len(history.entries), trials.max_routes or 0, 0.0, trial_line(history, best))
+        trials.measurer.progress.finished(trial_line(history, entry, best), state)
+
+    return trim_confirmed(trials, history.by_iter[winner], say_finished)
 
 
 def _confirm(trials: Trials) -> Result:

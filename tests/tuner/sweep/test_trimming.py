@@ -1,15 +1,21 @@
 """The winner keeps only the changes that count, and their credits agree with the whole."""
 
 import math
+import random
 import re
+from dataclasses import replace
+from itertools import chain, repeat
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 
 from routes.route import Route
+from routes.searches.adaptive import Adaptive
 from tests.standins.rig import on
+from tuner.backends import BACKENDS
 from tuner.measure.layers import REST, partition
+from tuner.measure.timing import confirm
 from tuner.sweep.searching import trial_line
 
 KNOBS = {f"-k{n}": ["off", "on"] for n in range(16)}
@@ -20,7 +26,7 @@ def test_the_winner_has_no_idle_change_and_its_credits_multiply_to_the_whole(rig
     rig.script(*GAINS, knobs=KNOBS, noise=0.01)
     ran = cli(*rig.sweep("--maxTrials=25", "--iterations=20", "--json"))
     summary, credits = ran.json, ran.json["credits"]
-    assert summary["changes"] == {"-k3": "on", "-k11": "on"} and len(rig.builds) <= 25
+    assert summary["changes"] == {"-k3": "on", "-k11": "on"} and len(set(rig.builds)) <= 25
     assert math.prod(each["speedup"] for each in credits) == pytest.approx(summary["speedup"])
     for each, truth in zip(credits, (2, 1.25), strict=True):
         assert each["interval"][0] < truth < each["interval"][1] < 1.1 * truth and each["status"] == "shown"
@@ -64,3 +70,60 @@ def test_a_change_that_trimming_took_away_does_not_come_back_with_a_finalist(rig
 def test_a_regions_time_takes_in_the_light_nodes_between_its_operators():
     parts = partition(["conv1", "relu1", "conv2", "relu2", "conv3"], {"a": ["conv1", "conv2"], "b": ["conv3"]})
     assert list(parts.values()) == ["a", "a", "a", REST, "b"]
+
+
+def test_builds_that_trimming_has_no_use_for_go_back_to_the_search(rig, cli):
+    rig.script(knobs=KNOBS)
+    assert cli(*rig.sweep("--maxTrials=5", "--json")).json["verdict"] == "keep-default"
+    assert len(rig.builds) == len(set(rig.builds)) == 5
+
+
+def sweep_of(rig, cli, routes, *flags, knobs=KNOBS):
+    """The summary of an adaptive sweep whose search asks for these routes, given by the knobs that they turn on."""
+    baseline = Route.parse(" ".join(f"{name}=off" for name in knobs))
+    asked = (baseline.with_changes(dict.fromkeys(route.split(), "on")) for route in routes)
+    with patch.object(Adaptive, "_modelled_route", side_effect=chain(asked, repeat(None))):
+        return cli(*rig.sweep("--json", *flags)).json
+
+
+@pytest.mark.parametrize(("budget", "changes", "builds"), [(20, 1, 5), (3, 3, 3)])
+def test_a_finalist_that_wins_untrimmed_is_trimmed_while_builds_are_left(
+    rig, cli, monkeypatch, budget, changes, builds
+):
+    monkeypatch.setattr("tuner.measure.service.busy_share", lambda spells: 0.5)
+    knobs = KNOBS | {"-ort:threads": ["off", "on"]}
+    rig.script(on("-ort:threads", time=0.4), on("-k3", time=0.5), knobs=knobs)
+    summary = sweep_of(rig, cli, ["-ort:threads", "-k3 -k4 -k5"], f"--maxTrials={budget}", knobs=knobs)
+    assert (summary["verdict"], summary["changes"]["-k3"], len(summary["changes"])) == ("faster", "on", changes)
+    assert len(rig.builds) == len(set(rig.builds)) <= builds
+
+
+def test_a_gain_that_only_confirming_shows_is_trimmed_too(rig, cli):
+    rig.script(on("-k3", time=0.989), knobs=KNOBS)
+    summary = sweep_of(rig, cli, ["-k3 -k4 -k5"])
+    assert (summary["verdict"], summary["changes"]) == ("faster", {"-k3": "on"})
+
+
+@pytest.mark.parametrize(("error", "changes"), [(0.02, ["-k3"]), (0.002, ["-k3", "-k4"])])
+def test_a_finalist_must_beat_itself_less_a_change_beyond_the_noise(rig, cli, monkeypatch, error, changes):
+    real = confirm.summarise
+    monkeypatch.setattr(confirm, "summarise", lambda *given: replace(real(*given), error=error))
+    rig.script(on("-k3", time=0.5), on("-k4", time=0.96), knobs=KNOBS)
+    assert list(sweep_of(rig, cli, ["-k3", "-k3 -k4"])["changes"]) == changes
+
+
+def test_the_minimal_route_is_not_built_again_for_its_engine(rig, cli):
+    rig.script(*GAINS, on("-k0", time=0.995), knobs=KNOBS)
+    routes = ["-k0 -k3 -k11 -k1", "-k0 -k3 -k11 -k2", "-k0 -k3 -k11 -k4", "-k3 -k1 -k2 -k4", "-k11 -k1 -k2 -k4"]
+    assert list(sweep_of(rig, cli, routes)["changes"]) == ["-k3", "-k11"]
+    assert len(rig.builds) == len(set(rig.builds))
+    assert len(list(rig.engines.glob("iter*"))) <= 2
+
+
+def test_where_builds_are_seen_to_vary_little_a_small_gain_stays(rig, cli, monkeypatch):
+    monkeypatch.setitem(BACKENDS, "onnxruntime", replace(BACKENDS["onnxruntime"], builds_vary=True))
+    rig.script(on("-k3", time=0.8), on("-k11", time=0.97), knobs=KNOBS)
+    chance = random.Random(0)
+    summary = sweep_of(rig, cli, [" ".join(chance.sample(list(KNOBS), 8)) for _ in range(21)])
+    assert list(summary["changes"]) == ["-k3", "-k11"]
+    assert [each["status"] for each in summary["credits"]] == ["shown", "shown"]
