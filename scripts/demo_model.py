@@ -6,12 +6,13 @@ Writes DIR/model.onnx and DIR/samples/*.npz, each of 128 tokens with no padding.
 import argparse
 import logging
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 
-from tuner.core.files import copy_file
+from tuner.core.files import replacing
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 PASSAGES = Path(__file__).with_name("demo_passages.txt")
@@ -46,7 +47,9 @@ def main() -> None:
     folder = parser.parse_args().folder
     try:
         write_samples(download("tokenizer.json"), folder / "samples")
-        copy_file(download("onnx/model.onnx"), folder / "model.onnx")
+        model = download("onnx/model.onnx")
+        with replacing(folder / "model.onnx") as partial:
+            shutil.copyfile(model, partial)
     # No network, no package, no space: the caller needs one line and an exit code, whichever it was.
     except Exception as error:
         sys.exit(f"Cannot fetch {REPOSITORY}: {' '.join(str(error).split())[:200]}")

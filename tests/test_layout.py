@@ -1,6 +1,7 @@
 """Imports go one way, the public surface stays small, and the parent stays light."""
 
 import ast
+import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
@@ -11,6 +12,7 @@ import pytest
 import routes
 import tuner
 from tests.conftest import ROOT
+from tuner.backends import BACKENDS
 
 MAY_IMPORT_WORKLOADS = ("tuner/cli/", "tuner/measure/jobs/source.py")
 
@@ -91,3 +93,9 @@ def test_every_class_says_what_it_is():
     classes = [pair for package in ("routes", "tuner", "workloads") for pair in nodes(package, ast.ClassDef)]
     assert classes
     assert [f"{path.name}: {node.name}" for path, node in classes if not ast.get_docstring(node)] == []
+
+
+def test_only_the_back_ends_ask_which_one_is_in_use():
+    asking = re.compile(rf"""["']({"|".join(BACKENDS)})["']|[=!]= REFERENCE_BACKEND""")
+    paths = [path.relative_to(ROOT) for path in (ROOT / "tuner").rglob("*.py") if asking.search(path.read_text())]
+    assert {path.parts[1] for path in paths} == {"backends"}, paths

@@ -24,6 +24,8 @@ class Registration:
     """Modules worth importing once for all workers. None of them may start threads or touch a device."""
     on_cpu: bool = False
     """Its device is the cores that a process may use, where other programs disturb timings. Otherwise it is a GPU."""
+    gives_references: bool = False
+    """References come from the same runtime, so inputs or sizes that defeat them would defeat every route too."""
     builds_vary: bool = False
     """One route can give a faster or a slower engine each time."""
     load_knobs: tuple[str, ...] = ()
@@ -62,8 +64,14 @@ BACKENDS = {
         f"{_ORT}:OnnxRuntimeBackend",
         (_ORT,),
         on_cpu=True,
+        gives_references=True,
         load_knobs=THREADING,
         usage=snippet,
         is_engine=_is_tuned_graph,
     ),
 }
+
+
+def traits_of(name: str) -> Registration:
+    """`auto` has none yet."""
+    return BACKENDS.get(name) or Registration("")

@@ -6,6 +6,7 @@ from typing import Literal
 
 from tuner.backends.protocol import Backend
 
+EXAMINED_BACKENDS = ("tensorrt", "tensorrt-rtx")
 ASSUMPTIONS = {
     "set-up": "TensorRT starts on this GPU",
     "outputs": "an engine gives right outputs",

@@ -32,7 +32,7 @@ from tuner.sweep.delivery import deliver
 
 
 @dataclass(frozen=True)
-class Options:
+class CheckOptions:
     """The flags of `tuner check`."""
 
     tolerance: float
@@ -44,7 +44,7 @@ class Options:
 
 
 def check_file(
-    path: Path, against: Path | None, save: Path | None, options: Options, progress: Progress
+    path: Path, against: Path | None, save: Path | None, options: CheckOptions, progress: Progress
 ) -> CheckResult:
     """An expected error becomes a reason in the report, so that other files are still checked."""
     started = time.monotonic()
@@ -80,7 +80,7 @@ def _examine(
     recorded: RouteFile,
     shipped: EngineFiles | None,
     save: Path | None,
-    options: Options,
+    options: CheckOptions,
     report: CheckResult,
     progress: Progress,
 ) -> tuple[RouteFile, Knobs]:

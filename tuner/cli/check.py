@@ -61,7 +61,7 @@ def command(
     Exits with 0 for a pass or an inconclusive check, 1 for any regression, else 2 if a file could not be checked.
     """
     from tuner.check.findings import exit_code
-    from tuner.check.run import Options, check_file
+    from tuner.check.run import CheckOptions, check_file
     from tuner.reports import check_report
 
     for name, given in {"update": update, **{name: flags[name] for name in ("maxTrials", "tuningTimeOut")}}.items():
@@ -71,7 +71,7 @@ def command(
         if paths and len(paths) != len(files):
             raise TunerError(f"Give {flag} once for each route file, in their order: {len(files)}, not {len(paths)}.")
     overrides = read_given({name: value for name, value in flags.items() if value}, relative_to(Path.cwd()), "--")
-    options = Options(tolerance, overrides, retune, update, strict)
+    options = CheckOptions(tolerance, overrides, retune, update, strict)
     _check_outputs({"--junit": junit, "--markdown": markdown}, files, against, save, update)
 
     with closing(open_progress()) as progress:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from tuner.backends.doctor import ASSUMPTIONS, Finding
+from tuner.backends.doctor import ASSUMPTIONS, EXAMINED_BACKENDS, Finding
 from tuner.core.plain import from_plain, to_json, to_plain
 from tuner.core.progress import Progress
 from tuner.core.text import printable
@@ -58,7 +58,7 @@ def versions() -> dict[str, str]:
 
 
 @click.command()
-@click.option("--backend", type=click.Choice(["tensorrt", "tensorrt-rtx"]), default="tensorrt", show_default=True)
+@click.option("--backend", type=click.Choice(EXAMINED_BACKENDS), default=EXAMINED_BACKENDS[0], show_default=True)
 @click.option("--device", type=click.IntRange(0), metavar="N", help="The GPU to try. Default: 0.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document in place of the report.")
 @click.option("--verbose", is_flag=True, help="Show what TensorRT prints.")

@@ -98,11 +98,6 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
 
 
-def copy_file(source: Path, path: Path) -> None:
-    with replacing(path) as partial:
-        shutil.copyfile(source, partial)
-
-
 def check_writable(path: Path, flag: str) -> None:
     """Refuse now a path that could not be written hours later. Missing folders are made when it is written."""
     target = Path(os.path.realpath(path))

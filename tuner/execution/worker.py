@@ -63,23 +63,23 @@ def is_disk_full(error: BaseException) -> bool:
 
 
 def perform(order: Launch, channel: TextIO) -> None:
-    place = JobContext(Path(order.folder, "out"), Path(order.folder, "scratch"), order.moved, channel)
+    context = JobContext(Path(order.folder, "out"), Path(order.folder, "scratch"), order.moved, channel)
     try:
-        place.out.mkdir(parents=True)
-        place.scratch.mkdir()
-        os.environ["TMPDIR"] = str(place.scratch)  # so that a killed library leaves nothing in /tmp
-        result = pkgutil.resolve_name(order.function)(order.request, place)
-        files = {str(path.relative_to(place.out)): sha256(path) for path in place.out.rglob("*") if path.is_file()}
+        context.out.mkdir(parents=True)
+        context.scratch.mkdir()
+        os.environ["TMPDIR"] = str(context.scratch)  # so that a killed library leaves nothing in /tmp
+        result = pkgutil.resolve_name(order.function)(order.request, context)
+        files = {str(path.relative_to(context.out)): sha256(path) for path in context.out.rglob("*") if path.is_file()}
         message = to_json({"state": "done", "result": result, "files": dict(sorted(files.items()))})
     except BaseException as error:
-        message = to_json(_failure(error, place))
+        message = to_json(_failure(error, context))
     print(message, file=channel, flush=True)
 
 
-def _failure(error: BaseException, place: JobContext) -> Plain:
+def _failure(error: BaseException, context: JobContext) -> Plain:
     if is_disk_full(error):
         reason = next((text for text in _DISK_TEXTS if text in str(error)), os.strerror(errno.ENOSPC))
-        return {"state": "refused", "error": f"Cannot write in {place.out.parents[1]}: {reason}. Free some space."}
+        return {"state": "refused", "error": f"Cannot write in {context.out.parents[1]}: {reason}. Free some space."}
     if isinstance(error, TunerError) or type(error).__name__ in ("RouteError", "WorkloadError"):
         return {"state": "refused", "error": str(error)}
     traceback.print_exception(error)

@@ -20,7 +20,7 @@ LFS_POINTER = b"version https://git-lfs"
 _PROTOBUF_LIMIT = 2**31
 _OTHER_FORMATS = (
     (LFS_POINTER, "is a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`."),
-    ((b"ftrt", b"ptrt"), "is a TensorRT plan. Give the ONNX file that it was built from."),
+    ((b"ftrt", b"ptrt", b"vtrt"), "is a TensorRT plan. Give the ONNX file that it was built from."),
     (b"PK\x03\x04", "is a zip archive, such as a PyTorch checkpoint. Unpack it or export it to ONNX."),
     (b"\x1f\x8b", "is compressed with gzip. Unpack it."),
     ((b"<!DOCTYPE", b"<!doctype", b"<html"), "is a web page. Download the raw file."),

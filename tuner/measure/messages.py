@@ -43,8 +43,8 @@ class Setup:
         limit = min(settings.trial_time_out or FIRST_TIME_LIMIT, max(0.1, self.ends_at - time.time() - 0.3))
         return limit if math.isfinite(limit) else None
 
-    def open(self, place: JobContext) -> tuple[MeasureOptions, Backend]:
-        settings = from_plain(self.settings, MeasureOptions, place.locate)
+    def open(self, context: JobContext) -> tuple[MeasureOptions, Backend]:
+        settings = from_plain(self.settings, MeasureOptions, context.locate)
         return settings, Registration(self.backend).open(settings)
 
 
@@ -81,15 +81,15 @@ class JobInputs:
     folder: str
     mix: Mix
 
-    def path(self, place: JobContext, part: str) -> Path:
-        return place.locate(self.folder) / part
+    def path(self, context: JobContext, part: str) -> Path:
+        return context.locate(self.folder) / part
 
 
 @dataclass(frozen=True)
 class TrialRequest:
     """Build, check and time one route."""
 
-    bench: JobInputs
+    shared: JobInputs
     route: dict[str, str]
     against: str | None
     """The engine to time it beside. None for the first one."""
@@ -126,7 +126,7 @@ class TrialResult:
 class BlockRequest:
     """Time an engine that is already built."""
 
-    bench: JobInputs
+    shared: JobInputs
     engine: str
     against: str | None
     pairs: int
@@ -157,7 +157,7 @@ class BlockResult:
 class ProfileRequest:
     """Compare the layers of two engines."""
 
-    bench: JobInputs
+    shared: JobInputs
     default: str
     winner: str
 
@@ -166,7 +166,7 @@ class ProfileRequest:
 class ExportRequest:
     """Write the model that a route is built from."""
 
-    bench: JobInputs
+    shared: JobInputs
     route: dict[str, str]
 
 
@@ -174,7 +174,7 @@ class ExportRequest:
 class RunRequest:
     """Run one engine on its own, as trtexec does."""
 
-    bench: JobInputs
+    shared: JobInputs
     engine: str
     layers: bool
     outputs: bool

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.backends import BACKENDS, Registration
+from tuner.backends import Registration, traits_of
 from tuner.backends.options import BackendOptions
 from tuner.data.options import DataOptions, TensorFile
 from tuner.measure.objectives import OBJECTIVES, USUAL_STREAMS, Objective
@@ -32,8 +32,7 @@ class MeasureOptions(BackendOptions, DataOptions):
 
     @property
     def traits(self) -> Registration:
-        """Of the back end. `auto` has none yet."""
-        return BACKENDS.get(self.backend) or Registration("")
+        return traits_of(self.backend)
 
     @property
     def objective_name(self) -> str:

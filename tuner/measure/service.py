@@ -1,8 +1,6 @@
 """The one service through which sweeps and checks measure: it words each job, names its files and reads the answer."""
 
 import math
-import os
-import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -12,15 +10,15 @@ from typing import Generic, TypeVar
 
 from routes import Knobs
 from tuner.backends.families import PRECISION
-from tuner.core.errors import OutOfTimeError, TunerError
-from tuner.core.files import sha256
-from tuner.core.plain import Plain, from_plain, to_plain
+from tuner.core.plain import Plain, to_plain
 from tuner.core.progress import Progress
 from tuner.core.shapes import parse_shapes
 from tuner.core.tensors import TensorSpec
 from tuner.execution.local import LocalExecutor
-from tuner.execution.protocol import Executor, FileSet, FilesLost, Job, Outcome
+from tuner.execution.protocol import Executor, FileSet, Job, Outcome
 from tuner.measure import fingerprint
+from tuner.measure.file_watch import FileWatch
+from tuner.measure.job_queue import JobQueue, answer_of
 from tuner.measure.layers import LayerChange
 from tuner.measure.messages import (
     FIRST_TIME_LIMIT,
@@ -43,13 +41,11 @@ from tuner.measure.options import MeasureOptions, input_paths
 from tuner.measure.timing.conditions import Conditions, widest
 from tuner.measure.timing.cpu_load import CpuUse, busy_share
 
-T = TypeVar("T")
 S = TypeVar("S", bound=MeasureOptions)
 EngineFiles = tuple[Path, FileSet]
 """An engine's own file, and all the files that go with it."""
 
 _PRELOAD = ("tuner.measure.jobs.trial", "tuner.measure.jobs.block")
-_TICK_SECONDS = 0.25
 _SHARED_GPU = "Another process was using the GPU, which disturbs timings and the choice of kernels. See nvidia-smi."
 MIN_TIME_LIMIT, TIME_LIMIT_FACTOR = 60.0, 10
 
@@ -71,47 +67,45 @@ def open_measurer(settings: S, work: Path, progress: Progress, deadline: float =
         yield measurer
 
 
-class Measurer(Generic[S]):
+class Measurer(JobQueue, Generic[S]):
     """Prepares, builds and times through an executor."""
 
     prepared: Prepared
     knobs: Knobs
-    _bench: JobInputs
+    _shared: JobInputs
 
     def __init__(self, settings: S, executor: Executor, work: Path, progress: Progress) -> None:
-        self.settings, self.executor, self.work, self.progress = settings, executor, work, progress
+        super().__init__(executor, progress)
+        self.settings, self.work = settings, work
         self.files: dict[str, FileSet] = {}
         self._trial_files: dict[str, FileSet] = {}
-        self._stamps: dict[Path, tuple[object, str]] = {}
+        self._watch = FileWatch()
         self._has_required = False
         self._next_round_at = 0.0
         self._cpu_use: list[CpuUse] = []
-        self._out: dict[int, tuple[int, Job | None]] = {}
-        self.deadline = math.inf
-        """On the monotonic clock. Past it, whatever is under way ends with OutOfTimeError."""
         self.conditions: Conditions | None = None
         """During the blocks so far."""
 
     @property
     def mix(self) -> Mix:
-        return self._bench.mix
+        return self._shared.mix
 
     def time_only(self, sample: int) -> None:
         """In place of the mix, to go on with figures that were taken on that sample alone, and built for it."""
-        plan, used = self._bench.plan, self.settings.use_profile
+        plan, used = self._shared.plan, self.settings.use_profile
         profiles, shapes = list(plan.profiles), plan.samples[sample].shapes
         any_sizes = [TensorSpec(name, "int64", None, is_shape=True) for name in profiles[used]]
         opt = parse_shapes(shapes, "--optShapes", any_sizes)
         profiles[used] = {name: replace(bounds, opt=opt[name]) for name, bounds in profiles[used].items()}
         plan = replace(plan, timed=sample, profiles=tuple(profiles), mix=((sample, 1.0),))
-        self._bench = replace(self._bench, plan=plan, mix=plan.mix)
+        self._shared = replace(self._shared, plan=plan, mix=plan.mix)
         self.progress.note(f"As for the stored figures, only {shapes} is timed, and --optShapes is that instead.")
 
     def build_as_for(self, expression: str) -> None:
         """Send the compiler all of each route, defaults included, as where the user gave this expression."""
-        setup = self._bench.setup
+        setup = self._shared.setup
         settings = setup.settings | {"tune_build_routes": expression}
-        self._bench = replace(self._bench, setup=replace(setup, settings=settings))
+        self._shared = replace(self._shared, setup=replace(setup, settings=settings))
 
     def sample_ms(self, figure_ms: float) -> float:
         """About how long one sample takes, of an engine that is timed at this figure."""
@@ -143,18 +137,16 @@ class Measurer(Generic[S]):
             return
         self.progress.begin("Reading the files")
         job = self._job("survey:run", self.settings, {})
-        self.files = self._answer(self.run(job), dict[str, FileSet])
+        self.files = answer_of(self.run(job), dict[str, FileSet])
         read_by_trials = input_paths(
             replace(self.settings, load_inputs=(), load_ref_outputs=(), load_labels=())
         ).values()
         self._trial_files = {str(path): self.files[str(path)] for paths in read_by_trials for path in paths}
-        for files in self._trial_files.values():
-            for name, sha in files.hashes.items():
-                self._stamps[Path(files.folder, name)] = _stamp(Path(files.folder, name)), sha
+        self._watch = FileWatch(self._trial_files.values())
 
     def list_knobs(self) -> KnobListing:
         self.progress.begin("Listing the knobs")
-        return self._answer(self.run(self._job("prepare:list_knobs", self._setup(), self.files)), KnobListing)
+        return answer_of(self.run(self._job("prepare:list_knobs", self._setup(), self.files)), KnobListing)
 
     def require(self, known: fingerprint.Fingerprint) -> None:
         """Use only workers that are like the sweep's own."""
@@ -173,11 +165,11 @@ class Measurer(Generic[S]):
             self._require({})  # a broken or odd worker must not be the one that defines the sweep
         folder, name = self.work / "prepared", "existing:prepare" if self.settings.load_engine else "prepare:run"
         outcome = self.run_and_fetch(self._job(name, self._setup(named), self.files), folder)
-        self.prepared = self._answer(outcome, Prepared)
+        self.prepared = answer_of(outcome, Prepared)
         self.knobs = listed_knobs(self.prepared.offer)
         self.require(self.fingerprint())
         self._trial_files[str(folder)] = FileSet(str(folder), outcome.files)
-        self._bench = JobInputs(self._trial_setup(), self.prepared.plan, str(folder), self.prepared.plan.mix)
+        self._shared = JobInputs(self._trial_setup(), self.prepared.plan, str(folder), self.prepared.plan.mix)
         for note in self.prepared.notes:
             self.progress.note(note)
 
@@ -196,16 +188,16 @@ class Measurer(Generic[S]):
         by_part: bool = False,
     ) -> Job:
         request = TrialRequest(
-            self._bench, dict(route), str(against[0]) if against else None, known, usual_ms, seed, by_part
+            self._shared, dict(route), str(against[0]) if against else None, known, usual_ms, seed, by_part
         )
         return self._controlled(self._job("trial:run", request, self._with(against), time_limit), against)
 
     def trial_result(self, outcome: Outcome) -> TrialResult:
         """Raises TunerError for a failure that is not the route's."""
-        self._check_files_unchanged()
+        self._watch.check()
         if outcome.state in ("crashed", "timed-out"):
             return TrialResult(outcome.state, outcome.error)
-        result = self._answer(outcome, TrialResult)
+        result = answer_of(outcome, TrialResult)
         if result.conditions and result.conditions.other_processes:
             return replace(result, notes=(*result.notes, _SHARED_GPU))
         return result
@@ -225,14 +217,14 @@ class Measurer(Generic[S]):
         """Time an engine afresh, on the search's mix unless others are given."""
         other = str(against[0]) if against else None
         timed = tuple(mixes or [self.mix])
-        request = BlockRequest(self._bench, str(engine[0]), other, pairs, timed, check, seed, turn_seconds)
+        request = BlockRequest(self._shared, str(engine[0]), other, pairs, timed, check, seed, turn_seconds)
         job = self._job("block:run", request, self._with(engine, against), time_limit)
         outcome = self.run(self._controlled(job, against))
         self.executor.discard(outcome)
         if outcome.state in ("crashed", "timed-out"):
             is_short = outcome.state == "timed-out" or "out of memory" in (outcome.error or "")
             return BlockResult(outcome.error, was_stopped=is_short or was_killed(outcome.error))
-        result = self._answer(outcome, BlockResult)
+        result = answer_of(outcome, BlockResult)
         self._cpu_use.append(result.cpu_use)
         self.conditions = widest(self.conditions, result.conditions)
         return result
@@ -241,73 +233,28 @@ class Measurer(Generic[S]):
         self, default: EngineFiles, winner: EngineFiles, time_limit: float | None
     ) -> tuple[LayerChange, ...]:
         """Raises TunerError where the back end cannot profile them."""
-        request = ProfileRequest(self._bench, str(default[0]), str(winner[0]))
+        request = ProfileRequest(self._shared, str(default[0]), str(winner[0]))
         outcome = self.run(self._job("profile:run", request, self._with(default, winner), time_limit))
         self.executor.discard(outcome)
-        return self._answer(outcome, tuple[LayerChange, ...])
+        return answer_of(outcome, tuple[LayerChange, ...])
 
     def run_alone(
         self, engine: EngineFiles, time_limit: float | None, *, layers: bool, outputs: bool, raw_tensors: bool
     ) -> tuple[EngineRun, FileSet]:
-        request, folder = RunRequest(self._bench, str(engine[0]), layers, outputs, raw_tensors), self.work / "run"
+        request, folder = RunRequest(self._shared, str(engine[0]), layers, outputs, raw_tensors), self.work / "run"
         outcome = self.run_and_fetch(self._job("engine_run:run", request, self._with(engine), time_limit), folder)
-        return self._answer(outcome, EngineRun), FileSet(str(folder), outcome.files)
+        return answer_of(outcome, EngineRun), FileSet(str(folder), outcome.files)
 
     def export(self, route: Mapping[str, str]) -> EngineFiles:
         """The ONNX model that a route is built from."""
-        self._check_files_unchanged()
+        self._watch.check()
         folder = self.work / "export"
-        job = self._job("export:run", ExportRequest(self._bench, dict(route)), self._trial_files)
+        job = self._job("export:run", ExportRequest(self._shared, dict(route)), self._trial_files)
         outcome = self.run_and_fetch(job, folder)
-        if name := self._answer(outcome, str):
+        if name := answer_of(outcome, str):
             return folder / name, FileSet(str(folder), outcome.files)
         assert self.settings.model
         return self.settings.model, self.files[str(self.settings.model)]
-
-    def submit(self, job: Job) -> int:
-        ticket = self.executor.submit(job)
-        self._out[ticket] = ticket, job
-        return ticket
-
-    def next_outcome(self) -> tuple[int, Outcome] | None:
-        """The next job to end, or None after a moment. A job that is killed from outside gets a second try."""
-        if (left := self.deadline - time.monotonic()) <= 0:
-            self.cancel()
-            raise OutOfTimeError(f"--tuningTimeOut ran out at this step: {self.progress.doing}. Give it more time.")
-        ended = self.executor.wait(min(_TICK_SECONDS, left))
-        if ended is None:
-            self.progress.tick()
-            return None
-        (ticket, retry), outcome = self._out.pop(ended[0]), ended[1]
-        if retry and was_killed(outcome.error):
-            self.progress.say(f"A worker was {outcome.error}. Trying again.")
-            self.executor.discard(outcome)
-            self._out[self.executor.submit(retry)] = ticket, None
-            return None
-        return ticket, outcome
-
-    def cancel(self) -> None:
-        self.executor.cancel()
-        self._out.clear()
-
-    def run(self, job: Job) -> Outcome:
-        """Run one job while no other is out."""
-        self.submit(job)
-        while (ended := self.next_outcome()) is None:
-            pass
-        return ended[1]
-
-    def run_and_fetch(self, job: Job, folder: Path) -> Outcome:
-        """Also bring its files into `folder`, if it ends well."""
-        while (outcome := self.run(job)).state == "done":
-            shutil.rmtree(folder, ignore_errors=True)
-            try:
-                self.executor.fetch(outcome, folder)
-            except FilesLost:
-                continue
-            break
-        self.executor.discard(outcome)
-        return outcome
 
     def _require(self, expected: Plain) -> None:
         self.executor.require(self._job("prepare:describe", self._trial_setup(), self._trial_files), expected)
@@ -317,7 +264,7 @@ class Measurer(Generic[S]):
         """A failure counts against a route only on a worker where the default's engine still runs."""
         if against is None:
             return job
-        request = BlockRequest(self._bench, str(against[0]), None, 1, (self.mix,))
+        request = BlockRequest(self._shared, str(against[0]), None, 1, (self.mix,))
         return replace(job, control=self._job("block:run", request, self._with(against), job.time_limit))
 
     def _setup(self, named: Iterable[str] = ()) -> Setup:
@@ -343,31 +290,6 @@ class Measurer(Generic[S]):
             return job
         return replace(job, device="cpu" if self.settings.traits.on_cpu else f"gpu:{self.settings.device or 0}")
 
-    @staticmethod
-    def _answer(outcome: Outcome, kind: type[T]) -> T:
-        if outcome.state == "refused":
-            raise TunerError(outcome.error)
-        if outcome.state == "timed-out":
-            raise TunerError(f"A worker {outcome.error}. Check the model, or raise --trialTimeOut and --tuningTimeOut.")
-        if outcome.state != "done":
-            raise TunerError(f"A worker {outcome.error}. Run with --verbose to see all that it printed.")
-        return from_plain(outcome.result, kind)
-
-    def _check_files_unchanged(self) -> None:
-        for path, (stamp, sha) in self._stamps.items():
-            if (now := _stamp(path)) != stamp:
-                if now is None or sha256(path) != sha:
-                    raise TunerError(f"{path} has changed during the sweep. Put it back and --continue.")
-                self._stamps[path] = now, sha
-
 
 def listed_knobs(offer: KnobListing) -> Knobs:
     return Knobs.from_json(offer.knobs) if '"option"' in offer.knobs else Knobs()
-
-
-def _stamp(path: Path) -> object:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

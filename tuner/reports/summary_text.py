@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from tuner.backends import BACKENDS
+from tuner.backends import traits_of
 from tuner.core.lists import split_pairs
 from tuner.core.text import megabytes, printable, shell_command, shorten
 from tuner.measure.layers import LayerChange
@@ -160,7 +160,7 @@ def _advice(summary: Summary) -> list[str]:
 
 
 def _usage(summary: Summary) -> list[str]:
-    snippet = BACKENDS[summary.backend].usage if summary.backend in BACKENDS else None
+    snippet = traits_of(summary.backend).usage
     if snippet is None or summary.engine is None or summary.route is None:
         return []
     route = dict(token.partition("=")[::2] for token in summary.route.split())

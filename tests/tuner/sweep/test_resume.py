@@ -188,8 +188,8 @@ def test_a_sweep_of_the_first_release_goes_on_building_for_the_shape_that_it_tim
     jobs, submit = [], Measurer.submit
     monkeypatch.setattr(Measurer, "submit", lambda self, job: jobs.append(job) or submit(self, job))
     assert cli("run", "--continue", "--maxTrials=2").code == 0
-    [bench] = [from_plain(job.request, TrialRequest).bench for job in jobs if job.function.endswith("trial:run")]
-    assert (bench.mix, bench.plan.profiles) == (((0, 1.0),), ({"x": Bounds((1, 4), (1, 4), (3, 4))},))
+    [shared] = [from_plain(job.request, TrialRequest).shared for job in jobs if job.function.endswith("trial:run")]
+    assert (shared.mix, shared.plan.profiles) == (((0, 1.0),), ({"x": Bounds((1, 4), (1, 4), (3, 4))},))
 
 
 def test_the_command_that_resumes_goes_on_retrying():

@@ -30,7 +30,7 @@ MAX_DOCUMENT_BYTES = 2 << 30
 Format = Literal["npy", "npz", "pb", "json", "raw"]
 _NPY, _ZIP = b"\x93NUMPY", b"PK\x03\x04"
 _SUFFIXES: dict[str, Format] = {".npy": "npy", ".npz": "npz", ".pb": "pb", ".json": "json"}
-_LONGEST_HEADER = 10_000
+_MAX_HEADER_BYTES = 10_000
 _BLOCK = 16 << 20
 _BAD_VALUES = (ValueError, TypeError, LookupError, AttributeError, SyntaxError, EOFError, OverflowError, RuntimeError)
 
@@ -118,7 +118,7 @@ def _read_header(file: IO[bytes], what: str) -> tuple[Shape, DType, bool]:
     if not start.startswith(_NPY):
         raise ValueError("it has no NumPy header (name a file of raw bytes .bin)")
     length = int.from_bytes(file.read(2 if start[6] == 1 else 4), "little")
-    if length > _LONGEST_HEADER:
+    if length > _MAX_HEADER_BYTES:
         raise ValueError("its header is too long")
     header = ast.literal_eval(file.read(length).decode("latin-1").strip())
     dtype = np.dtype("V1" if header["descr"] == "<f1" else header["descr"])

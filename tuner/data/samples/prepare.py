@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tuner.backends.reference import REFERENCE_BACKEND
+from tuner.backends import traits_of
 from tuner.core.errors import TunerError
 from tuner.core.shapes import Shapes, is_dynamic, static_shape
 from tuner.core.tensors import Interface, Shape, Tensors
@@ -147,7 +147,7 @@ class _Preparation:
             limits.check_declared(self._interface, shapes, f"A call at {brief_shapes(shapes)}", is_run=self._is_run)
         for shapes in sizes if self._is_run and resolved.profiles else ():
             limits.check_inferred(
-                self._skeleton, shapes, holds_every_tensor=self._settings.backend == REFERENCE_BACKEND
+                self._skeleton, shapes, holds_every_tensor=traits_of(self._settings.backend).gives_references
             )
         if given and wanted:
             self._notes.append(f"No sample is {brief_shapes(wanted[0])}, so one is made to time and check that shape.")

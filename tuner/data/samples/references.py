@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from tuner.backends import traits_of
 from tuner.backends.reference import REFERENCE_BACKEND, reference_runner
 from tuner.core.errors import EngineError, TunerError
 from tuner.core.shapes import allows, format_dims, format_shape
@@ -145,7 +146,7 @@ class ReferenceMaker:
             return outputs
         except EngineError as error:
             self._failure = str(error).rstrip(".")
-            is_final = self._settings.backend == REFERENCE_BACKEND or _BLAMES_INPUTS.search(str(error))
+            is_final = traits_of(self._settings.backend).gives_references or _BLAMES_INPUTS.search(str(error))
         if self._runner is not None and is_final:
             fix = "Check the shape flags, or give real inputs with --loadInputs" if is_generated else "Check the sample"
             raise InputsRefusedError(f"On sample {index} ({origin}), {self._failure}. {fix}.", index)

@@ -11,16 +11,16 @@ from tuner.measure.timing.cpu_load import cpu_use
 from tuner.measure.timing.estimate import Pair
 
 
-def run(plain: Plain, place: JobContext) -> BlockResult:
+def run(plain: Plain, context: JobContext) -> BlockResult:
     request = from_plain(plain, BlockRequest)
-    settings, backend = request.bench.setup.open(place)
+    settings, backend = request.shared.setup.open(context)
     with closing(
-        EnginePair(backend, settings, request.bench, place, place.locate(request.engine), request.against)
+        EnginePair(backend, settings, request.shared, context, context.locate(request.engine), request.against)
     ) as engines:
         try:
-            place.begin("checking the outputs")
+            context.begin("checking the outputs")
             accuracy = engines.check() if request.check else None
-            place.begin("timing")
+            context.begin("timing")
             before = cpu_use()
             pairs = tuple(_time(engines, request, mix) for mix in request.mixes)
         except EngineError as error:

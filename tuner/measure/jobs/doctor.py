@@ -6,6 +6,6 @@ from tuner.execution.worker import JobContext
 from tuner.measure.messages import Setup
 
 
-def run(request: Plain, place: JobContext) -> Finding:
-    _, backend = from_plain(request["setup"], Setup).open(place)
-    return try_assumption(request["assumption"], backend, place.scratch)
+def run(request: Plain, context: JobContext) -> Finding:
+    _, backend = from_plain(request["setup"], Setup).open(context)
+    return try_assumption(request["assumption"], backend, context.scratch)

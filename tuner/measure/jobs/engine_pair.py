@@ -34,14 +34,14 @@ class EnginePair:
         self,
         backend: Backend,
         settings: MeasureOptions,
-        bench: JobInputs,
-        place: JobContext,
+        shared: JobInputs,
+        context: JobContext,
         engine: Path,
         against: str | None,
     ) -> None:
-        self._backend, self._settings, self._plan = backend, settings, bench.plan
-        self._samples = bench.path(place, SAMPLES)
-        self._paths = {_CANDIDATE: engine} | ({_DEFAULT: place.locate(against)} if against else {})
+        self._backend, self._settings, self._plan = backend, settings, shared.plan
+        self._samples = shared.path(context, SAMPLES)
+        self._paths = {_CANDIDATE: engine} | ({_DEFAULT: context.locate(against)} if against else {})
         self._loaded: dict[str, Engine] = {}
         self._methods: dict[str, str] = {}
         self._crowded = False

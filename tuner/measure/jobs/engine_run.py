@@ -20,12 +20,12 @@ from tuner.measure.messages import OUTPUTS, SAMPLES, EngineRun, RunRequest
 MAX_RUNS = 100_000
 
 
-def run(plain: Plain, place: JobContext) -> EngineRun:
+def run(plain: Plain, context: JobContext) -> EngineRun:
     request = from_plain(plain, RunRequest)
-    plan, path = request.bench.plan, place.locate(request.engine)
-    settings, backend = request.bench.setup.open(place)
-    inputs = read_inputs(request.bench.path(place, SAMPLES), plan.timed)
-    place.begin("running the engine on its own")
+    plan, path = request.shared.plan, context.locate(request.engine)
+    settings, backend = request.shared.setup.open(context)
+    inputs = read_inputs(request.shared.path(context, SAMPLES), plan.timed)
+    context.begin("running the engine on its own")
     backend.describe()  # starts the runtime, which is no part of loading
     started = time.perf_counter()
     with closing(backend.load(path)) as engine:
@@ -33,16 +33,16 @@ def run(plain: Plain, place: JobContext) -> EngineRun:
         outputs = engine.run(inputs)
         _times(engine, inputs, 1, settings.warm_up / 1000)
         times = _times(engine, inputs, settings.iterations, settings.duration)
-    layers = backend.profile(path, original_model(settings, backend, place), inputs, RUNS) if request.layers else []
+    layers = backend.profile(path, original_model(settings, backend, context), inputs, RUNS) if request.layers else []
     if request.outputs:
         listed = [
             {"name": name, "dimensions": format_shape(array.shape), "values": _plain(array).ravel().tolist()}
             for name, array in outputs.items()
         ]
-        (place.out / OUTPUTS).write_text(to_json(listed) + "\n")
+        (context.out / OUTPUTS).write_text(to_json(listed) + "\n")
     if request.raw_tensors:
-        _write_raw(inputs, "input", place.out)
-        _write_raw(outputs, "output", place.out)
+        _write_raw(inputs, "input", context.out)
+        _write_raw(outputs, "output", context.out)
     shown = {
         name: f"{format_shape(array.shape)} {array.dtype.name} "
         + np.array2string(_plain(array).ravel(), max_line_width=10**9, threshold=50)

@@ -27,11 +27,11 @@ from tuner.measure.messages import SAMPLES, UNCHECKED, KnobListing, Prepared, Se
 _HOW_TO_CHECK = "Give --model, or --loadInputs with --loadRefOutputs for every output."
 
 
-def prepare(request: Plain, place: JobContext) -> Prepared:
+def prepare(request: Plain, context: JobContext) -> Prepared:
     setup = from_plain(request, Setup)
-    settings, backend = setup.open(place)
+    settings, backend = setup.open(context)
     assert settings.load_engine
-    place.begin("loading the engine")
+    context.begin("loading the engine")
     platform = backend.describe()
     interface, profiles = backend.declared(settings.load_engine)
     if settings.model:
@@ -39,10 +39,10 @@ def prepare(request: Plain, place: JobContext) -> Prepared:
     if profiles and not (settings.shapes or settings.load_inputs) and settings.all_profiles == (ProfileText(),):
         own = tuple(ProfileText(*(format_shapes(corners(each)[at]) for at in (1, 0, 2))) for each in profiles)
         settings = replace(settings, profiles=own)
-    (folder := place.out / SAMPLES).mkdir()
-    model = settings.model or _outline(interface, place.scratch / "outline.onnx")
+    (folder := context.out / SAMPLES).mkdir()
+    model = settings.model or _outline(interface, context.scratch / "outline.onnx")
     plan = prepare_samples(
-        settings, model, interface, folder, begin=lambda doing: place.begin(doing, setup.step_limit(settings))
+        settings, model, interface, folder, begin=lambda doing: context.begin(doing, setup.step_limit(settings))
     )
     notes = plan.notes
     if plan.is_random or DEFAULT_ROUTE in plan.reference:

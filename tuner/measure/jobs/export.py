@@ -6,11 +6,11 @@ from tuner.measure.jobs.source import open_source
 from tuner.measure.messages import PRECISION, ExportRequest
 
 
-def run(plain: Plain, place: JobContext) -> str:
+def run(plain: Plain, context: JobContext) -> str:
     """Its name among the job's files, or nothing where it is the user's model unchanged."""
     request = from_plain(plain, ExportRequest)
-    settings, backend = request.bench.setup.open(place)
-    place.begin("writing the model")
-    source = open_source(settings, backend.precision, request.bench.path(place, PRECISION))
-    graph = source.graph(request.route, place.out)
+    settings, backend = request.shared.setup.open(context)
+    context.begin("writing the model")
+    source = open_source(settings, backend.precision, request.shared.path(context, PRECISION))
+    graph = source.graph(request.route, context.out)
     return "" if graph == settings.model else graph.name

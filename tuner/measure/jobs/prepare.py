@@ -41,69 +41,69 @@ _JUDGING_SHARE = 0.2
 """Of the time that the sweep has left."""
 
 
-def describe(request: Plain, place: JobContext) -> Platform:
-    return from_plain(request, Setup).open(place)[1].describe()
+def describe(request: Plain, context: JobContext) -> Platform:
+    return from_plain(request, Setup).open(context)[1].describe()
 
 
-def list_knobs(request: Plain, place: JobContext) -> KnobListing:
+def list_knobs(request: Plain, context: JobContext) -> KnobListing:
     """The knobs alone, which takes no device and never runs the model. It refuses the inputs that a run would."""
-    settings, backend = from_plain(request, Setup).open(place)
-    place.begin("listing the knobs")
+    settings, backend = from_plain(request, Setup).open(context)
+    context.begin("listing the knobs")
     if not (settings.model or settings.workload):
         listed = backend.knobs([])
         return KnobListing(listed.knobs.to_json(), listed.searched, listed.notes)
-    source = open_source(settings, backend.precision, place.out / PRECISION)
-    model = source.graph({}, _made(place.scratch / "default"))
+    source = open_source(settings, backend.precision, context.out / PRECISION)
+    model = source.graph({}, _made(context.scratch / "default"))
     interface = read_interface(model)
     check_output_names(settings, [spec.name for spec in interface.outputs])
     if settings.load_inputs or settings.shapes or settings.all_profiles != (ProfileText(),):
-        prepare_samples(settings, model, interface, _made(place.scratch / SAMPLES))
+        prepare_samples(settings, model, interface, _made(context.scratch / SAMPLES))
     offering = _offering(settings, backend)
     offer = offering.offer() if offering else Offer()
     variants = [model]
     if offering and offering.is_used and offering.has_regions:
-        if (part := beginning(model, MAX_DRY_RUN_NODES, _made(place.scratch / "beginning"))) != model:
+        if (part := beginning(model, MAX_DRY_RUN_NODES, _made(context.scratch / "beginning"))) != model:
             offering = Offering(part, backend.precision, settings)
-        variants += offering.uncalibrated(_made(place.scratch / PRECISION), _made(place.scratch / "typical"))
+        variants += offering.uncalibrated(_made(context.scratch / PRECISION), _made(context.scratch / "typical"))
     return _listing(backend, source, offer, variants)
 
 
-def run(request: Plain, place: JobContext) -> Prepared:
+def run(request: Plain, context: JobContext) -> Prepared:
     setup = from_plain(request, Setup)
-    settings, backend = setup.open(place)
+    settings, backend = setup.open(context)
 
     def begin(doing: str) -> None:
-        place.begin(doing, setup.step_limit(settings))
+        context.begin(doing, setup.step_limit(settings))
 
-    place.begin("starting the back end")
+    context.begin("starting the back end")
     platform = backend.describe()
-    place.begin("reading the model")
-    source = open_source(settings, backend.precision, place.out / PRECISION)
-    model = source.graph({}, _made(place.scratch / "default"))
+    context.begin("reading the model")
+    source = open_source(settings, backend.precision, context.out / PRECISION)
+    model = source.graph({}, _made(context.scratch / "default"))
     interface = read_interface(model)
     check_shape_flags(settings, interface)
     inspection = backend.inspect(model, interface)
     offering = _offering(settings, backend)
-    place.begin("making samples and references")
-    folder = _made(place.out / SAMPLES)
+    context.begin("making samples and references")
+    folder = _made(context.out / SAMPLES)
     supplied = None if settings.load_inputs else source.samples()
     plan = prepare_samples(settings, model, inspection.interface, folder, supplied=supplied, begin=begin)
     variants, notes = [model], [*inspection.notes, *plan.notes]
     if offering and offering.is_used:
-        place.begin("calibrating")
-        prepared = _made(place.out / PRECISION)
+        context.begin("calibrating")
+        prepared = _made(context.out / PRECISION)
         judge = _judge(settings, model, plan, folder, _JUDGING_SHARE * (setup.ends_at - time.time()))
         offering.prepare(partial(_calibration, plan, folder), prepared, judge)
-        variants += offering.typical(prepared, _made(place.scratch / "typical"))
+        variants += offering.typical(prepared, _made(context.scratch / "typical"))
         if plan.generated:
             notes.append("Precision is being set on generated data, which says little of real data. Give --loadInputs.")
-    place.begin("listing the knobs")
+    context.begin("listing the knobs")
     offer = offering.offer() if offering else Offer()
     listing = _listing(backend, source, offer, variants)
     notes += listing.notes
     if settings.model:  # a workload's nodes differ from route to route
         searched = {region.name: region.nodes for region in offer.regions if region.name in offer.searched}
-        (place.out / PARTS).write_text(json.dumps(partition(_node_names(model), searched)))
+        (context.out / PARTS).write_text(json.dumps(partition(_node_names(model), searched)))
     return Prepared(platform, listing, plan, inspection.reduced_precision, tuple(notes), tuple(offer.regions))
 
 

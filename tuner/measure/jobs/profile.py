@@ -17,15 +17,15 @@ from tuner.precision.region import original_node
 RUNS = 10
 
 
-def run(plain: Plain, place: JobContext) -> tuple[LayerChange, ...]:
+def run(plain: Plain, context: JobContext) -> tuple[LayerChange, ...]:
     request = from_plain(plain, ProfileRequest)
-    shared = request.bench
-    settings, backend = shared.setup.open(place)
-    place.begin("profiling")
-    model = original_model(settings, backend, place)
-    inputs = read_inputs(shared.path(place, SAMPLES), shared.plan.timed)
+    shared = request.shared
+    settings, backend = shared.setup.open(context)
+    context.begin("profiling")
+    model = original_model(settings, backend, context)
+    inputs = read_inputs(shared.path(context, SAMPLES), shared.plan.timed)
     profiles = [
-        backend.profile(place.locate(engine), model, inputs, RUNS) for engine in (request.default, request.winner)
+        backend.profile(context.locate(engine), model, inputs, RUNS) for engine in (request.default, request.winner)
     ]
     if any(layers and not any(each.nodes for each in layers) for layers in profiles):
         # Layers' own names differ between builds, so every one would seem to have changed.
@@ -37,9 +37,9 @@ def run(plain: Plain, place: JobContext) -> tuple[LayerChange, ...]:
     return compare(default, winner)
 
 
-def original_model(settings: MeasureOptions, backend: Backend, place: JobContext) -> Path | None:
+def original_model(settings: MeasureOptions, backend: Backend, context: JobContext) -> Path | None:
     """The graph whose nodes name the layers, whatever a route has made of them."""
     if not settings.workload:
         return settings.model
-    (folder := place.scratch / "original").mkdir()
+    (folder := context.scratch / "original").mkdir()
     return open_source(settings, backend.precision, folder).graph({}, folder)

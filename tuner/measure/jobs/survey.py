@@ -13,8 +13,8 @@ from tuner.graph.sniffing import is_onnx_file
 from tuner.measure.options import MeasureOptions, input_paths
 
 
-def run(request: Plain, place: JobContext) -> dict[str, FileSet]:
-    place.begin("reading the model and the samples")
+def run(request: Plain, context: JobContext) -> dict[str, FileSet]:
+    context.begin("reading the model and the samples")
     found = {}
     for role, paths in input_paths(from_plain(request, MeasureOptions)).items():
         for path in paths:
