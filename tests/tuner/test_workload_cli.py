@@ -296,3 +296,14 @@ def test_a_layer_never_swaps_the_users_features_for_generated_ones(tuner):
 def test_bad_input_is_refused_in_a_line(tuner, arguments, message):
     extra = [ORT] if arguments.startswith("solve") else []
     assert message in tuner("workload", *arguments.split(), *extra, code=2).splitlines()[-1]
+
+
+def test_a_transport_engine_from_before_the_kernel_input_can_still_be_compared_with(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = ["--workload=transport", "--size=small", "--setBuildRoute=", *QUICK]
+    assert cli("run", *flags, "--saveRoute=route.yaml", "--saveEngine=old.onnx").code == 0
+    engine = onnx.load("old.onnx")
+    engine.graph.input.remove(next(each for each in engine.graph.input if each.name == "kernel"))
+    onnx.save(engine, "old.onnx")
+    [report] = cli("check", "route.yaml", "--against=old.onnx", "--tolerance=90%", "--json").json["files"]
+    assert report["verdict"] != "error" and report["against_speedup"] > 0

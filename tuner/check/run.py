@@ -99,11 +99,11 @@ def _examine(
             )
             guard.claim("--saveEngine", save)
         measurer.prepare()
-        named = recorded.route
+        named = recorded.regions
         recorded, report.notes, gone = follow(recorded, measurer.prepared.regions)
-        if recorded.route != named:
+        if recorded.regions != named:
             report.route = str(recorded.route)
-            measurer.prepare(recorded.route)
+            measurer.prepare(dict.fromkeys([*recorded.route, *recorded.regions]))
         if not recorded.revision and len(measurer.mix) > 1:
             measurer.time_only(0)  # as the recorded speed-up was
         now = with_driver(measurer.fingerprint(), measurer.prepared.platform.driver)

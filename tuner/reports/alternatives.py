@@ -1,15 +1,20 @@
 """What another ε would buy or cost, from the routes that the search has already timed."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import ROUND_CEILING, Context, Decimal
 
 from tuner.backends.families import describe
-from tuner.reports.ranking import Ranked
+from tuner.data.accuracy.gate import Gate
+from tuner.reports.ranking import Ranked, has_one_rule, pareto_front
+from tuner.store.history import History
 
 MAX_LOOSER, MAX_TIGHTER = 3, 2
 _WORTH_OFFERING = 1.02
 _CLEARLY_TIGHTER = 3
+_MARKER = math.ulp(0.0)
+"""An ε that nobody gives, which shows the outputs that follow the sweep's."""
 
 
 @dataclass(frozen=True)
@@ -25,8 +30,12 @@ class Alternative:
     changes: str
 
 
-def alternatives(front: Sequence[Ranked], epsilon: float) -> list[Alternative]:
-    """From the tightest to the loosest. `front` runs from the most accurate route to the best."""
+def alternatives(history: History, routes: Sequence[Ranked]) -> list[Alternative]:
+    """From the tightest to the loosest."""
+    if not has_one_rule(history.gate):
+        gate = history.gate_under(_MARKER)
+        routes = [replace(each, worst=_epsilon_needed(gate, each)) for each in routes]
+    front, epsilon = pareto_front(routes), history.gate.epsilon
     within = [each for each in front if each.passes]
     tighter: list[Ranked] = []
     loss = min(epsilon, _least_epsilon(within[-1])) if within else 0.0
@@ -51,6 +60,20 @@ def alternatives(front: Sequence[Ranked], epsilon: float) -> list[Alternative]:
         )
         for each in (*tighter[-MAX_TIGHTER:], *steps[:-1][: MAX_LOOSER - 1], *steps[-1:])
     ]
+
+
+def _epsilon_needed(gate: Gate, route: Ranked) -> float | None:
+    """None where no ε would admit it, as when it fails an output's own, or where no output follows the sweep's."""
+    accuracy = route.trial.accuracy.overall if route.trial.accuracy else None
+    if accuracy is None or accuracy.fault:
+        return None
+    losses = []
+    for each in gate.judged(accuracy):
+        if each.epsilon == _MARKER and each.loss is not None and not math.isnan(each.loss):
+            losses.append(each.loss)
+        elif each.share > 1:
+            return None
+    return max(losses, default=None)
 
 
 def _least_epsilon(route: Ranked) -> float:

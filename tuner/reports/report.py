@@ -12,6 +12,7 @@ from tuner.reports.repick import confirm_command, has_losses
 from tuner.reports.summary import summarise
 from tuner.settings.paths import code_to_load
 from tuner.store.history import History
+from tuner.store.rows import Trial
 from tuner.sweep.resuming import continuation_of, resume_command
 
 
@@ -22,7 +23,7 @@ class SweepReport:
         self.history, self.picked_again = history, picked_again
         self.routes = rank(history)
         self.front = pareto_front(self.routes)
-        self.summary = summarise(history, self.front)
+        self.summary = summarise(history, self.routes)
         self.code = code_to_load(history.settings)
         if history.is_foreign and (continuation := continuation_of(history.path)).is_file():
             note = f"This sweep was continued in {continuation}, which has the later results."
@@ -80,8 +81,8 @@ class SweepReport:
         if pick is None or result is None or (first := self.routes[0]) is pick or not first.passes:
             return None
         lead = f"Trial {first.trial.iter} leads the ranking"
-        fresh = next((finalist for finalist in result.finalists if finalist.iter == first.trial.iter), None)
-        if first.trial.identity and first.trial.identity == pick.trial.identity:
+        fresh = next((each for each in result.finalists if _same_engine(history.by_iter[each.iter].trial, first)), None)
+        if _same_engine(pick.trial, first):
             return f"{lead}, and is the same engine as the pick."
         if result.verdict == "unconfirmed":
             return f"{lead}, but no gain has been confirmed."
@@ -92,7 +93,9 @@ class SweepReport:
             simpler = ", and the pick has fewer changes" * (len(pick.route.changes) < len(first.route.changes))
             timed = f"{lead}, but timed afresh it gave {fresh.speedup:.3f}× ({low:.3f} to {high:.3f})"
             return f"{timed}{simpler}." if pick.route.changes else f"{timed}, which is no confirmed gain."
-        if pick.route.changes and pick.route.changes.items() < first.route.changes.items():
+        if not pick.route.changes:
+            return f"{lead}, but no route was confirmed better than the default."
+        if pick.route.changes.items() < first.route.changes.items():
             return f"{lead}. The pick is that route without the changes whose absence did not show."
         return f"{lead}, by less than the search's timings can tell, and the pick has fewer changes."
 
@@ -117,3 +120,7 @@ class SweepReport:
         step = self.next_step
         added = {"ranking": ranking, "failures": self.failures, "next_command": step[1] if step else None}
         return {**to_plain(self.summary), **unchecked, **added, "why_not_first": self.why_not_first, "code": self.code}
+
+
+def _same_engine(trial: Trial, route: Ranked) -> bool:
+    return trial.iter == route.trial.iter or (bool(trial.identity) and trial.identity == route.trial.identity)

@@ -13,7 +13,7 @@ from tuner.measure.layers import LayerChange
 from tuner.measure.messages import UNCHECKED, EngineRun
 from tuner.measure.timing.conditions import Conditions
 from tuner.reports.alternatives import Alternative, alternatives
-from tuner.reports.ranking import Ranked, has_one_rule, pareto_front, rank
+from tuner.reports.ranking import Ranked, rank
 from tuner.store.folder import CacheFolder
 from tuner.store.history import Entry, History
 from tuner.store.rows import STATUSES, Result, Verdict
@@ -105,15 +105,15 @@ class Summary:
     """What trtexec's reporting flags asked for."""
 
 
-def summarise(history: History, front: Sequence[Ranked] | None = None) -> Summary:
-    """`front` saves finding the Pareto front again."""
-    front = pareto_front(rank(history)) if front is None else front
+def summarise(history: History, routes: Sequence[Ranked] | None = None) -> Summary:
+    """`routes` saves ranking them again."""
+    routes = rank(history) if routes is None else routes
     result = history.result or _provisional(history)
     winner = None if result.winner is None else history.by_iter[result.winner]
     confirmed = result.confirmed
     rival = None if confirmed else max(result.finalists, key=lambda finalist: finalist.speedup, default=None)
-    counts = Counter(map(history.status, history.entries.values()))
-    reasons = Counter(filter(None, map(history.reason, history.entries.values())))
+    counts = Counter(each.status for each in routes)
+    reasons = Counter(each.reason for each in sorted(routes, key=lambda each: each.position) if each.reason)
     checked = winner.trial.accuracy if winner and history.header.reference != UNCHECKED else None
     credits = _credits(history, result)
     checked = None if history.settings.workload else checked  # whatever its outputs look like, they are no logits
@@ -148,7 +148,7 @@ def summarise(history: History, front: Sequence[Ranked] | None = None) -> Summar
         gain_interval=(size_gain, size_gain) if size_gain else confirmed.interval if confirmed else None,
         engine_bytes=_engine_bytes(history, winner),
         default_engine_bytes=_engine_bytes(history, history.default),
-        alternatives=tuple(alternatives(front, history.gate.epsilon)) if has_one_rule(history.gate) else (),
+        alternatives=tuple(alternatives(history, routes)),
         layers=result.layers,
         sustained_speedup=result.sustained_speedup,
         conditions=result.conditions,

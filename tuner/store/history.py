@@ -1,7 +1,7 @@
 """What a cache says once its rows have been replayed. A running sweep and a report see the same thing."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from msgspec import structs
@@ -171,6 +171,12 @@ class History:
     def gate(self) -> Gate:
         self._gate = self._gate or make_gate(self.settings, self._default_accuracy, self.header.reduced_precision)
         return self._gate
+
+    def gate_under(self, epsilon: float) -> Gate:
+        """The rule if the sweep were given this ε. An output's own stays."""
+        algorithm = None if self.settings.accuracy_function else self.gate.algorithm
+        settings = replace(self.settings, accuracy_algorithm=algorithm, accuracy_threshold=epsilon)
+        return make_gate(settings, self._default_accuracy, self.header.reduced_precision)
 
     def gate_once_added(self, route: Route, accuracy: Accuracy) -> Gate:
         """The default's own loss can set ε, also for its own trial."""

@@ -10,6 +10,7 @@ import yaml
 from msgspec import Meta, Struct
 
 from routes import RouteError
+from routes.expression import literal_names
 from routes.route import Route
 from routes.space import Space
 from tuner.core.errors import TunerError, suggestion
@@ -100,7 +101,7 @@ class RouteFile:
     revision: int = REVISION
     """As in a cache's header."""
     regions: dict[str, str] = field(default_factory=dict)
-    """The signature of each precision region that the route names, by which it is found after a new export."""
+    """The signature of each precision region that the route or the expression names, to find it after a new export."""
 
     @property
     def gate(self) -> Gate:
@@ -146,7 +147,8 @@ def save_route(history: History, space: Space, regions: Iterable[Region], path: 
     fingerprint = with_driver(history.header.fingerprint, history.header.driver)
     route = default.with_changes(winner.route.changes)
     measured = _measured(history, result, winner)
-    signatures = {region.name: region.signature for region in regions if region.name in route}
+    named = {*route, *literal_names(settings.tune_build_routes or "")}
+    signatures = {region.name: region.signature for region in regions if region.name in named}
     revision = history.header.revision
     write_route(RouteFile(route, default, settings, derived, measured, fingerprint, revision, signatures), path)
 

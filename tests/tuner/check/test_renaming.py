@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from routes import parse
 from routes.route import Route
 from tests.standins.rig import QUICK, ROOT
 from tests.tuner.data.samples.cases import parse_model
@@ -53,3 +54,33 @@ def test_no_other_region_is_suggested_for_one_that_is_gone(cli, tmp_path, monkey
     export(96)
     [reason] = cli("check", "route.yaml", "--json").json["reasons"]
     assert reason["code"] == "knob-gone" and "structure" in reason["message"] and "64x96" not in reason["message"]
+
+
+def test_a_retune_searches_renamed_regions_that_the_route_left_alone(cli, tmp_path, monkeypatch):
+    def export(first, second):
+        nodes = f'["/{first}/MatMul"] h = MatMul(x, v) ["/{second}/MatMul"] y = MatMul(h, w)'
+        draw = np.random.default_rng(0).standard_normal
+        graph = f"g (float[2,64] x) => (float[2,32] y) {{ {nodes} }}"
+        parse_model(tmp_path, graph, v=draw((64, 96), "f"), w=draw((96, 32), "f"))
+
+    monkeypatch.chdir(tmp_path)
+    export("up", "down")
+    flags = ["--backend=onnxruntime", "--accuracyThreshold=inf", "--maxTrials=1", "--saveRoute=route.yaml", *QUICK]
+    assert cli("run", "--model=model.onnx", "--tuneBuildRoutes=-precision:up=[keep|int8]", *flags).code == 0
+    export("grow", "shrink")
+    searched = []
+    monkeypatch.setattr("tuner.check.run.RouteCheck.run", lambda check, *_: check._report.add("inaccurate", "It is."))
+    monkeypatch.setattr(
+        "tuner.check.run.retune",
+        lambda recorded, knobs, *_: searched.append(parse(recorded.settings.tune_build_routes, knobs).choices),
+    )
+    assert cli("check", "route.yaml", "--retune").code == 1
+    assert [list(choices) for choices in searched] == [["-precision:grow"]]
+
+
+def test_a_lost_region_that_only_the_expression_names_is_no_regression_and_gives_up_its_name():
+    recorded = read_route(ROOT / "configs/knapsack.route.yaml")
+    settings = replace(recorded.settings, tune_build_routes=f"{A}=[keep|int8] {B}=[keep|w8]")
+    recorded = replace(recorded, settings=settings, regions={A: A, B: B})
+    now, _, gone = follow(recorded, [Region(A, (), (), "", 0, B)])
+    assert (now.settings.tune_build_routes.split(), gone) == ([f"{A}=[keep|w8]"], [])

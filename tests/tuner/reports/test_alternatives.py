@@ -1,6 +1,6 @@
 """Every ε that is offered is one under which `tuner report` picks that route."""
 
-from tests.tuner.reports.caches import timed, write_cache
+from tests.tuner.reports.caches import RULE, timed, write_cache
 from tuner.data.accuracy.result import Accuracy, Checked
 
 
@@ -31,3 +31,14 @@ def test_a_route_that_is_more_accurate_than_the_model_is_offered_at_zero(cli, tm
     trials = [judged(changes, ratio, logits={"drop": drop}) for changes, ratio, drop in drops]
     cache = write_cache(tmp_path / "c", trials, settings={"loadLabels": "labels.txt", "accuracyThreshold": 0.02})
     assert offered(cli, cache) == {0: "-b=on"}
+
+
+def test_an_output_with_an_epsilon_of_its_own_keeps_to_it_under_every_one_that_is_offered(cli, tmp_path):
+    rows = (("", 1, 0, 0), ("-a=on", 0.8, 0.001, 0.4), ("-b=on", 0.5, 0.05, 0.3), ("-c=on", 0.25, 0.06, 0.6))
+    trials = [timed(changes, ratio, {"y": shared, "z": own}) for changes, ratio, shared, own in rows]
+    rules = RULE | {"outputs": {"z": {"accuracyThreshold": 0.5}}}
+    assert offered(cli, write_cache(tmp_path / "c", trials, settings=rules)) == {0.05: "-b=on"}
+    assert (
+        offered(cli, write_cache(tmp_path / "d", trials, settings=RULE | {"outputs": {"*": rules["outputs"]["z"]}}))
+        == {}
+    )

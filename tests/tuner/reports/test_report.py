@@ -6,7 +6,7 @@ import pytest
 
 from tests.tuner.reports.caches import HOSTILE, failed, hostile_cache, timed, write_cache, write_long_cache
 from tuner.store.folder import CacheFolder
-from tuner.store.rows import Result
+from tuner.store.rows import Confirmed, Result
 
 PROMISED_KEYS = {
     *("verdict", "backend", "route", "native_route", "speedup", "interval", "time_ms", "default_time_ms", "loss"),
@@ -160,3 +160,12 @@ def test_bad_input_is_refused_before_anything_is_written(cli, finished, tmp_path
 def test_an_earlier_report_is_replaced_under_any_name(cli, finished, tmp_path):
     for _ in range(2):
         assert cli("report", finished, "--html", tmp_path / "new/page", "--csv", tmp_path / "new/table").code == 0
+
+
+@pytest.mark.parametrize(
+    ("identity", "why"), [("same", "timed afresh it gave 0.850×"), ("other", "no route was confirmed")]
+)
+def test_a_leader_that_lost_to_the_default_is_not_called_too_close_to_tell(cli, tmp_path, identity, why):
+    trials = [timed("", 1), timed("-a=on -b=on", 0.7, identity="same"), timed("-a=on", 0.7, identity=identity)]
+    result = Result(verdict="keep-default", winner=0, finalists=(Confirmed(2, 0.85, (0.6, 1.2), 0.1),))
+    assert why in cli("report", write_cache(tmp_path / "c", trials, result), "--json").json["why_not_first"]

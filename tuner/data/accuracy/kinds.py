@@ -28,6 +28,8 @@ class OutputKinds:
     """What the losses can read in each output."""
     logits: tuple[str, ...]
     caches: tuple[str, ...]
+    maps: tuple[str, ...] = ()
+    """Scores for each pixel, as from segmentation, whose last axis is a width and not the classes."""
 
     def algorithms(self, output: str) -> list[str]:
         return [name for name, loss in LOSSES.items() if loss.reads in self.reads[output]]
@@ -61,7 +63,17 @@ def classify(
             reads[name].add("labels")
         if (name in rest and _looks_like_audio(name, array)) or (name in floats and asked == "audio"):
             reads[name].add("audio")
-    return OutputKinds({name: frozenset(kinds) for name, kinds in reads.items()}, tuple(logits), tuple(caches))
+    maps = [name for name in rest if "scores" in reads[name] and any(_is_map(rest[name], x) for x in inputs.values())]
+    logits = [name for name in logits if name not in maps]
+    frozen = {name: frozenset(kinds) for name, kinds in reads.items()}
+    return OutputKinds(frozen, tuple(logits), tuple(caches), tuple(maps))
+
+
+def _is_map(output: Array, image: Array) -> bool:
+    """Whether the input is an image with its channels first, and the output has its proportions."""
+    if output.ndim < 4 or output.ndim != image.ndim or image.shape[1] >= image.shape[-1]:
+        return False
+    return bool(output.shape[-2] * image.shape[-1] == output.shape[-1] * image.shape[-2])
 
 
 def _extends(output: Array, past: Array) -> bool:

@@ -72,6 +72,19 @@ def format_of(path: Path) -> Format:
     return _SUFFIXES.get(path.suffix.lower(), "raw")
 
 
+def check_limits(path: Path) -> None:
+    """Refuse what its size or its headers rule out, whatever the model."""
+    kind = format_of(path)
+    if kind == "npy":
+        open_npy(path)
+    elif kind == "npz":
+        open_npz(path)
+    elif kind == "raw":
+        check_size(f"The sample {path}", (path.stat().st_size,), np.dtype(np.uint8))
+    else:
+        _check_document(path)
+
+
 def open_npy(path: Path) -> Stored:
     with _reading(path, "a whole .npy file"), path.open("rb") as file:
         return _stored(file, f"The sample {path}", path.stat().st_size, partial(_read_npy, path))

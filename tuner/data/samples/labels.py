@@ -27,11 +27,11 @@ def load_labels(entries: Sequence[Sequence[TensorFile]], outputs: Sequence[str])
     for file in (file for files in entries for file in files):
         if file.name is not None and file.name not in outputs:
             raise unknown_name("--loadLabels", file.name, "output", outputs)
-        parts.setdefault(file.name, []).extend(map(_read, folder_items(file.path)))
+        parts.setdefault(file.name, []).extend(map(read_labels, folder_items(file.path)))
     return {name: np.concatenate(arrays) for name, arrays in parts.items()}
 
 
-def _read(path: Path) -> Array:
+def read_labels(path: Path) -> Array:
     kind = formats.format_of(path)
     if kind not in ("npy", "npz"):
         return _read_text(path)

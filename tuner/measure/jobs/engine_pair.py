@@ -1,7 +1,7 @@
 """A candidate engine and the one it is compared with, loaded together where the device has room."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -10,7 +10,7 @@ import numpy as np
 
 from tuner.backends.protocol import Backend, Engine
 from tuner.core.errors import DeviceMemoryError, EngineError
-from tuner.core.tensors import Runner
+from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.result import Checked
 from tuner.data.checking import check
 from tuner.data.elements import Array, family
@@ -42,6 +42,7 @@ class EnginePair:
         self._backend, self._settings, self._plan = backend, settings, shared.plan
         self._samples = shared.path(context, SAMPLES)
         self._paths = {_CANDIDATE: engine} | ({_DEFAULT: context.locate(against)} if against else {})
+        self._unread = {seat: self._not_taken(path) for seat, path in self._paths.items()}
         self._loaded: dict[str, Engine] = {}
         self._methods: dict[str, str] = {}
         self._crowded = False
@@ -88,12 +89,24 @@ class EnginePair:
             self._loaded.popitem()[1].close()
 
     def _runner(self, seat: str) -> Runner:
-        return lambda inputs: self._use(seat, lambda engine: engine.run(inputs))
+        return lambda inputs: self._use(seat, lambda engine: engine.run(self._fed(seat, inputs)))
+
+    def _not_taken(self, engine: Path) -> set[str]:
+        """A workload may have gained an input since an earlier release built this engine."""
+        if not self._settings.workload:
+            return set()
+        taken = self._backend.declared(engine)[0].inputs
+        return set(read_inputs(self._samples, self._plan.timed)).difference(spec.name for spec in taken)
+
+    def _fed(self, seat: str, inputs: Mapping[str, Array]) -> Tensors:
+        return {name: array for name, array in inputs.items() if name not in self._unread[seat]}
 
     def _traffic(self, mix: Mix) -> Traffic:
         return [(read_inputs(self._samples, sample), share) for sample, share in mix]
 
     def _timer(self, seat: str, traffic: Traffic) -> Timer:
+        traffic = [(self._fed(seat, inputs), share) for inputs, share in traffic]
+
         def time_runs(runs: int, engine: Engine) -> list[float]:
             times = self._settings.goal.sample(engine, traffic, runs, self._settings.streams)
             if time.monotonic() >= self._next_reading_at:

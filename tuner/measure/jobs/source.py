@@ -14,6 +14,7 @@ from tuner.measure.options import MeasureOptions
 from tuner.precision.rewriting import rewrite
 from workloads import catalog
 from workloads.errors import WorkloadError
+from workloads.files import MAX_FILE_BYTES
 
 
 class Source(Protocol):
@@ -71,3 +72,9 @@ def open_source(settings: MeasureOptions, traits: PrecisionTraits, prepared_prec
         return _Workload(settings.workload, settings)
     assert settings.model
     return _UserModel(settings.model, traits, prepared_precision)
+
+
+def check_data(settings: MeasureOptions) -> None:
+    """Past this size only an archive can be read, and that is judged by its headers first."""
+    if settings.workload and settings.data and settings.data.stat().st_size > MAX_FILE_BYTES:
+        _Workload(settings.workload, settings)

@@ -12,25 +12,45 @@ from tuner.graph.model import model_files
 from tuner.graph.sniffing import is_onnx_file
 from tuner.measure.options import MeasureOptions, input_paths
 
+MAX_UNCHECKED_BYTES = 64 << 20
+"""A smaller file is hashed in a moment, so its reader is soon enough to refuse it."""
+
 
 def run(request: Plain, context: JobContext) -> dict[str, FileSet]:
     context.begin("reading the model and the samples")
     found = {}
-    for role, paths in input_paths(from_plain(request, MeasureOptions)).items():
+    settings = from_plain(request, MeasureOptions)
+    for role, paths in input_paths(settings).items():
         for path in paths:
             try:
-                found[str(path)] = _file_set(role, path)
+                found[str(path)] = _file_set(role, path, settings)
             except OSError as error:
                 raise TunerError(f"Cannot read the {role} {path}: {error.strerror}. Check the path.") from None
     return found
 
 
-def _file_set(role: str, path: Path) -> FileSet:
+def _file_set(role: str, path: Path, settings: MeasureOptions) -> FileSet:
     if role == "model" or (role == "engine" and path.is_file() and is_onnx_file(path)):
         files = model_files(path)
     else:
         files = sample_files(path) if role in ("samples", "references", "labels") else [path]
     if odd := next((file for file in files if file.exists() and not file.is_file()), None):
         raise TunerError(f"The {role} {odd} is not a regular file. Save it in one.")
+    for file in files:
+        if file.stat().st_size > MAX_UNCHECKED_BYTES:
+            _check_limits(role, file, settings)
     folder = path if path.is_dir() else path.parent
     return FileSet(str(folder), {str(file.relative_to(folder)): sha256(file) for file in files})
+
+
+def _check_limits(role: str, file: Path, settings: MeasureOptions) -> None:
+    """From its size and headers, so that a file past a limit is not hashed first."""
+    from tuner.data.samples import formats, labels
+    from tuner.measure.jobs.source import check_data
+
+    if role == "workload data":
+        check_data(settings)
+    elif role == "labels":
+        labels.read_labels(file)
+    elif role in ("samples", "references"):
+        formats.check_limits(file)

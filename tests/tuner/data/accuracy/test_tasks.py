@@ -302,3 +302,13 @@ def test_with_no_epsilon_sound_fp16_builds_pass(tmp_path):
     gate = prepared.gate(off_by(0.02), reduced=True)
     assert [gate.passes(off_by(share)) for share in (0.003, 0.07, 0.15)] == [True, True, False]
     assert not prepared.gate(off_by(0.02)).passes(off_by(0.07))
+
+
+@pytest.mark.parametrize(("shape", "is_warned"), [([1, 3, 8, 12], True), ([1, 8, 12, 3], False)])
+def test_scores_with_their_classes_before_the_pixels_are_warned_of_and_give_no_agreement(tmp_path, shape, is_warned):
+    save_samples(tmp_path / "in", [np.random.default_rng(0).standard_normal(shape, "f")])
+    model = save_model(tmp_path, [node("Neg", ["x"], ["logits"])], {"x": shape}, {"logits": shape})
+    prepared = prepare(model, **TOP1)
+    assert any("image's width" in note for note in prepared.plan.notes) == is_warned
+    assert bool(agreement(prepared.check(), prepared.settings)) != is_warned
+    assert not any("width" in note for note in prepare(model, **COS).plan.notes)
