@@ -11,8 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import onnx
-from onnx import parser
+from onnx import numpy_helper, parser
 from whole_command import SOLVE, run
 from workload_limits import ENDLESS, MAX_BYTES, zeros_archive
 
@@ -20,6 +21,7 @@ MAX_SECONDS = 60
 TUNE = (sys.executable, "-m", "tuner", "run", "--backend=onnxruntime")
 ATTENTION = """g (float[b,s,64] x) => (float[b,s,64] y) {
     t = Transpose<perm=[0,2,1]>(x)  scores = MatMul(x, t)  p = Softmax(scores)  y = MatMul(p, x) }"""
+EMBEDDED_ATTENTION = ATTENTION.replace("float[b,s,64] x", "int64[b,s] ids").replace("{", "{ x = Gather(table, ids)")
 LOOP = """g (float[4] x) => (float[4] y) <int64 turns = {1000000000000000}> {
     y = Loop(turns, , x) <body = turn (int64 at, bool go, float[4] old) => (bool again, float[4] new) {
         again = Identity(go)  new = Sin(old) }> }"""
@@ -50,8 +52,10 @@ def refused(case, command, cause, stdin=None):
     print(said, file=sys.stderr)
 
 
-def model(graph):
-    onnx.save(parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}'), "model.onnx")
+def model(graph, **weights):
+    parsed = parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}')
+    parsed.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
+    onnx.save(parsed, "model.onnx")
     return "--model=model.onnx"
 
 
@@ -75,8 +79,13 @@ def refusals():
         )
     knapsack = [*TUNE, "--workload=knapsack"]
     refused("`--workload knapsack --data /dev/zero`", [*knapsack, "--data=/dev/zero"], "/dev/zero")
+    with open("items.txt", "wb") as sparse:
+        sparse.truncate(10**11)
+    refused("`--workload knapsack --data`: a regular file of 100 GB", [*knapsack, "--data=items.txt"], "limit")
     refused("`--shapes`: an input of 2.6 TB", [*tune, "--shapes=x:100000x100000x64"], "GiB")
     refused("`--shapes`: an input of 256 MB, and 4 TB inside the model", [*tune, "--shapes=x:1x1000000x64"], "GiB")
+    heavy = [*TUNE, model(EMBEDDED_ATTENTION, table=np.ones((351_562, 64), np.float32))]
+    refused("The same inside a model with 90 MB of weights", [*heavy, "--shapes=ids:1x1000000"], "GiB")
 
 
 def reference():

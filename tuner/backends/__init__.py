@@ -42,7 +42,9 @@ class Registration:
 
     def load_knob(self, changes: Mapping[str, str]) -> str | None:
         """The first of these changes that load disturbs, as name=value."""
-        return next((f"{name}={value}" for name, value in changes.items() if name in self.load_knobs), None)
+        if not any(name in changes for name in self.load_knobs):  # a route may have hundreds
+            return None
+        return next(f"{name}={value}" for name, value in changes.items() if name in self.load_knobs)
 
 
 def _is_plan(path: Path) -> bool:

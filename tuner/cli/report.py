@@ -29,17 +29,20 @@ def command(cache: str, html: str | None, csv: str | None, as_json: bool, **rule
     from tuner.reports.report import SweepReport
     from tuner.reports.report_text import report_text
     from tuner.reports.trial_table import write_csv
-    from tuner.store.reading import read_cache
+    from tuner.store.reading import collector_paused, read_cache
 
     locate = relative_to(Path.cwd())
     given = read_given(rule, locate, prefix="--")
-    history = read_cache(locate(cache))
-    paths = {flag: locate(text) for flag, text in {"--html": html, "--csv": csv}.items() if text is not None}
-    check_destinations(history, paths)
-    is_changed = pick_again(history, given["accuracy_algorithm"], given["accuracy_threshold"], given["accuracy_over"])
-    report = SweepReport(history, is_changed)
-    for flag, path in paths.items():
-        (write_page if flag == "--html" else write_csv)(report, path)
-        click.echo(printable(f"Wrote {path}."), err=True)
-    click.echo(to_json(report.fields(), indent=2) if as_json else report_text(report))
+    with collector_paused():
+        history = read_cache(locate(cache))
+        paths = {flag: locate(text) for flag, text in {"--html": html, "--csv": csv}.items() if text is not None}
+        check_destinations(history, paths)
+        is_changed = pick_again(
+            history, given["accuracy_algorithm"], given["accuracy_threshold"], given["accuracy_over"]
+        )
+        report = SweepReport(history, is_changed)
+        for flag, path in paths.items():
+            (write_page if flag == "--html" else write_csv)(report, path)
+            click.echo(printable(f"Wrote {path}."), err=True)
+        click.echo(to_json(report.fields(), indent=2) if as_json else report_text(report))
     return 1 if report.summary.verdict == "failed" else 0

@@ -14,9 +14,11 @@ from onnx import GraphProto, ModelProto, TensorProto, TypeProto, ValueInfoProto,
 from tuner.core.errors import TunerError
 from tuner.core.tensors import Interface, TensorSpec
 from tuner.graph.onnx_files import all_tensors, hide_maps
+from tuner.graph.outline import read_outline
 from tuner.graph.uses import integer_uses
 
 LFS_POINTER = b"version https://git-lfs"
+_MAX_KEPT_BYTES = 1 << 14
 _PROTOBUF_LIMIT = 2**31
 _OTHER_FORMATS = (
     (LFS_POINTER, "is a Git LFS pointer, not the model. Fetch the real file with `git lfs pull`."),
@@ -65,8 +67,9 @@ def read_interface(model: Path) -> Interface:
     given = [value for value in graph.input if value.name not in weights]
     inputs = [spec for value in given for spec in _describe(model, graph, value, "input")]
     outputs = {spec.name: spec for value in _typed_outputs(proto) for spec in _describe(model, graph, value, "output")}
-    hide_maps(graph)
-    shape_inputs = {name for name, use in integer_uses(graph, inputs).items() if use.is_shape}
+    # `onnx_ir` makes cycles, which would keep the weights in memory long after this.
+    uses = integer_uses(read_without_weights(model).graph, inputs)
+    shape_inputs = {name for name, use in uses.items() if use.is_shape}
     return Interface(
         tuple(replace(spec, is_shape=spec.name in shape_inputs) for spec in inputs), tuple(outputs.values())
     )
@@ -75,6 +78,13 @@ def read_interface(model: Path) -> Interface:
 def read_model(model: Path) -> ModelProto:
     """The model for analysis: without its external weights, and with its maps hidden so that `onnx_ir` takes it."""
     proto = read_as_written(model)
+    hide_maps(proto.graph)
+    return proto
+
+
+def read_without_weights(model: Path) -> ModelProto:
+    """As `read_model`, for a file that has been found sound. Only small tensors keep their values."""
+    proto = read_outline(model, _MAX_KEPT_BYTES)
     hide_maps(proto.graph)
     return proto
 

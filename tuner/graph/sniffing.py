@@ -1,6 +1,7 @@
 """Telling an ONNX file from any other, without loading `onnx` or the weights."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -22,6 +23,16 @@ def is_onnx_file(path: Path) -> bool:
             seen.add(tag >> 3)
             file.seek(min(number, size) if tag & 7 == _SIZED else 0, os.SEEK_CUR)
         return file.tell() == size and seen >= {_IR_VERSION, _GRAPH, _OPSET_IMPORT}
+
+
+def fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int, int]]:
+    """Each field's tag, its number or the size of its content, and its end. The file stands at that content."""
+    while file.tell() < end and (tag := read_varint(file)) is not None and (number := read_varint(file)) is not None:
+        if tag & 7 not in (_VARINT, _SIZED):
+            return
+        following = file.tell() + (number if tag & 7 == _SIZED else 0)
+        yield tag, number, following
+        file.seek(following)
 
 
 def read_varint(file: BinaryIO) -> int | None:

@@ -94,6 +94,7 @@ class History:
         self.intact_bytes = 0
         self._default_accuracy: Accuracy | None = None
         self._gate: Gate | None = None
+        self._judged: tuple[Gate | None, Settings | None, dict[Entry, bool]] = None, None, {}
 
     def apply(self, row: Row) -> None:
         if isinstance(row, Trial):
@@ -232,6 +233,15 @@ class History:
         return (trial.engine_bytes or 0) / limit if limit else 0.0
 
     def passes(self, entry: Entry) -> bool:
+        """Remembered while the rule stands, since a long report asks several times of each route."""
+        gate, settings, judged = self._judged
+        if gate is not self.gate or settings is not self.settings:
+            self._judged = self.gate, self.settings, (judged := {})
+        if entry not in judged:
+            judged[entry] = self._passes(entry)
+        return judged[entry]
+
+    def _passes(self, entry: Entry) -> bool:
         if entry.failed or self.size_share(entry.trial) > 1:
             return False
         if entry.trial.accuracy:

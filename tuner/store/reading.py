@@ -41,15 +41,15 @@ def read_cache(path: Path) -> History:
     """Safe while a sweep is appending. It takes trtexec's caches too."""
     path = Path(os.path.realpath(path))
     try:
-        with path.open("rb", buffering=1 << 20) as file, _collector_paused():
+        with path.open("rb", buffering=1 << 20) as file, collector_paused():
             return _read(path, _lines(file, path))
     except OSError as error:
         raise TunerError(f"Cannot read the tuning cache {path}: {error.strerror}. Check the path.") from None
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Rows hold no cycles, and looking for them again and again would slow the reading of a long cache."""
+def collector_paused() -> Iterator[None]:
+    """Rows hold no cycles, and looking for them again and again would slow the work on a long cache."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -28,6 +28,7 @@ from tuner.core.errors import BuildError, EngineError, TunerError
 from tuner.core.tensors import Interface, Profile, Tensors
 from tuner.graph.model import read_interface
 from tuner.graph.onnx_files import all_graphs, model_nodes
+from tuner.graph.outline import read_outline
 
 _UNKNOWN_OPERATOR = "is not a registered function/op"
 _SHORT_FLOATS = {number for name, number in onnx.TensorProto.DataType.items() if "FLOAT" in name and name != "FLOAT"}
@@ -105,7 +106,7 @@ class OnnxRuntimeBackend:
 
 
 def _computes_in_less_than_float32(model: Path) -> bool:
-    parsed = onnx.load(model, format="protobuf", load_external_data=False)
+    parsed = read_outline(model)
     types: set[int] = set()
     for graph in all_graphs(parsed.graph):
         types.update(value.type.tensor_type.elem_type for value in (*graph.input, *graph.output))

@@ -8,8 +8,8 @@ from pathlib import Path
 from onnx import AttributeProto, GraphProto, TensorProto
 
 from tuner.backends.ort.options import Options, effective
-from tuner.backends.ort.outline import read_outline
 from tuner.graph.onnx_files import external_bytes, is_external, model_nodes
+from tuner.graph.outline import read_outline
 
 
 def identity(engine: Path, options: Options) -> str:

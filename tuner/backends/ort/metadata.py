@@ -3,12 +3,11 @@
 A model is a run of protobuf fields, so the graph can be stepped over, and an entry can be added at the end.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
-from tuner.graph.sniffing import read_varint
+from tuner.graph.sniffing import fields
 
 _PREFIX = "tuner."
 ROUTE, OPTIONS, VERSION, CPU_FAMILY, POOL_SIZE, CUSTOM_OPS = (
@@ -60,13 +59,3 @@ def append(model: Path, entries: Mapping[str, str]) -> None:
     onnx.helper.set_model_props(addition, dict(entries))
     with model.open("ab") as file:
         file.write(addition.SerializeToString())
-
-
-def fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int, int]]:
-    """Each field's tag, its number or the size of its content, and its end. The file stands at that content."""
-    while file.tell() < end and (tag := read_varint(file)) is not None and (number := read_varint(file)) is not None:
-        if tag & 7 not in (_VARINT, _SIZED):
-            return
-        following = file.tell() + (number if tag & 7 == _SIZED else 0)
-        yield tag, number, following
-        file.seek(following)

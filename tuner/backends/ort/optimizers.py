@@ -11,9 +11,9 @@ from onnx import TensorProto, helper
 
 from tuner.backends.ort.excerpts import excerpts
 from tuner.backends.ort.options import GELU_APPROXIMATION, Options, build_options
-from tuner.backends.ort.outline import read_outline
 from tuner.backends.ort.session import INFORMATION, NEVER_RUN, from_memory, open_session
 from tuner.core.errors import EngineError
+from tuner.graph.outline import read_outline
 
 GELU_OPTIMIZER = "GeluApproximation"
 MAX_WHOLE_NODES = 2_000

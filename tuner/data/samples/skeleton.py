@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx import ModelProto, TensorProto
 
 from tuner.core.tensors import Shape, TensorSpec
-from tuner.graph.model import read_model
+from tuner.graph.model import read_without_weights
 from tuner.graph.onnx_files import all_graphs, all_nodes, all_tensors
 from tuner.graph.uses import Use, index_outputs, integer_uses
 
@@ -32,7 +32,7 @@ class Skeleton:
 
     @cached_property
     def _bytes(self) -> bytes:
-        proto = read_model(self._model)
+        proto = read_without_weights(self._model)
         for tensor in all_tensors(proto):
             if math.prod(tensor.dims) > _MAX_KEPT_ELEMENTS:
                 for field in _DATA:

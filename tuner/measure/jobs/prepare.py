@@ -23,7 +23,7 @@ from tuner.data.samples.plan import SamplePlan
 from tuner.data.samples.prepare import check_shape_flags, prepare_samples
 from tuner.data.samples.store import read_inputs
 from tuner.execution.worker import JobContext
-from tuner.graph.model import read_interface, read_model
+from tuner.graph.model import read_interface, read_without_weights
 from tuner.graph.noise import fix_noise
 from tuner.graph.onnx_files import all_nodes, name_nodes
 from tuner.graph.opening import beginning
@@ -150,7 +150,7 @@ def _listing(backend: Backend, source: Source, offer: Offer, variants: list[Path
 
 
 def _node_names(model: Path) -> list[str]:
-    proto = read_model(model)
+    proto = read_without_weights(model)
     name_nodes(proto)
     return [node.name for node in all_nodes(proto.graph.node) if node.op_type != "Constant"]
 
