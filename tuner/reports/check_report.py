@@ -89,7 +89,7 @@ def _rows(report: CheckResult) -> list[tuple[str, str]]:
         recorded = f"recorded as {report.recorded_speedup:.3f}×, with a tolerance of {100 * report.tolerance:g}%"
         rows.append(("Speed-up", f"{_ratio(report.speedup, report.interval)}; {recorded}"))
     elif report.builds and not report.recorded_speedup:
-        hint = "" if report.against else ", so only accuracy is checked. --against ENGINE checks speed too"
+        hint = "" if report.against else ", so speed is not checked. --against ENGINE checks it"
         rows.append(("Speed-up", f"none was recorded{hint}"))
     if report.against_speedup:
         ratio = _ratio(report.against_speedup, report.against_interval)

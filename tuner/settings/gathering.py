@@ -99,9 +99,12 @@ def check_combination(settings: Settings) -> None:
     def is_set(name: str) -> bool:
         return bool(getattr(settings, name) != getattr(unset, name))
 
+    def as_typed(message: str) -> str:
+        return message.replace("--tunePrecision", next(iter(settings.format_flags), "--tunePrecision"))
+
     for first, second, message in _EXCLUSIVE:
         if is_set(first) and is_set(second):
-            raise TunerError(message.replace("--tunePrecision", next(iter(settings.format_flags), "--tunePrecision")))
+            raise TunerError(as_typed(message))
     for name, needed, message in _NEEDS:
         if is_set(name) and not is_set(needed):
             raise TunerError(message)
@@ -109,7 +112,10 @@ def check_combination(settings: Settings) -> None:
         raise TunerError(f"--infStreams is for --objective throughput, not {settings.objective}. Drop one of the two.")
     if settings.skip_inference and settings.asks_about_engine:
         raise TunerError("--skipInference runs nothing, so there is nothing to show or export. Drop one of the two.")
-    check_settings(settings)
+    try:
+        check_settings(settings)
+    except TunerError as error:
+        raise TunerError(as_typed(str(error))) from None
 
 
 def resolve_backend(settings: Settings) -> tuple[str, str]:

@@ -18,7 +18,7 @@ from tuner.store.history import History
 from tuner.store.rows import FORMAT_VERSION, LATER_ROWS, Header, Row
 
 MAX_LINE_BYTES = 32 << 20
-_HEADER_START = b'{"kind": "header"'
+HEADER_START = b'{"kind": "header"'
 _TRIAL_START = b'{"kind": "trial"'
 _DAMAGE = (ValueError, RecursionError, msgspec.MsgspecError, RouteError, TunerError)
 
@@ -104,7 +104,7 @@ def _header_fields(path: Path, line: bytes) -> dict[str, Any]:
     try:
         header = json.loads(line.decode())
     except (ValueError, RecursionError):
-        if not line.endswith(b"\n") and _HEADER_START.startswith(line[: len(_HEADER_START)]):
+        if not line.endswith(b"\n") and HEADER_START.startswith(line[: len(HEADER_START)]):
             raise EmptyCacheError(f"The tuning cache {path} holds no sweep yet. Run the whole command.") from None
         header = None
     if not isinstance(header, dict) or not ("format_version" in header or "tuning_expr" in header):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,7 +15,7 @@ from routes.expression import literal_names
 from routes.route import Route
 from routes.space import Space
 from tuner.core.errors import TunerError, suggestion
-from tuner.core.files import write_text
+from tuner.core.files import starts_with, write_text
 from tuner.core.plain import from_plain, to_plain
 from tuner.data.accuracy.gate import Gate, Limit, make_gate
 from tuner.data.accuracy.rules import rule_for
@@ -28,6 +29,7 @@ from tuner.settings.paths import OUTPUTS
 from tuner.settings.table import FLAGS
 from tuner.settings.yaml_file import read_yaml
 from tuner.store.history import Entry, History
+from tuner.store.reading import HEADER_START
 from tuner.store.rows import REVISION, Bytes, Duration, Ratio, Result
 
 FORMAT_VERSION = 1
@@ -177,6 +179,9 @@ def is_route_file(path: Path) -> bool:
 
 
 def read_route(path: Path) -> RouteFile:
+    with suppress(OSError):
+        if path.is_file() and starts_with(path, HEADER_START):
+            raise TunerError(f"{path} is a tuning cache. Continue it with --saveRoute FILE, and check that file.")
     plain = read_yaml(path, "route file")
     version = next((value for key, value in plain.items() if fold(key) == fold("format_version")), None)
     if not (isinstance(version, str) and version.isdecimal() and len(version) < 10 and int(version)):

@@ -165,7 +165,7 @@ def test_where_the_default_won_only_it_is_built(rig, cli):
     assert cli(*rig.sweep("--tuneBuildRoutes=-a=* -c=on", "--saveRoute=route.yaml")).code == 0
     earlier = len(rig.builds)
     ran = cli("check", "route.yaml", "--strict")
-    assert ran.code == 0 and "only accuracy is checked" in ran.out
+    assert ran.code == 0 and "speed is not checked" in ran.out
     assert rig.builds[earlier:] == ["-c=on"]
     rig.script(on("-c", error=1))
     assert found(cli("check", "route.yaml", "--json")) == (1, "regression", ["inaccurate"])

@@ -119,3 +119,8 @@ def test_a_file_cut_at_any_line_is_refused_or_loses_only_fingerprint(released):
         except TunerError:
             continue
         assert (cut.route, cut.settings, cut.measured) == (whole.route, whole.settings, whole.measured)
+
+
+def test_a_tuning_cache_given_as_a_route_file_is_named_with_the_way_to_get_one():
+    with pytest.raises(TunerError, match=r"is a tuning cache.*--saveRoute"):
+        read_route(V1 / "sweep.jsonl")

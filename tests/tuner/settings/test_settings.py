@@ -127,6 +127,7 @@ def test_bad_yaml_is_refused_with_its_cause(tmp_path, text, message):
         ("--tunePrecision", "--accuracyThreshold"),
         ("--profile=1 --minShapes=x:1", "none left out"),
         ("--refPair=0 --loadInputs=x:a", "needs both"),
+        ("--fp16", "--fp16 trades accuracy"),
         ("--loadInputs a.npz,b.npz", "Repeat the flag"),
         ("--layerPrecisions=x:fp16", "-precision: knobs"),
     ],

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -28,8 +28,8 @@ class OutputKinds:
     """What the losses can read in each output."""
     logits: tuple[str, ...]
     caches: tuple[str, ...]
-    maps: tuple[str, ...] = ()
-    """Scores for each pixel, as from segmentation, whose last axis is a width and not the classes."""
+    not_classes: dict[str, str] = field(default_factory=dict)
+    """Scores whose last axis seems to be something else than classes, with what."""
 
     def algorithms(self, output: str) -> list[str]:
         return [name for name, loss in LOSSES.items() if loss.reads in self.reads[output]]
@@ -63,10 +63,18 @@ def classify(
             reads[name].add("labels")
         if (name in rest and _looks_like_audio(name, array)) or (name in floats and asked == "audio"):
             reads[name].add("audio")
-    maps = [name for name in rest if "scores" in reads[name] and any(_is_map(rest[name], x) for x in inputs.values())]
-    logits = [name for name in logits if name not in maps]
+    axes = {name: axis for name in rest if "scores" in reads[name] and (axis := _other_axis(rest[name], inputs))}
+    logits = [name for name in logits if name not in axes]
     frozen = {name: frozenset(kinds) for name, kinds in reads.items()}
-    return OutputKinds(frozen, tuple(logits), tuple(caches), tuple(maps))
+    return OutputKinds(frozen, tuple(logits), tuple(caches), axes)
+
+
+def _other_axis(output: Array, inputs: Tensors) -> str | None:
+    if any(_is_map(output, each) for each in inputs.values()):
+        return "an image's width. Export it with the classes last, or with an ArgMax over them"
+    if output.ndim == 1 and any(each.ndim > 1 and len(each) == len(output) for each in inputs.values()):
+        return "the batch. Unless you read only the best of each batch, use --accuracyAlgorithm lInf"
+    return None
 
 
 def _is_map(output: Array, image: Array) -> bool:

@@ -95,7 +95,7 @@ class Expectations:
         if reruns:
             self._check_attainable(comparer.combine(reruns), maker.has_noisy_files)
         self._write_labels(plan, kinds, shapes[: sum(not origin.generated for origin in origins)])
-        notes += [*maker.notes(), *padding.notes(), *self._map_notes(kinds), *[_RANDOM_NOTE] * plan.is_random]
+        notes += [*maker.notes(), *padding.notes(), *self._axis_notes(kinds), *[_RANDOM_NOTE] * plan.is_random]
         return replace(plan, reference=maker.source if self._is_run else "none", notes=tuple(notes))
 
     def _classify(
@@ -123,13 +123,12 @@ class Expectations:
             raise TunerError(problem)
         return plan, kinds
 
-    def _map_notes(self, kinds: OutputKinds) -> list[str]:
-        by_rows = Accuracy({name: dict.fromkeys(kinds.algorithms(name), 0.0) for name in kinds.maps}, 0.0, samples=1)
-        judged = make_gate(self._settings, None, reduced_precision=False).judged(by_rows)
+    def _axis_notes(self, kinds: OutputKinds) -> list[str]:
+        axes = kinds.not_classes
+        perfect = Accuracy({name: dict.fromkeys(kinds.algorithms(name), 0.0) for name in axes}, 0.0, samples=1)
         return [
-            f"{each.algorithm} takes the last axis of {each.name!r} for its classes, but that looks like an image's "
-            "width. Export it with the classes last, or with an ArgMax over them, or give --accuracyFunction."
-            for each in judged
+            f"{each.algorithm} takes the last axis of {each.name!r} for classes, but it looks like {axes[each.name]}."
+            for each in make_gate(self._settings, None, reduced_precision=False).judged(perfect)
             if each.algorithm in ("top1", "kl", "drop")
         ]
 

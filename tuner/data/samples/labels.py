@@ -1,8 +1,11 @@
 """The right answers that --loadLabels gives: one run of integers for an output, dealt out to the samples in order."""
 
+import csv
+import io
 import math
 import re
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +21,8 @@ from tuner.data.samples import formats
 from tuner.data.samples.sources import folder_items
 
 MAX_LABEL_BYTES = 64 << 20
-_INTEGER = re.compile(r"[-+]?[0-9]{1,18}(\.0*)?|[0-9]\.[0-9]*e\+[01][0-9]")
+_INTEGER = re.compile(r"[-+]?[0-9]{1,18}(\.0*)?|-?[0-9](\.[0-9]*)?[eE]\+(0[0-9]|1[0-7])")
+_NAMES = ("label", "labels")
 
 
 def load_labels(entries: Sequence[Sequence[TensorFile]], outputs: Sequence[str]) -> dict[str | None, Array]:
@@ -36,7 +40,7 @@ def read_labels(path: Path) -> Array:
     if kind not in ("npy", "npz"):
         return _read_text(path)
     tensors = formats.open_npz(path) if kind == "npz" else {"labels": formats.open_npy(path)}
-    named = [name for name in tensors if name.lower() in ("label", "labels")] or list(tensors)
+    named = [name for name in tensors if name.lower() in _NAMES] or list(tensors)
     if len(named) != 1:
         raise TunerError(f"--loadLabels {path} does not say which of its arrays holds labels. Name it `labels`.")
     tensor = tensors[named[0]]
@@ -50,14 +54,29 @@ def read_labels(path: Path) -> Array:
 
 
 def _read_text(path: Path) -> Array:
-    """Integers in any layout: lines, a CSV column under a heading, or a JSON list."""
+    """Integers in any layout: lines, a table's only column or the one headed `label`, or a JSON list."""
     text = read_text(path, "labels", MAX_LABEL_BYTES)
-    words = re.findall(r'[^\s,;"\[\]]+', re.sub(r'\A\s*"?[A-Za-z_][\w ]*"?[ \t]*\n', "", text))
-    if wrong := next((word for word in words if not _INTEGER.fullmatch(word)), None):
+    try:
+        words = _label_column(text)
+    except csv.Error as error:
+        raise TunerError(f"--loadLabels {path} is not a whole table: {error}. Save just the labels.") from None
+    words = words or re.findall(r'[^\s,;"\[\]]+', re.sub(r'\A\s*"?[A-Za-z_][\w ]*"?[ \t]*\n', "", text))
+    if (wrong := next((word for word in words if not _INTEGER.fullmatch(word)), None)) is not None:
         raise TunerError(
-            f"--loadLabels {path} holds {shorten(wrong, 40)!r}. Write just each answer's class number, one to a line."
+            f"--loadLabels {path} holds {shorten(wrong, 40)!r}. Write each answer's class number, one to a line or in "
+            "a column headed `label`."
         )
-    return np.array([int(float(word)) if "." in word else int(word) for word in words], np.int64)
+    return np.array([int(Decimal(word)) for word in words], np.int64)
+
+
+def _label_column(text: str) -> list[str]:
+    """Nothing, unless the text is a table of several columns with that one among them."""
+    text = text.lstrip("\n")
+    if not (separator := re.search("[,;\t]", heading := text.partition("\n")[0])) or "label" not in heading.lower():
+        return []
+    rows = csv.reader(io.StringIO(text), delimiter=separator[0], skipinitialspace=True)
+    columns = [at for at, name in enumerate(next(rows)) if name.strip().lower() in _NAMES]
+    return ["".join(row[columns[0] :][:1]).strip() for row in rows if any(row)] if len(columns) == 1 else []
 
 
 def deal(output: str, labels: Array, shapes: Sequence[Shape], has_scores: bool) -> Iterator[Array]:

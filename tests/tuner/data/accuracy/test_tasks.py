@@ -100,6 +100,9 @@ def test_a_functions_losses_combine_too(tmp_path):
     [
         ("labels.txt", b"0\n2\n2\n0\n-1\n"),
         ("labels.csv", "label\r\n0\r\n2\r\n2\r\n0\r\n-100".encode("utf-8-sig")),
+        ("labels.csv", b'id,text,Label\n1,"a, b\nc",0\n2,d,2\n3,e,2\n\n4,f,0\n5,g,-1\n'),
+        ("labels.csv", b"label;\n0;\n2E+00;\n2;\n0;\n-1;\n"),
+        ("labels.tsv", b"label\tid\n0\t7\n2\t8\n2\t9\n0\t10\n-1\t11\n"),
         ("labels.json", b"[0, 2, 2, 0, -1]"),
         ("labels.txt", b"0.0e+00\n2.000e+00\n2.0\n0\n-1\n"),
         ("labels.npy", None),
@@ -117,7 +120,14 @@ def test_with_labels_epsilon_is_the_drop_in_accuracy(tmp_path, name, content):
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("0 1", "2 labels, but 'logits' has 3"), ("1 2 3", "Count them from 0"), ("0\ncat\n1", "'cat'"), ("", "0 labels")],
+    [
+        ("0 1", "2 labels, but 'logits' has 3"),
+        ("1 2 3", "Count them from 0"),
+        ("0\ncat\n1", "'cat'"),
+        ("", "0 labels"),
+        ("id,class\n1,0", "headed `label`"),
+        ("id,label\n1,0\n2\n3,1", "holds ''"),
+    ],
 )
 def test_labels_that_do_not_fit_are_refused(tmp_path, text, words):
     (tmp_path / "labels.txt").write_text(text)
@@ -312,3 +322,11 @@ def test_scores_with_their_classes_before_the_pixels_are_warned_of_and_give_no_a
     assert any("image's width" in note for note in prepared.plan.notes) == is_warned
     assert bool(agreement(prepared.check(), prepared.settings)) != is_warned
     assert not any("width" in note for note in prepare(model, **COS).plan.notes)
+
+
+def test_one_probability_for_each_item_of_a_batch_is_not_taken_for_classes_without_a_word(tmp_path):
+    save_samples(tmp_path / "in", [np.random.default_rng(0).standard_normal((8, 3), "f")])
+    nodes = [node("Einsum", ["x"], ["probability"], equation="ij->i")]
+    prepared = prepare(save_model(tmp_path, nodes, {"x": ["n", 3]}, {"probability": ["n"]}), **TOP1)
+    assert any("looks like the batch" in note for note in prepared.plan.notes)
+    assert agreement(prepared.check(), prepared.settings) == {}
