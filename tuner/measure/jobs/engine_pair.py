@@ -42,7 +42,7 @@ class EnginePair:
         self._backend, self._settings, self._plan = backend, settings, shared.plan
         self._samples = shared.path(context, SAMPLES)
         self._paths = {_CANDIDATE: engine} | ({_DEFAULT: context.locate(against)} if against else {})
-        self._unread = {seat: self._not_taken(path) for seat, path in self._paths.items()}
+        self._taken: dict[str, set[str]] = {}
         self._loaded: dict[str, Engine] = {}
         self._methods: dict[str, str] = {}
         self._crowded = False
@@ -91,15 +91,13 @@ class EnginePair:
     def _runner(self, seat: str) -> Runner:
         return lambda inputs: self._use(seat, lambda engine: engine.run(self._fed(seat, inputs)))
 
-    def _not_taken(self, engine: Path) -> set[str]:
+    def _fed(self, seat: str, inputs: Mapping[str, Array]) -> Tensors:
         """A workload may have gained an input since an earlier release built this engine."""
         if not self._settings.workload:
-            return set()
-        taken = self._backend.declared(engine)[0].inputs
-        return set(read_inputs(self._samples, self._plan.timed)).difference(spec.name for spec in taken)
-
-    def _fed(self, seat: str, inputs: Mapping[str, Array]) -> Tensors:
-        return {name: array for name, array in inputs.items() if name not in self._unread[seat]}
+            return dict(inputs)
+        if seat not in self._taken:
+            self._taken[seat] = {spec.name for spec in self._backend.declared(self._paths[seat])[0].inputs}
+        return {name: array for name, array in inputs.items() if name in self._taken[seat]}
 
     def _traffic(self, mix: Mix) -> Traffic:
         return [(read_inputs(self._samples, sample), share) for sample, share in mix]
