@@ -72,8 +72,8 @@ def _slopes_alone(times: dict[Route, float]) -> dict[tuple[str, str], float]:
 
 
 def unexplained_scatter(results: Results) -> float:
-    """The standard deviation of log time that single values do not explain. Some route must have a change."""
-    return _sparse_fit(_times(results))[1].unexplained
+    """The standard deviation of good routes' log times that single values do not explain. Some route must differ."""
+    return _sparse_fit(_times(results))[1].unexplained_near_best
 
 
 def _sparse_fit(times: dict[Route, float]) -> tuple[list[tuple[str, str]], "TimeModel"]:

@@ -106,13 +106,14 @@ class Adaptive(Search):
             yield from _leaner_routes(models, proposals)
             yield proposals.most_promising(proposals.min_saving)[0]
         min_gain = max(_MIN_GAIN, models.time.noise / 2)
-        is_settled = proposals.hidden_gains[~models.put_off].sum() < 2 * min_gain
+        is_settled = _is_settled(models, proposals, min_gain)
         has_stalled = self._has_stalled(models, min_gain, is_settled)
         if self._has_leads:
             yield from self._following_hints(models, proposals, min_gain)
         screening = min(_SCREENING_PER_VALUE * self._unknown, _SCREENING_SHARE * self._limit)
         is_rugged = _has_few_knobs(models) and models.time.unexplained > _MILD_INTERACTION
-        if spent < screening and not is_rugged and not (has_stalled and is_settled):
+        is_screened = has_stalled and (is_settled or proposals.hidden_gains.sum() < 2 * min_gain)
+        if spent < screening and not is_rugged and not is_screened:
             # A sweep may be cut short at any time, so what has been learnt is cashed in now and then.
             if spent % _CHECK_EVERY == 1 and proposals.lead_of_favourite() > 2 * models.time.noise:
                 yield proposals.favourite
@@ -142,10 +143,7 @@ class Adaptive(Search):
             yield proposals.with_untried(self._remedies, missed)
 
     def _has_stalled(self, models: Models, min_gain: float, is_settled: bool) -> bool:
-        """Whether the latest builds have found nothing faster. The models alone are too easily convinced.
-
-        It takes fewer builds once the search `is_settled`: all the values in doubt together promise next to nothing.
-        """
+        """Whether the latest builds have found nothing faster. The models alone are too easily convinced."""
         patience = min(_MIN_PATIENCE + _PATIENCE_PER_VALUE * self._unknown, _MAX_PATIENCE)
         something_matters = np.ptp(models.fitted) > 2 * min_gain
         # With no more results than values, effects that add up can explain any of them.
@@ -154,10 +152,16 @@ class Adaptive(Search):
         if something_matters and not models.lossy.any():
             # Where knobs interact, a route unlike any built may still be better.
             patience *= 2 * max(1, models.time.unexplained / _MILD_INTERACTION) ** 2
-        if is_settled and len(models.encoding.sizes) > _FEW_KNOBS:
+        if is_settled:
             patience = min(patience, _SETTLED_PATIENCE)
         times = np.where(models.passed, models.fitted, np.inf)
         return bool(times[: -round(patience)].min(initial=np.inf) < times.min() + min_gain)
+
+
+def _is_settled(models: Models, proposals: Proposals, min_gain: float) -> bool:
+    """Whether, of many knobs, those in doubt together promise next to nothing. Gains too small to keep do not count."""
+    is_large = len(models.encoding.sizes) > _FEW_KNOBS
+    return bool(is_large and proposals.gains_beyond(_MIN_GAIN)[~models.put_off].sum() < min_gain)
 
 
 def _has_few_knobs(models: Models) -> bool:

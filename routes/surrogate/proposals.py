@@ -90,10 +90,14 @@ class Proposals:
     @cached_property
     def hidden_gains(self) -> Floats:
         """Per feature, the saving expected from learning whether it really helps."""
+        return self.gains_beyond(self.min_saving)
+
+    def gains_beyond(self, least: float) -> Floats:
+        """As `hidden_gains`, counting only what a value saves beyond `least`."""
         models = self._models
         weights, means, spreads = models.time.components()
         sign = np.where(models.time.effects < 0, 1, -1)[:, None]
-        gains: Floats = (weights * spreads * _ramp((sign * means - self.min_saving) / spreads)).sum(axis=1)
+        gains: Floats = (weights * spreads * _ramp((sign * means - least) / spreads)).sum(axis=1)
         gains *= 1 - models.failure.blame
         return gains
 

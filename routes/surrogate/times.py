@@ -38,7 +38,8 @@ class TimeModel:
     """`noise` is the scatter of one measurement of a good route; `interaction`, of what single effects miss.
 
     `unexplained` is all scatter beyond `errors`, the standard errors that came with the log times: with few results,
-    interaction can pass for noise. `effects` are the features' posterior means.
+    interaction can pass for noise. `unexplained_near_best` leaves out what only slow routes have. `effects` are the
+    features' posterior means.
     """
 
     def __init__(self, encoding: Encoding, rows: Levels, log_times: Floats, errors: Floats, prior: Prior) -> None:
@@ -66,6 +67,7 @@ class TimeModel:
         self._interacting = interaction.variance
         self.interaction = float(np.sqrt(distortion.variance * np.diag(distortion.shape).mean() + self._interacting))
         self.unexplained = float(np.sqrt(self.interaction**2 + jitter.variance))
+        self.unexplained_near_best = float(np.sqrt(self._interacting + jitter.variance))
         self.noise = float(np.sqrt(jitter.variance + np.median(errors) ** 2))
 
     def components(self) -> tuple[Floats, Floats, Floats]:

@@ -56,7 +56,7 @@ def _best_few(history: History, entries: Iterable[Entry]) -> list[Entry]:
     simplest = min((entry for entry in ranked if _ties(entry, ranked[0])), key=_simplicity)
     # On a busy machine only such a route can be claimed.
     calm = [entry for entry in ranked if not depends_on_load(history, entry)][:1]
-    chosen = list(dict.fromkeys([ranked[0], *(minimal or [simplest]), *calm, *ranked]))[:FINALISTS]
+    chosen = list(dict.fromkeys([ranked[0], *(minimal or [simplest]), *calm, simplest, *ranked]))[:FINALISTS]
     return [entry for entry in ranked if entry in chosen]
 
 

@@ -17,7 +17,8 @@ from tuner.sweep.trials import Trials
 
 _MIN_ERROR, _BUILD_SPREAD = 0.005, 0.015
 """A trial's own error leaves out how one process differs from the next, and one build from the next."""
-_MIN_TO_LEARN_SPREAD = 20
+_MIN_TO_LEARN_SPREAD, _MAX_STEADY_SCATTER = 20, 0.007
+"""A fit that has learnt nothing gives 0.0085, and one to builds that do vary can read as low as that."""
 _MAX_OWN_TIME = 0.9
 """A converted region shows its gain where its layers take at most this share of what they took."""
 
@@ -59,7 +60,8 @@ def _spread(history: History) -> float:
     timed = [entry for entry in _searched(history) if entry.trial.ratio and entry.trial.twin is None]
     if len(timed) < _MIN_TO_LEARN_SPREAD or history.header.searching_algorithm != "adaptive":
         return _BUILD_SPREAD
-    return max(_MIN_ERROR, min(unexplained_scatter(map(history.search_result, timed)), _BUILD_SPREAD))
+    scatter = unexplained_scatter(map(history.search_result, timed))
+    return max(_MIN_ERROR, scatter) if scatter <= _MAX_STEADY_SCATTER else _BUILD_SPREAD
 
 
 def trim(trials: Trials, built: Callable[[Entry], None]) -> None:

@@ -120,6 +120,13 @@ def test_the_minimal_route_is_not_built_again_for_its_engine(rig, cli):
     assert len(list(rig.engines.glob("iter*"))) <= 2
 
 
+def test_a_winner_that_trimming_robbed_of_a_small_gain_is_still_a_finalist(rig, cli, monkeypatch):
+    monkeypatch.setitem(BACKENDS, "onnxruntime", replace(BACKENDS["onnxruntime"], builds_vary=True))
+    rig.script(on("-k3", time=0.8), on("-k11", time=0.97), on("-k0", time=0.998), knobs=KNOBS)
+    summary = sweep_of(rig, cli, ["-k0 -k3 -k11 -k1", "-k0 -k3 -k11 -k2", "-k3 -k11"])
+    assert list(summary["changes"]) == ["-k3", "-k11"] and len(rig.rows("trimming")) == 2
+
+
 def test_where_builds_are_seen_to_vary_little_a_small_gain_stays(rig, cli, monkeypatch):
     monkeypatch.setitem(BACKENDS, "onnxruntime", replace(BACKENDS["onnxruntime"], builds_vary=True))
     rig.script(on("-k3", time=0.8), on("-k11", time=0.97), knobs=KNOBS)
