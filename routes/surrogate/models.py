@@ -23,6 +23,7 @@ _SURPRISE = 4.0
 _INERT_TRUST = 0.999
 _MASKED_TRUST = 0.6
 _NEARLY_AS_FAST = 0.1
+_MIN_TO_DOUBT_PARTS, _BETTER_FIT = 20, 0.8
 _SLOW_BUILD = 0.4  # In log seconds.
 
 
@@ -77,9 +78,13 @@ class Models:
         prior.trust, prior.factors = np.maximum(known.trust, self.inert), known.factors * live[:, None]
         rows, log_times = self.rows[self.ran], self.log_times[self.ran]
         parts = [result.parts or {} for result in self._results if result.ran]
-        prior = with_parts(prior, self.encoding, self.encoding.design(rows), log_times, parts)
+        by_part = with_parts(prior, self.encoding, self.encoding.design(rows), log_times, parts)
         errors = np.minimum(self._stderrs[self.ran] / self.times[self.ran], 1)
-        model = TimeModel(self.encoding, rows, log_times, errors, prior)
+        model = TimeModel(self.encoding, rows, log_times, errors, by_part)
+        if by_part is not prior and len(rows) >= _MIN_TO_DOUBT_PARTS:
+            # A profile can lay time on the wrong part. The totals are then explained better without it.
+            plain = TimeModel(self.encoding, rows, log_times, errors, prior)
+            model = plain if plain.unexplained < _BETTER_FIT * model.unexplained else model
         if len(self._pending):
             model.expect(self._pending)
         return model

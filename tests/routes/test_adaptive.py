@@ -142,6 +142,19 @@ def test_a_gain_in_one_part_is_found_although_a_loss_in_another_hides_it():
     assert best_time(by_part=True) < 4.6  # At least five of the six gains.
 
 
+def test_parts_that_lay_time_in_the_wrong_place_are_set_aside():
+    def next_route(by_part):
+        search, rng = make_search("adaptive", switches(12), budget=60), random.Random(0)
+        for _ in range(30):
+            on = rng.sample(range(12), 6)
+            time, share = math.prod(FACTORS.get(index, 1) for index in on), rng.uniform(0.01, 0.99)
+            parts = {"a": share, "b": 1 - share} if by_part else None
+            search.tell({f"-k{index}": "on" for index in on}, time, parts=parts)
+        return search.ask()
+
+    assert next_route(by_part=True) == next_route(by_part=False)
+
+
 @pytest.mark.parametrize("hints", [{"-k0=on": {"cost": 20}}, None], ids=["hinted", "learnt"])
 def test_a_value_that_is_slow_to_build_is_put_off_but_not_lost(hints):
     search, results = make_search("adaptive", switches(30), budget=30, hints=hints), []
