@@ -26,9 +26,10 @@ _MAX_OWN_TIME = 0.9
 class _Measurements:
     """Answers for routes of a sweep, given by their changes. `build` makes one that is not there yet."""
 
-    def __init__(self, history: History, default: Entry, build: Callable[[Route], Entry] | None = None) -> None:
-        self._history, self._default, self._build = history, default, build
-        self._first_with: dict[str | None, dict[str, str]] = {default.trial.identity: {}}
+    def __init__(self, history: History, build: Callable[[Route], Entry] | None = None) -> None:
+        default = history.passing_default
+        self._history, self._default_ratio, self._build = history, default.ratio if default else 1.0, build
+        self._first_with: dict[str | None, dict[str, str]] = {default.trial.identity: {}} if default else {}
         self._spread = _spread(history)
 
     def is_known(self, changes: dict[str, str]) -> bool:
@@ -42,7 +43,7 @@ class _Measurements:
         if entry.trial.identity and (first := self._first_with.setdefault(entry.trial.identity, changes)) != changes:
             return SameEngine(first)
         error = min(1.0, math.hypot((entry.trial.ratio_error or 0.0) / entry.ratio, self._spread))
-        return Measurement(math.log(entry.ratio / self._default.ratio), error if math.isfinite(error) else 1.0)
+        return Measurement(math.log(entry.ratio / self._default_ratio), error if math.isfinite(error) else 1.0)
 
 
 def _searched(history: History) -> list[Entry]:
@@ -69,7 +70,7 @@ def trim(trials: Trials, built: Callable[[Entry], None]) -> None:
     history = trials.history
     begun = history.trimming if history.search_ended else None
     winner = history.by_iter[begun.of] if begun else to_trim(history)
-    if winner and _can_trim(history, winner) and (begun is None or begun.minimal is None):
+    if winner and _can_trim(winner) and (begun is None or begun.minimal is None):
         if not begun:
             append(history, Trimming(of=winner.trial.iter))
         _finish(trials, winner, built, is_confirmed=False)
@@ -78,7 +79,7 @@ def trim(trials: Trials, built: Callable[[Entry], None]) -> None:
 def trim_confirmed(trials: Trials, winner: Entry, built: Callable[[Entry], None]) -> bool:
     """Trim a finalist that has won without having been trimmed. True where it loses a change."""
     history = trials.history
-    if not _can_trim(history, winner) or _was_trimmed(history, winner) or _builds_left(trials) <= 0:
+    if not _can_trim(winner) or _was_trimmed(history, winner) or _builds_left(trials) <= 0:
         return False
     append(history, Trimming(of=winner.trial.iter))
     return _finish(trials, winner, built, is_confirmed=True).route != winner.route
@@ -87,24 +88,24 @@ def trim_confirmed(trials: Trials, winner: Entry, built: Callable[[Entry], None]
 def builds_to_trim(trials: Trials, most: int) -> int:
     """How many builds it would take to trim today's winner if every change proved to count, up to `most`."""
     winner = to_trim(trials.history)
-    if winner is None or not _can_trim(trials.history, winner):
+    if winner is None or not _can_trim(winner):
         return 0
     found = _minimal(trials, winner, most)
     return found.builds if found else 0
 
 
-def _can_trim(history: History, winner: Entry) -> bool:
-    return history.passing_default is not None and len(winner.route.changes) > 1
+def _can_trim(winner: Entry) -> bool:
+    return len(winner.route.changes) > 1
 
 
 def _was_trimmed(history: History, winner: Entry) -> bool:
     """A route whose own trial showed no gain was left whole."""
-    if history.trimming is None or history.minimal is None or history.passing_default is None:
+    if history.trimming is None or history.minimal is None:
         return False
     began, left = history.by_iter[history.trimming.of].route, history.minimal.route
     if winner.route not in (began, left):
         return False
-    found = _Measurements(history, history.passing_default)(began.changes)
+    found = _Measurements(history)(began.changes)
     return began != left or (isinstance(found, Measurement) and shows_gain(found))
 
 
@@ -137,14 +138,14 @@ def _minimal(
     is_confirmed: bool = False,
 ) -> MinimalRoute | None:
     history, searched = trials.history, _searched(trials.history)
-    assert history.passing_default
     estimates = contributions(winner.route, map(history.search_result, searched))
-    measure = _Measurements(history, history.passing_default, build)
+    measure = _Measurements(history, build)
     return minimal_route(
         winner.route.changes,
         measure,
         builds,
         {name: each.speedup for name, each in estimates.items()},
+        default_passes=history.passing_default is not None,
         is_free=measure.is_known,
         settled=_faster_regions(history, winner, searched, is_mixed=len(trials.measurer.mix) > 1),
         is_confirmed=is_confirmed,
@@ -177,5 +178,5 @@ def credit_changes(history: History, winner: Entry, confirmed: Confirmed) -> lis
     whole = Contribution(winner.route.changes, confirmed.speedup, *confirmed.interval, "shown")
     if history.passing_default is None:
         return [whole]
-    measure = _Measurements(history, history.passing_default)
+    measure = _Measurements(history)
     return credit(winner.route.changes, measure, measure.is_known, whole)

@@ -98,6 +98,13 @@ def test_a_finalist_that_wins_untrimmed_is_trimmed_while_builds_are_left(
     assert len(rig.builds) == len(set(rig.builds)) <= builds
 
 
+@pytest.mark.parametrize("fault", [{"build": "refuse"}, {"error": 1}])
+def test_the_winner_is_trimmed_also_where_the_default_cannot_be_used(rig, cli, fault):
+    rig.script({"when": {"-k1": "off"}, **fault}, on("-k3", time=0.5), knobs=KNOBS)
+    summary = sweep_of(rig, cli, ["-k0 -k1 -k2 -k3 -k4"], "--accuracyThreshold=0.01")
+    assert (summary["verdict"], list(summary["changes"])) == ("no-baseline", ["-k1", "-k3"])
+
+
 def test_a_gain_that_only_confirming_shows_is_trimmed_too(rig, cli):
     rig.script(on("-k3", time=0.989), knobs=KNOBS)
     summary = sweep_of(rig, cli, ["-k3 -k4 -k5"])
