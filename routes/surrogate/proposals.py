@@ -130,7 +130,7 @@ class Proposals:
     def slow_builds(self) -> Levels | None:
         """The best route plus the values that have been put off for their build time."""
         best, costs = self._ranked[0][0], self._models.cost[0]
-        [due] = self._encoding.cheapest(-(self._models.put_off * np.exp(-costs))[None])
+        [due] = self._encoding.cheapest(np.where(self._models.put_off, -np.exp(-costs), 0.0)[None])
         return np.where(due > 0, due, best) if due.any() else None
 
     def with_untried(self, features: Flags, row: Levels) -> Levels | None:

@@ -64,6 +64,8 @@ class SearchLoop:
         trials.max_routes = self._total if self._chooses else None
         is_short = self._chooses and self._total < space.reachable
         self._kept_to_trim = min(self._total // _TRIMMING_ONE_IN, _MAX_TRIMMING) if is_short else 0
+        self._timed_to_trim = self._kept_to_trim
+        """The builds for which a time limit leaves room."""
         self._search: Search | None = None
         retries = [entry.route for entry in self._history.entries.values() if entry.failed and settings.retry_failed]
         self._waiting = deque([*[self._history.baseline] * (not self._history.default), *trials.stale, *retries])
@@ -105,11 +107,20 @@ class SearchLoop:
                 self._patience = min(2 * self._patience, _MAX_FAILURES_BETWEEN_CHECKS)
             elif must_check or not self._submit():
                 if not self._out:
+                    if self._release_time():
+                        continue
                     return
                 if self._time_left() <= 0:
                     self._measurer.cancel()
                     return
                 self._collect()
+
+    def _release_time(self) -> bool:
+        """Give the search the time that its winner's trimming cannot use. False where there is none."""
+        if not (self._timed_to_trim and math.isfinite(self._time_left())):
+            return False
+        before, self._timed_to_trim = self._timed_to_trim, builds_to_trim(self._trials, self._timed_to_trim)
+        return self._timed_to_trim < before
 
     def _submit(self) -> bool:
         # Until a route has run there is no engine to time others beside, and until the default has, no ε.
@@ -199,7 +210,7 @@ class SearchLoop:
             return math.inf
         if not budget:
             return -math.inf
-        builds = self._kept_to_trim + 2 * MIN_REBUILDS * self._measurer.settings.traits.builds_vary
+        builds = self._timed_to_trim + 2 * MIN_REBUILDS * self._measurer.settings.traits.builds_vary
         after = builds * statistics.median(self._durations) + seconds_to_confirm(self._trials) + _RESTART_SECONDS
         reserved = min(after, budget / 2)
         return self._measurer.deadline - time.monotonic() - reserved

@@ -19,6 +19,15 @@ def test_adaptive_plans_for_the_builds_that_a_time_limit_allows(rig, cli, monkey
     assert rig.rows().index(rig.rows("trimming")[0]) < 12
 
 
+def test_time_that_trimming_has_no_use_for_goes_back_to_the_search(rig, cli, monkeypatch):
+    rig.script(knobs={f"-k{n}": ["off", "on"] for n in range(60)})
+    start = time.monotonic()
+    clock = SimpleNamespace(monotonic=lambda: start + 1000 * len(rig.rows("trial")))
+    monkeypatch.setattr("tuner.sweep.searching.time", clock)
+    cli(*rig.sweep("--tuningTimeOut=10500"))
+    assert len(rig.rows("trial")) == 10
+
+
 def test_a_time_limit_leaves_room_to_time_the_winner_at_other_shapes(rig, cli, monkeypatch):
     rig.script(knobs={f"-k{n}": ["off", "on"] for n in range(12)}, base_ms=10_000)
     start = time.monotonic()
