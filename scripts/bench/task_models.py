@@ -21,7 +21,7 @@ DECODER = "distilbert/distilgpt2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 VOICES, VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 PROMPT_TOKENS = (16, 24, 32, 40, 48, 56, 64, 20)
-STEPS_PER_PASSAGE = 8
+STEPS_PER_PASSAGE, MIN_CONTEXT = 40, 8
 REVIEWS = 300
 OPSET = 17
 
@@ -95,7 +95,7 @@ def distilgpt2(folder: Path) -> None:
             logits, *present = decoder(*map(torch.from_numpy, call(ids, 0, ids.shape[1], empty).values()))
             torch.testing.assert_close(logits, model(torch.from_numpy(ids)).logits, atol=1e-2, rtol=0)
             yield call(ids, 0, prompt, empty)
-            for at in np.linspace(min(prompt, ids.shape[1] // 2), ids.shape[1] - 1, STEPS_PER_PASSAGE, dtype=int):
+            for at in np.linspace(MIN_CONTEXT, ids.shape[1] - 1, STEPS_PER_PASSAGE, dtype=int):
                 yield call(ids, at, at + 1, [tensor.numpy() for tensor in present])
 
     for split in SPLITS:
