@@ -12,12 +12,12 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto, helper
 
-from tuner.backends.ort.outline import read_outline
 from tuner.backends.ort.placeholders import Placeholders
 from tuner.core.errors import BuildError, TunerError
 from tuner.core.text import shorten
 from tuner.graph.model import read_as_written
 from tuner.graph.onnx_files import all_nodes, all_tensors, append_tensor, embed, is_external, keep_only, name_nodes
+from tuner.graph.outline import read_outline
 
 MAX_NODES = 10_000
 """The library's time grows with the square of the graph."""

@@ -12,12 +12,12 @@ from onnx import NodeProto
 
 from tuner.backends.ort import attribution
 from tuner.backends.ort.options import Options
-from tuner.backends.ort.outline import read_outline
 from tuner.backends.ort.session import SessionEngine, from_memory, open_session
 from tuner.backends.protocol import Layer
 from tuner.core.errors import EngineError
 from tuner.core.tensors import Tensors
 from tuner.graph.onnx_files import name_nodes, subgraphs
+from tuner.graph.outline import read_outline
 
 MAX_EVENTS = 100_000
 """Each takes about a kilobyte, so a graph with very many nodes is run fewer times."""

@@ -12,8 +12,8 @@ from tests.tuner.backends.ort import models
 from tuner.backends.ort import optimizers
 from tuner.backends.ort.excerpts import excerpts
 from tuner.backends.ort.options import OPTIMIZER, build_options, run_options
-from tuner.backends.ort.outline import read_outline
 from tuner.backends.ort.session import INFORMATION, open_session
+from tuner.graph.outline import read_outline
 
 
 @pytest.fixture
