@@ -22,10 +22,13 @@ MIN_OPSET = 11
 _EXAMPLE_ROWS, _MAX_EXAMPLE_ROWS = 16, 128
 _MAX_DRAWS, _MAX_DRAWS_IN_ALL, _MAX_NESTED_DRAWS = 1 << 16, 1 << 23, 1 << 10
 
+Smoothing = tuple[Array | None, Array | None]
+"""What to take from each channel, and what then to divide it by."""
+
 
 @dataclass(frozen=True)
 class Channels:
-    """Along a tensor's last axis. Each range takes in zero."""
+    """Along a tensor's last axis."""
 
     lows: Array
     highs: Array
@@ -42,7 +45,7 @@ class _Watch:
     """Of a tensor whose channel means are wanted."""
     width: int = 0
     """Its channels."""
-    smoother: Callable[[Channels], Array | None] | None = None
+    smoother: Callable[[Channels], Smoothing] | None = None
     seen: dict[str, list[Array]] = field(default_factory=lambda: defaultdict(list))
 
     def add(self, figure: str, values: Array) -> None:
@@ -66,8 +69,8 @@ class _Watch:
             found.means = np.mean(means, 0).tolist()
         lows, highs, examples = map(self.finite, ("lows", "highs", "examples"))
         if self.smoother and lows and highs and examples:
-            channels = Channels(np.min(lows, 0, initial=0), np.max(highs, 0, initial=0), np.stack(examples))
-            found.divisors = None if (divisors := self.smoother(channels)) is None else divisors.tolist()
+            chosen = self.smoother(Channels(np.min(lows, 0), np.max(highs, 0), np.stack(examples)))
+            found.centre, found.divisors = (None if each is None else each.tolist() for each in chosen)
         return found
 
 
@@ -90,7 +93,7 @@ class Calibration:
         if not self._watches[value].smoother:
             self._watches[value].rank, self._watches[value].width = rank, width
 
-    def watch_channels(self, value: ir.Value, width: int, smoother: Callable[[Channels], Array | None]) -> None:
+    def watch_channels(self, value: ir.Value, width: int, smoother: Callable[[Channels], Smoothing]) -> None:
         watch = self._watches[value]
         watch.smoother, watch.width, watch.rank = smoother, width, 0
 

@@ -25,8 +25,10 @@ class Measured:
     """The magnitude at which each calibration method clips."""
     means: list[float] | None = None
     """For each channel."""
+    centre: list[float] | None = None
+    """What to take from each channel, where some lie far from zero."""
     divisors: list[float] | None = None
-    """What to divide each channel by, so that none is an outlier."""
+    """What then to divide each channel by, so that none is an outlier."""
 
     @property
     def peak(self) -> float:

@@ -37,6 +37,21 @@ def test_an_outlying_channel_no_longer_costs_the_others_their_steps(values, mode
     assert models.operators(smoothed).count("Mul") == models.operators(plain).count("Mul") + 1
 
 
+def offset_rows(count, seed=0):
+    """As before a decoder's head: many channels sit far from zero, each at its own level."""
+    return {"x": rows(count, seed=seed)["x"] + np.float32(np.random.default_rng(9).normal(0, 30, WIDTH))}
+
+
+@pytest.mark.parametrize("value", ["int8", "int8_token", "w8", "w4"])
+def test_channels_far_from_zero_are_rounded_about_their_centre(value, model, convert):
+    plain, centred = (convert(model, values=(value,), samples=samples) for samples in ([], [offset_rows(64)]))
+    assert error(model, centred, offset_rows(64, seed=1)) < error(model, plain, offset_rows(64, seed=1)) / 10
+
+
+def test_a_few_rows_do_not_show_a_centre(model, convert):
+    assert "Sub" not in models.operators(convert(model, samples=[offset_rows(4)]))
+
+
 def test_even_channels_are_left_as_they_are(model, convert):
     assert convert(model, samples=[rows(64)]).read_bytes() == convert(model, samples=[]).read_bytes()
 

@@ -1,6 +1,5 @@
 """Dynamic quantisation of matrix products."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import partial
@@ -32,16 +31,12 @@ class Dynamic(Rewrite):
         return not operator.is_convolution
 
     def watch(self, network: Network, calibration: Calibration) -> None:
-        by_input = defaultdict(list)
-        for operator in self.operators(network).values():
-            if operator.is_matrix:
-                by_input[operator.data].append(operator)
-        for data, products in by_input.items():
-            calibration.watch_channels(data, products[0].channels[0], partial(smoothing.divisors, products))
+        smoothing.watch(self.operators(network).values(), calibration)
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         for operator in map(network.operators.__getitem__, chosen):
-            in_float32(network, operator, partial(self._product, network, operator))
+            multiply = partial(self._product, network, operator)
+            in_float32(network, operator, partial(smoothing.centred, network, operator, multiply))
 
     def _product(self, network: Network, operator: Operator, data: ir.Value) -> ir.Value:
         weight, add = operator.matrix(), partial(network.add, operator.node)

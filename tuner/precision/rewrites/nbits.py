@@ -9,6 +9,8 @@ import onnx_ir as ir
 
 from tuner.backends.precision import Scheme
 from tuner.graph.constants import Array
+from tuner.precision import smoothing
+from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.products import in_float32
@@ -28,9 +30,13 @@ class MatMulNBits(Rewrite):
     def takes(self, operator: Operator) -> bool:
         return operator.is_matrix
 
+    def watch(self, network: Network, calibration: Calibration) -> None:
+        smoothing.watch(self.operators(network).values(), calibration)
+
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         for operator in map(network.operators.__getitem__, chosen):
-            in_float32(network, operator, partial(self._product, network, operator))
+            multiply = partial(self._product, network, operator)
+            in_float32(network, operator, partial(smoothing.centred, network, operator, multiply))
 
     def _product(self, network: Network, operator: Operator, data: ir.Value) -> ir.Value:
         inputs, outputs = operator.channels
