@@ -9,7 +9,9 @@ has an unseen/ folder, the check takes its time and its loss there, and not on t
 """
 
 import argparse
+import contextlib
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -37,6 +39,8 @@ class Case:
     flags: tuple[str, ...] = ("--tunePrecision",)
     traffic: str = "all"
     """Or `token`: one token of each sample; `decode`: the samples of one token; `short`: the four shortest."""
+    has_neighbour: bool = False
+    """Another program takes one core for 4 ms in every 24."""
 
 
 BRIEF = ("--iterations=6", "--duration=0.5", "--warmUp=50")
@@ -54,9 +58,28 @@ CASES = {
     "piper": Case("piper", "spectral", 5, ("--int8", "--iterations=3", "--duration=0", "--warmUp=0"), "short"),
     "latency": Case("minilm", "cos", 1e-2, CHOICES),
     "throughput": Case("minilm", "cos", 1e-2, (*CHOICES, "--objective=throughput", "--iterations=5")),
-    "p99": Case("minilm", "cos", 1e-2, (*CHOICES, "--objective=p99"), "token"),
+    "latency-shared": Case("minilm", "cos", 1e-2, CHOICES, "token", has_neighbour=True),
+    "p99-shared": Case("minilm", "cos", 1e-2, (*CHOICES, "--objective=p99"), "token", has_neighbour=True),
+    "latency-1e-1": Case("minilm", "cos", 1e-1, ("--tunePrecision", *BRIEF)),
     "size": Case("minilm", "cos", 1e-1, ("--tunePrecision", "--objective=size", *BRIEF)),
 }
+
+
+@contextlib.contextmanager
+def neighbour():
+    def bursts() -> None:
+        while True:
+            end = time.perf_counter() + 0.004
+            while time.perf_counter() < end:
+                pass
+            time.sleep(0.02)
+
+    process = multiprocessing.get_context("fork").Process(target=bursts, daemon=True)
+    process.start()
+    try:
+        yield
+    finally:
+        process.kill()
 
 
 def load(folder: Path, traffic: str) -> list[dict]:
@@ -176,7 +199,10 @@ def main() -> None:
         if arguments.all:
             epsilon = case.epsilon if case.algorithm == "cos" and case.epsilon >= 1e-2 else "inf"
             flags = [f"--setBuildRoute=-precision:.*={arguments.all}", f"--accuracyThreshold={epsilon}", *BRIEF]
-        with tempfile.TemporaryDirectory() as temporary:
+        with (
+            tempfile.TemporaryDirectory() as temporary,
+            (neighbour if case.has_neighbour else contextlib.nullcontext)(),
+        ):
             scratch = Path(arguments.keep or temporary) / name
             row = measure(name, case, arguments.folder / case.model, [*flags, f"--seed={arguments.seed}"], scratch)
         print(f"| {' | '.join(row)} |", flush=True)
