@@ -8,13 +8,14 @@ if TYPE_CHECKING:
 
 BUILDER = "-builder:"
 ORT = "-ort:"
+BACKEND_FAMILIES = BUILDER, ORT
 PRECISION = "-precision:"
 WORKLOAD = "-workload:"
 
 
 def is_native(name: str) -> bool:
     """Whether a knob is TensorRT's own, and so goes to `build_route`."""
-    return not name.lower().startswith((BUILDER, ORT, PRECISION, WORKLOAD))
+    return not name.lower().startswith((*BACKEND_FAMILIES, PRECISION, WORKLOAD))
 
 
 def native_route(route: Mapping[str, str]) -> str:

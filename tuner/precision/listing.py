@@ -16,7 +16,7 @@ from tuner.precision import naming, products, version_1
 from tuner.precision.cutting import Cut, cut
 from tuner.precision.formats import Formats, offered
 from tuner.precision.network import Network
-from tuner.precision.operators import Operator, why_none
+from tuner.precision.operators import RECURRENT, Operator, why_none
 from tuner.precision.region import CALIBRATION, Region
 
 _MAX_DECIDING_SHARE = 0.9
@@ -46,6 +46,11 @@ class Listing:
         self.regions: dict[str, Region] = {}
         """The listed ones first, then each before its parts."""
         self._add(cut(self.network.model.graph, work))
+        recurrent = [str(node.name) for node in self.network.model.graph.all_nodes() if node.op_type in RECURRENT]
+        if recurrent and self.regions:
+            self.notes.append(
+                f"No format converts a recurrent layer, so these stay in float: {naming.some(recurrent)}."
+            )
         self.earlier = {f"{PRECISION}{name}": nodes for name, nodes in earlier.items()}
         """The nodes of each region of version 1."""
         for name, operators in self._earlier.items():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from routes.expression import literal_names, named_knobs
 from routes.knobs import Knobs
-from tuner.backends.families import BUILDER, ORT
+from tuner.backends.families import BACKEND_FAMILIES
 from tuner.backends.options import BackendOptions
 from tuner.backends.precision import PrecisionTraits
 from tuner.core.errors import BuildError, TunerError
@@ -34,7 +34,7 @@ class Offer:
 def may_name_regions(settings: BackendOptions) -> bool:
     names = literal_names(settings.expression)
     return settings.tune_precision or not all(
-        name.lower().startswith((BUILDER, ORT)) and "|" not in name for name in names
+        name.lower().startswith(BACKEND_FAMILIES) and "|" not in name for name in names
     )
 
 

@@ -11,6 +11,7 @@ from tuner.graph.constants import Array, Constant, Constants
 from tuner.graph.editing import attribute, operand, standard_type
 
 PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
+RECURRENT = ("GRU", "LSTM", "RNN")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _QUANTISED = ("MatMulInteger", "MatMulNBits", "ConvInteger", "QLinear", "QGemm", "DynamicQuantizeMatMul")
 _IS_QUANTISED = "already quantised"
@@ -85,7 +86,7 @@ def why_none(model: ir.Model, constants: Constants) -> str:
             reasons[node.op_type, "that no format here converts" if is_heavy else str(found)] += 1
         elif node.op_type.startswith(_QUANTISED):
             reasons[node.op_type, _IS_QUANTISED] += 1
-        elif node.op_type in ("GRU", "LSTM", "RNN") or (node.domain and any(map(constants.__contains__, node.inputs))):
+        elif node.op_type in RECURRENT or (node.domain and any(map(constants.__contains__, node.inputs))):
             reasons[node.op_type, "whose products lie inside the operator"] += 1
     listed = ", ".join(f"{count} {kind} {reason}" for (kind, reason), count in reasons.most_common(4))
     return f"it has only {listed}" if listed else "it has no matrix product and no convolution"

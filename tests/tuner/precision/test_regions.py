@@ -107,6 +107,14 @@ def test_a_product_of_two_inputs_has_nothing_to_convert(tmp_path):
     assert not found.regions and "it has only 1 MatMul whose weights depend on the inputs" in found.why_none()
 
 
+def test_a_recurrent_layer_beside_regions_is_said_to_stay_in_float(tmp_path):
+    net = models.Net()
+    hidden = net.node("GRU", "x", net.weight(1, 96, 32), net.weight(1, 96, 32), hidden_size=32, name="memory")
+    net.node("MatMul", hidden, net.weight(32, 32), output="y")
+    found = listing(net.save(tmp_path / "m.onnx", {"x": [5, 1, 32]}, {"y": [5, 1, 1, 32]}))
+    assert found.regions and found.notes == ["No format converts a recurrent layer, so these stay in float: memory."]
+
+
 def test_convolutions_are_cut_by_work_and_not_by_weights(tmp_path):
     """As in a vocoder, the last layers have few weights and most of the positions."""
     net, x = models.Net(), "x"
