@@ -32,11 +32,11 @@ class SameEngine(NamedTuple):
     changes: Mapping[str, str]
 
 
-class Contribution(NamedTuple):
+class GroupShare(NamedTuple):
     """The factor of the speed-up that some changes give, with a 95% interval.
 
     `status` is `shown` (beyond noise), `noise` (cannot be told from it) or `needed` (the route fails without them).
-    Several changes share one contribution where the builds ran out before they were told apart.
+    Several changes have one share where the builds ran out before they were told apart.
     """
 
     changes: dict[str, str]
@@ -51,7 +51,7 @@ class MinimalRoute(NamedTuple):
 
     changes: dict[str, str]
     measurement: Measurement
-    contributions: list[Contribution]
+    contributions: list[GroupShare]
     builds: int
 
 
@@ -101,8 +101,8 @@ def shows_gain(route: Measurement) -> bool:
 
 
 def credit(
-    changes: Mapping[str, str], measure: Measure, is_known: Callable[[dict[str, str]], bool], whole: Contribution
-) -> list[Contribution]:
+    changes: Mapping[str, str], measure: Measure, is_known: Callable[[dict[str, str]], bool], whole: GroupShare
+) -> list[GroupShare]:
     """Share the `whole` speed-up, which was timed afresh, among its changes by the routes that are known."""
     builds = _Builds(changes, measure, 0, is_known)
     builds.known[frozenset()] = Measurement(0.0, 0.0)
@@ -198,7 +198,7 @@ def _split(names: list[str], gains: Mapping[str, float], noise: float) -> list[l
     return [group for group in groups if group]
 
 
-def _contributions(builds: _Builds, groups: Sequence[_Names], settled: _Names = frozenset()) -> list[Contribution]:
+def _contributions(builds: _Builds, groups: Sequence[_Names], settled: _Names = frozenset()) -> list[GroupShare]:
     """Each group's gap, from the route without it, moved so that the gaps add up to the whole gain.
 
     The shortfall is shared in proportion to the gaps. It is noise, or overlap between changes that interact, so the
@@ -229,8 +229,8 @@ def _contributions(builds: _Builds, groups: Sequence[_Names], settled: _Names = 
     return sorted(found, key=lambda one: -one.speedup)
 
 
-def _contribution(changes: dict[str, str], share: float, gap: Measurement, is_needed: bool) -> Contribution:
+def _contribution(changes: dict[str, str], share: float, gap: Measurement, is_needed: bool) -> GroupShare:
     margin = _Z_95 * gap.stderr
     low, high = min(share, gap.log_ratio) - margin, max(share, gap.log_ratio) + margin
     status = "needed" if is_needed else "shown" if gap.log_ratio > max(margin, _MIN_EFFECT) else "noise"
-    return Contribution(changes, math.exp(share), math.exp(low), math.exp(high), status)
+    return GroupShare(changes, math.exp(share), math.exp(low), math.exp(high), status)

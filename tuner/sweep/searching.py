@@ -38,7 +38,7 @@ def trial_line(history: History, entry: Entry, best: Entry | None = None) -> Tri
         dropped = [knob for knob in theirs if knob not in ours]
         if len(added) + len(dropped) < len(ours):
             parts = [f"{word} {' '.join(items)}" for word, items in (("with", added), ("without", dropped)) if items]
-            name = f"trial {best.trial.iter} {' and '.join(parts)}"
+            name = f"the best so far {' and '.join(parts)}"
     if name == describe(entry.route) and len(entry.route.changes) > _MAX_NAMED:
         earlier = (other for other in list(history.entries.values())[-_MAX_RECALLED:] if other is not entry)
         tried = {change for other in earlier for change in other.route.changes.items()}

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from routes.effects import contributions, unexplained_scatter
-from routes.minimal import Contribution, Measurement, MinimalRoute, SameEngine, credit, minimal_route, shows_gain
+from routes.minimal import GroupShare, Measurement, MinimalRoute, SameEngine, credit, minimal_route, shows_gain
 from routes.route import Route
 from tuner.store.history import Entry, History
 from tuner.store.rows import Confirmed, Trimming
@@ -173,9 +173,9 @@ def _faster_regions(history: History, winner: Entry, searched: list[Entry], is_m
     return found
 
 
-def credit_changes(history: History, winner: Entry, confirmed: Confirmed) -> list[Contribution]:
+def credit_changes(history: History, winner: Entry, confirmed: Confirmed) -> list[GroupShare]:
     """They multiply to the confirmed speed-up."""
-    whole = Contribution(winner.route.changes, confirmed.speedup, *confirmed.interval, "shown")
+    whole = GroupShare(winner.route.changes, confirmed.speedup, *confirmed.interval, "shown")
     if history.passing_default is None:
         return [whole]
     measure = _Measurements(history)

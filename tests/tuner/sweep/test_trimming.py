@@ -31,7 +31,7 @@ def test_the_winner_has_no_idle_change_and_its_credits_multiply_to_the_whole(rig
     for each, truth in zip(credits, (2, 1.25), strict=True):
         assert each["interval"][0] < truth < each["interval"][1] < 1.1 * truth and each["status"] == "shown"
     assert summary["contributions"]["-k3"] == {"value": "on", "speedup": credits[0]["speedup"], "measured": True}
-    assert re.search(r"trial \d+ with(out)? -k", ran.err)
+    assert re.search(r"the best so far with(out)? -k", ran.err)
 
 
 def test_the_progress_line_of_a_long_route_puts_what_is_new_first():

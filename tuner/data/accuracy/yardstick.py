@@ -93,7 +93,7 @@ def _too_few(checked: Checked, judged: list[Judged]) -> str | None:
                 needed = math.ceil(min(_RULE_OF_THREE / each.epsilon, 1e18) - 1e-9)
                 return (
                     f"The samples are too few to show {each.algorithm} ≤ {each.epsilon:g}: that takes {needed:,} "
-                    f"answers, and they hold {count:,}. Give more with --loadInputs."
+                    f"answers, and they hold {count:,}, so a route may pass by luck. Give more with --loadInputs."
                 )
     return None
 
