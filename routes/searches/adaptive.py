@@ -131,6 +131,8 @@ class Adaptive(Search):
                 yield proposals.far_route()
             yield proposals.best_combination(change_cost)[0]
         if models.passed.any():
+            # A build holds one value of each knob, so a search can stall before it has been through a long list.
+            yield proposals.with_untried(self._unhinted, proposals.favourite)
             yield from _leaner_routes(models, proposals)
 
     def _following_hints(self, models: Models, proposals: Proposals, min_gain: float) -> Iterator[Levels | None]:
