@@ -218,10 +218,10 @@ def _contributions(builds: _Builds, groups: Sequence[_Names], settled: _Names = 
     if unknown:
         # The shortfall is (gaps - 1) times the whole, less each route without a group.
         variance = sum(error**2 - whole.stderr**2 for _, error in gaps.values()) + ((len(gaps) - 1) * whole.stderr) ** 2
-        rest = Measurement(shortfall, math.sqrt(max(variance, 0)))
+        rest = Measurement(max(shortfall, 0) if gaps else shortfall, math.sqrt(max(variance, 0)))
         is_needed = all(held - group in builds.known for group in unknown)
-        found.append(_contribution(builds.changes(frozenset().union(*unknown)), shortfall, rest, is_needed))
-        shortfall = 0.0
+        found.append(_contribution(builds.changes(frozenset().union(*unknown)), rest.log_ratio, rest, is_needed))
+        shortfall -= rest.log_ratio  # Overlap between the measured changes is no cost of the others.
     weights = {group: max(gap, 0) + 1e-12 for group, (gap, _) in gaps.items()}
     for group, gap in gaps.items():
         share = gap.log_ratio + shortfall * weights[group] / sum(weights.values())

@@ -213,8 +213,14 @@ def _contributions(history: History, winner: Entry, credits: Sequence[Credit]) -
     if not history.header.revision and history.passing_default and winner.route.changes:
         found = contributions(winner.route, map(history.search_result, history.entries.values()))
         return {name: Contribution(winner.route[name], each.speedup, each.measured) for name, each in found.items()}
+
+    def was_tried_without(name: str) -> bool:
+        return winner.route.with_changes({name: history.baseline[name]}) in history.entries
+
     return {
-        name: Contribution(value, each.speedup ** (1 / len(each.changes)), len(each.changes) == 1)
+        name: Contribution(
+            value, each.speedup ** (1 / len(each.changes)), len(each.changes) == 1 and was_tried_without(name)
+        )
         for each in credits
         for name, value in each.changes.items()
     }

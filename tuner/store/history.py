@@ -116,7 +116,7 @@ class History:
             if not {row.of, row.minimal} <= {None, *self.by_iter}:
                 raise ValueError("it names a trial that is not there")
             self.trimmed_from = self.next_iter if row.minimal is None else self.trimmed_from
-            self.trimming, self.search_ended = row, True
+            self.trimming, self.search_ended, self.result = row, True, None
         elif isinstance(row, Rebuild):
             self.rebuilds.setdefault(row.of, []).append(row.ratio)
         elif isinstance(row, Result):

@@ -23,10 +23,12 @@ from tuner.measure.timing.confirm import (
     sustained_speedup,
 )
 from tuner.measure.timing.estimate import Pair, estimate
+from tuner.measure.timing.luck import BUILD_SPREAD, MIN_REBUILDS
 from tuner.measure.timing.pairing import SAMPLE_MS
 from tuner.settings import Settings
 from tuner.store.history import Entry
 from tuner.store.rows import Confirmed, Result, Verdict
+from tuner.sweep.rebuilding import is_faster_rebuilt
 from tuner.sweep.shortlist import FINALISTS, depends_on_load, replayed_shortlist
 from tuner.sweep.trial_row import failed, judged
 from tuner.sweep.trials import Trials
@@ -34,6 +36,9 @@ from tuner.sweep.trials import Trials
 MAX_OTHER_SHAPES = 8
 _Z_95 = 1.96
 _MAX_REBUILDS = 2 * FINALISTS
+_MAX_LUCK = 6 * BUILD_SPREAD
+_CLUTTER_RISK = 0.1
+"""Of keeping idle changes. It is high because the other mistake gives up real speed."""
 _SUSTAINED_PAIRS, _TURN_DURATIONS = 4, 2
 
 
@@ -115,6 +120,9 @@ class Confirmation:
             decision = second_choice(finalists, decision, calm, usual_ms)
         if decision.verdict == "faster" and self._trials.max_routes:
             decision = second_choice(finalists, decision, self._as_fast_with_less(decision), usual_ms)
+            minimal = [at for at, each in enumerate(finalists) if each.is_minimal]
+            leaner = second_choice(finalists, decision, minimal, usual_ms)
+            decision = leaner if self._leads_by_luck(decision, leaner) else decision
         if decision.verdict != "faster" or self._default is None or self._measurer.settings.traits.on_cpu:
             return self._result(decision)
         return self._under_sustained_load(finalists, decision, usual_ms)
@@ -129,6 +137,18 @@ class Confirmation:
             and not any(name.startswith(PRECISION) for name in changes.keys() - entry.route.changes.keys())
             and math.log(pick.speedup / found.speedup) <= _Z_95 * math.hypot(pick.error, found.error)
         ]
+
+    def _leads_by_luck(self, decision: Decision, leaner: Decision) -> bool:
+        """Whether the pick has more changes than the minimal route, and only this one build of it is faster."""
+        pick, rival = self._finalists[decision.pick], self._finalists[leaner.pick]
+        extra = pick.route.changes.items() - rival.route.changes.items()
+        lead = math.log(decision.findings[decision.pick].speedup / leaner.findings[leaner.pick].speedup)
+        if not self._measurer.settings.traits.builds_vary or lead > _MAX_LUCK or self._wins_by_load(rival):
+            return False
+        if len(pick.route.changes) <= len(rival.route.changes) or any(name.startswith(PRECISION) for name, _ in extra):
+            return False
+        keep = seconds_to_confirm(self._trials, 1) + 2 * MIN_REBUILDS * (pick.trial.trial_time or 0.0)
+        return is_faster_rebuilt(self._trials, pick, rival, _CLUTTER_RISK, keep) is False
 
     def _smallest(self) -> Result:
         """A size is exact. The winner is checked again, and timed so that the user sees what it costs or saves."""

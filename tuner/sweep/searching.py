@@ -14,12 +14,12 @@ from tuner.backends.families import PRECISION, describe
 from tuner.core.errors import OutOfTimeError
 from tuner.core.progress import SweepState, TrialLine
 from tuner.data.accuracy.yardstick import yardstick_notes
-from tuner.measure.timing.luck import MIN_REBUILDS
+from tuner.measure.timing.luck import MAX_REBUILDS
 from tuner.store.history import Entry, History
 from tuner.sweep.confirming import seconds_to_confirm
 from tuner.sweep.hints import current_hints, store_hints
 from tuner.sweep.trials import Trials
-from tuner.sweep.trimming import builds_to_trim, trim
+from tuner.sweep.trimming import builds_to_trim, can_trim_further, trim
 
 FAILURES_BEFORE_HEALTH_CHECK = 3
 _MAX_FAILURES_BETWEEN_CHECKS = 24
@@ -84,7 +84,8 @@ class SearchLoop:
         try:
             if not history.search_ended:
                 self._run()
-            if self._chooses and (history.result is None or history.result.verdict == "unconfirmed"):
+            is_open = history.result is None or history.result.verdict == "unconfirmed"
+            if self._chooses and (is_open or can_trim_further(self._trials)):
                 trim(self._trials, self._say_finished)
         except OutOfTimeError:
             if not history.entries:
@@ -210,7 +211,7 @@ class SearchLoop:
             return math.inf
         if not budget:
             return -math.inf
-        builds = self._timed_to_trim + 2 * MIN_REBUILDS * self._measurer.settings.traits.builds_vary
+        builds = self._timed_to_trim + 2 * MAX_REBUILDS * self._measurer.settings.traits.builds_vary
         after = builds * statistics.median(self._durations) + seconds_to_confirm(self._trials) + _RESTART_SECONDS
         reserved = min(after, budget / 2)
         return self._measurer.deadline - time.monotonic() - reserved

@@ -37,7 +37,9 @@ def to_trim(history: History) -> Entry | None:
 def _without_padded(history: History, entries: list[Entry]) -> list[Entry]:
     if (minimal := history.minimal) is None or minimal not in entries:
         return entries
-    needed, to_beat = minimal.route.changes.items(), minimal.ratio / _WORTH_MORE_CHANGES
+    # What is left of a small gain may be too little to confirm, so a route that gains half as much again stays.
+    speedup = history.passing_default.ratio / minimal.ratio if history.passing_default else math.inf
+    needed, to_beat = minimal.route.changes.items(), minimal.ratio / min(_WORTH_MORE_CHANGES, math.sqrt(speedup))
     return [entry for entry in entries if entry.ratio < to_beat or not needed < entry.route.changes.items()]
 
 

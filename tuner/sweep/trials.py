@@ -98,7 +98,7 @@ class Trials:
     def rebuild(self, entry: Entry) -> None:
         """Build a route once more, only to record how fast that build is."""
         assert self.history.anchor is not None
-        against, seed = self.engine(self.history.entries[self.history.anchor]), len(self.history.rebuilds)
+        against, seed = self.engine(self.at_hand(self.history.anchor)), len(self.history.rebuilds)
         job = self.measurer.trial_job(entry.route, against, self.time_limit, usual_ms=self.usual_ms, seed=seed)
         outcome = self.measurer.run(job)
         self.measurer.executor.discard(outcome)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from routes.effects import contributions, unexplained_scatter
 from routes.minimal import GroupShare, Measurement, MinimalRoute, SameEngine, credit, minimal_route, shows_gain
 from routes.route import Route
+from tuner.measure.timing.luck import BUILD_SPREAD
 from tuner.store.history import Entry, History
 from tuner.store.rows import Confirmed, Trimming
 from tuner.store.writing import append
@@ -15,8 +16,8 @@ from tuner.sweep.confirming import seconds_to_confirm
 from tuner.sweep.shortlist import to_trim
 from tuner.sweep.trials import Trials
 
-_MIN_ERROR, _BUILD_SPREAD = 0.005, 0.015
-"""A trial's own error leaves out how one process differs from the next, and one build from the next."""
+_MIN_ERROR = 0.005
+"""A trial's own error leaves out how one process differs from the next."""
 _MIN_TO_LEARN_SPREAD, _MAX_STEADY_SCATTER = 20, 0.007
 """A fit that has learnt nothing gives 0.0085, and one to builds that do vary can read as low as that."""
 _MAX_OWN_TIME = 0.9
@@ -43,7 +44,9 @@ class _Measurements:
         if entry.trial.identity and (first := self._first_with.setdefault(entry.trial.identity, changes)) != changes:
             return SameEngine(first)
         error = min(1.0, math.hypot((entry.trial.ratio_error or 0.0) / entry.ratio, self._spread))
-        return Measurement(math.log(entry.ratio / self._default_ratio), error if math.isfinite(error) else 1.0)
+        # A winner's own build was picked for its speed, so beside it the absence of an idle change would show.
+        ratio = next(iter(self._history.rebuilds.get(entry.trial.iter, [])), None) or entry.ratio
+        return Measurement(math.log(ratio / self._default_ratio), error if math.isfinite(error) else 1.0)
 
 
 def _searched(history: History) -> list[Entry]:
@@ -60,9 +63,9 @@ def _spread(history: History) -> float:
         return _MIN_ERROR
     timed = [entry for entry in _searched(history) if entry.trial.ratio and entry.trial.twin is None]
     if len(timed) < _MIN_TO_LEARN_SPREAD or history.header.searching_algorithm != "adaptive":
-        return _BUILD_SPREAD
+        return BUILD_SPREAD
     scatter = unexplained_scatter(map(history.search_result, timed))
-    return max(_MIN_ERROR, scatter) if scatter <= _MAX_STEADY_SCATTER else _BUILD_SPREAD
+    return max(_MIN_ERROR, scatter) if scatter <= _MAX_STEADY_SCATTER else BUILD_SPREAD
 
 
 def trim(trials: Trials, built: Callable[[Entry], None]) -> None:
@@ -94,6 +97,11 @@ def builds_to_trim(trials: Trials, most: int) -> int:
     return found.builds if found else 0
 
 
+def can_trim_further(trials: Trials) -> bool:
+    """Whether an earlier trimming ran out of builds, and there are more now."""
+    return (left := _builds_left(trials)) > 0 and builds_to_trim(trials, left) > 0
+
+
 def _can_trim(winner: Entry) -> bool:
     return len(winner.route.changes) > 1
 
@@ -123,6 +131,10 @@ def _finish(trials: Trials, winner: Entry, built: Callable[[Entry], None], is_co
         return entry
 
     history = trials.history
+    may_be_lucky = history.settings.traits.builds_vary and not history.settings.goal.of_size
+    if may_be_lucky and winner.trial.iter not in history.rebuilds and _builds_left(trials) > 0:
+        trials.measurer.progress.begin("Building the winner again, as builds vary")
+        trials.rebuild(winner)
     found = _minimal(trials, winner, _builds_left(trials), build, is_confirmed)
     minimal = history.entries[history.baseline.with_changes(found.changes)] if found and found.changes else winner
     append(history, Trimming(of=winner.trial.iter, minimal=minimal.trial.iter))

@@ -5,10 +5,10 @@ from msgspec.structs import replace
 from tuner.core.errors import OutOfTimeError, TunerError
 from tuner.core.progress import SweepState
 from tuner.measure.messages import was_killed
-from tuner.measure.timing.luck import route_is_faster
 from tuner.store.history import Entry
 from tuner.store.rows import Result, Verdict
 from tuner.sweep.confirming import Confirmation, DisqualifiedError, StoppedError
+from tuner.sweep.rebuilding import is_faster_rebuilt
 from tuner.sweep.searching import trial_line
 from tuner.sweep.shortlist import replayed_shortlist
 from tuner.sweep.trials import Trials
@@ -94,22 +94,11 @@ def _unconfirmed(trials: Trials, reason: str) -> Result:
 
 
 def _allow_for_luck(trials: Trials, result: Result) -> Result:
-    """The winner was picked for being the fastest build, so only builds made since say anything of its route."""
-    history, progress = trials.history, trials.measurer.progress
+    history = trials.history
     assert history.default and result.winner is not None
-    sides = history.default, history.by_iter[result.winner]
-
-    def ratios(entry: Entry) -> list[float | None]:
-        return history.rebuilds.get(entry.trial.iter, [])
-
     try:
-        while None not in (*ratios(sides[0]), *ratios(sides[1])):
-            count = min(len(ratios(side)) for side in sides)
-            is_faster = route_is_faster(*([ratio or 1.0 for ratio in ratios(side)[:count]] for side in sides))
-            if is_faster is not None:
-                return result if is_faster else replace(result, reproducible=False, notes=(*result.notes, _LUCK))
-            progress.begin(f"Building the default and the winner again ({count + 1}), as builds vary")
-            trials.rebuild(min(sides, key=lambda side: len(ratios(side))))
+        if (is_faster := is_faster_rebuilt(trials, history.by_iter[result.winner], history.default)) is not None:
+            return result if is_faster else replace(result, reproducible=False, notes=(*result.notes, _LUCK))
         reason = "one of those builds failed or missed ε"
     except OutOfTimeError:
         reason = "--tuningTimeOut ran out; --continue goes on"

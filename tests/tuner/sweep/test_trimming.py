@@ -141,3 +141,40 @@ def test_where_builds_are_seen_to_vary_little_a_small_gain_stays(rig, cli, monke
     summary = sweep_of(rig, cli, [" ".join(chance.sample(list(KNOBS), 8)) for _ in range(21)])
     assert list(summary["changes"]) == ["-k3", "-k11"]
     assert [each["status"] for each in summary["credits"]] == ["shown", "shown"]
+
+
+@pytest.mark.parametrize(("effect", "changes"), [({"lucky_once": 0.95}, 1), ({"time": 0.96}, 3)])
+def test_changes_beyond_the_minimal_route_must_be_faster_when_built_again(rig, cli, monkeypatch, effect, changes):
+    monkeypatch.setitem(BACKENDS, "onnxruntime", replace(BACKENDS["onnxruntime"], builds_vary=True))
+    rig.script(on("-k3", time=0.8), {"when": dict.fromkeys(["-k3", "-k4", "-k5"], "on"), **effect}, knobs=KNOBS)
+    summary = sweep_of(rig, cli, ["-k3 -k4 -k5"])
+    assert (len(summary["changes"]), summary["changes"]["-k3"], summary["reproducible"]) == (changes, "on", True)
+
+
+def test_two_gains_that_are_each_too_small_to_show_are_delivered_together(rig, cli):
+    rig.script(on("-k3", time=0.989), on("-k4", time=0.989), knobs=KNOBS)
+    summary = sweep_of(rig, cli, ["-k3 -k4"])
+    assert (summary["verdict"], list(summary["changes"])) == ("faster", ["-k3", "-k4"])
+
+
+def test_a_trimming_that_ran_out_of_builds_goes_on_with_a_larger_budget(rig, cli):
+    rig.script(*GAINS, knobs=KNOBS)
+    routes = [*(f"-k{n}" for n in (0, 1, 2, 4, 5, 6)), "-k3 -k9 -k11"]
+    first = sweep_of(rig, cli, routes, "--maxTrials=8")
+    assert list(first["changes"]) == ["-k3", "-k9", "-k11"]
+    assert not any(each["measured"] for each in first["contributions"].values())
+    cli("run", "--continue", "--maxTrials=10")
+    assert len(set(rig.builds)) == 10
+
+
+def test_a_change_that_is_only_needed_for_accuracy_is_not_shown_as_a_slowdown(rig, cli):
+    both = {"-a": "on", "-b": "on"}
+    rig.script({"when": both, "time": 0.5}, {"when": both | {"-c": "off"}, "error": 1})
+    credits = cli(*rig.sweep("--tuneBuildRoutes=-a=* -b=* -c=*", "--tuningSearch=full", "--json")).json["credits"]
+    assert [each["speedup"] for each in credits] == pytest.approx([2**0.5, 2**0.5, 1], rel=0.01)
+    assert (credits[-1]["changes"], credits[-1]["status"]) == ({"-c": "on"}, "needed")
+
+
+def test_the_search_does_not_stop_before_it_has_built_every_value_of_a_long_list(rig, cli):
+    rig.script({"when": {"-t": "29"}, "time": 0.5}, knobs={"-t": [str(value) for value in range(40)]})
+    assert cli(*rig.sweep("--maxTrials=100", "--seed=1", "--json")).json["changes"] == {"-t": "29"}
