@@ -99,7 +99,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release", type=Path, help="a checkout of the first release")
     parser.add_argument("work", type=Path, help="keeps the sweeps, so that a stopped run goes on")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="0 was used in development")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[11, 12, 13], help="those under 10 were for tuning")
     parser.add_argument("--times", choices=BUILD_SECONDS, default="11.3")
     parser.add_argument("--unsafe-cache", action="store_true", help="the probe finds that routes cannot share a cache")
     given = parser.parse_args()
