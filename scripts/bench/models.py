@@ -154,6 +154,7 @@ def measure(name: str, case: Case, folder: Path, flags: list[str], scratch: Path
     printed = tuner("run", "--backend=onnxruntime", f"--accuracyAlgorithm={case.algorithm}", *given, *flags)
     took = time.perf_counter() - start
     print(printed, file=sys.stderr)
+    (scratch / "summary.txt").write_text(printed)
     said = json.loads(tuner("report", cache, "--json"))
     claim = "{:.2f}× ({:.2f} to {:.2f})".format(said["speedup"], *said["interval"]) if said["interval"] else "-"
 
