@@ -127,6 +127,7 @@ def fill_disk(request, place):
 def kill_worker(request, place):
     import psutil
 
+    worker = psutil.Process().parent().parent()  # found first, as an orphan's grandparent is some other program
     hold(request, place)
-    psutil.Process().parent().parent().kill()
+    worker.kill()
     time.sleep(60)
