@@ -135,17 +135,17 @@ def parsed(path, text):
     return path
 
 
-def residual(path, blocks=6, **options):
+def residual(path, blocks=6, channels=16, **options):
     """A stem with batch normalisation and pooling, blocks of two convolutions, and a classifier."""
     net = Net()
-    statistics = [net.constant(net.random.uniform(0.5, 1.5, 16)) for _ in range(4)]
-    x = net.node("Relu", net.node("BatchNormalization", net.conv("x", 3, 16), *statistics))
+    statistics = [net.constant(net.random.uniform(0.5, 1.5, channels)) for _ in range(4)]
+    x = net.node("Relu", net.node("BatchNormalization", net.conv("x", 3, channels), *statistics))
     x = net.node("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2])
     for _ in range(blocks):
-        inner = net.conv(net.node("Relu", net.conv(x, 16, 16, group=2)), 16, 16, side=1)
+        inner = net.conv(net.node("Relu", net.conv(x, channels, channels, group=2)), channels, channels, side=1)
         x = net.node("Relu", net.node("Add", inner, x))
     pooled = net.node("Flatten", net.node("GlobalAveragePool", x))
-    net.node("Gemm", pooled, net.weight(10, 16), net.weight(10), transB=1, output="y")
+    net.node("Gemm", pooled, net.weight(10, channels), net.weight(10), transB=1, output="y")
     return net.save(path, {"x": ["batch", 3, 16, 16]}, {"y": ["batch", 10]}, **options)
 
 

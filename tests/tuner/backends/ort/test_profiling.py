@@ -45,7 +45,8 @@ def test_every_node_belongs_to_one_layer(make, level, backend, build, tmp_path):
 
 
 def test_a_blocked_convolution_stands_for_its_norm_sum_and_activation(backend, build, tmp_path):
-    model = models.residual(tmp_path / "m.onnx", blocks=2)
+    # A group must fill whole blocks, which have 8 channels on AVX2 and 16 on AVX-512.
+    model = models.residual(tmp_path / "m.onnx", blocks=2, channels=32)
     layers = backend.profile(build(model).engine, model, models.samples(model, 1)[0], 1)
     if layers[0].tactic != "NCHWc":
         pytest.skip("this CPU has no blocked layout")
