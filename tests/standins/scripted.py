@@ -61,6 +61,13 @@ def _hang():
     time.sleep(600)
 
 
+def _hold():
+    """Until there is a file `go` beside the script, or for 30 seconds."""
+    deadline = time.monotonic() + 30
+    while not Path(os.environ[VARIABLE]).with_name("go").exists() and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
 def _flood():
     _log("hanging.log", os.getpid())
     while True:
@@ -80,6 +87,7 @@ MISHAPS = {
     "segfault": lambda: os.kill(os.getpid(), signal.SIGSEGV),
     "abort": _abort,
     "hang": _hang,
+    "hold": _hold,
     "flood": _flood,
     "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "out-of-memory": lambda: bytearray(1 << 60),

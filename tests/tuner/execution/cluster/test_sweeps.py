@@ -24,12 +24,14 @@ from tuner.backends import BACKENDS
 pytest.importorskip("distributed", reason="the `cluster` extra is not installed")
 
 ADAPTIVE = """
-import sys, dask, distributed
+import pathlib, sys, dask, distributed
 
 class Count(distributed.SchedulerPlugin):
     most = 0
     def add_worker(self, scheduler, worker):
         Count.most = max(Count.most, len(scheduler.workers))
+        if Count.most == 2:
+            pathlib.Path(sys.argv[1]).touch()
 
 dask.config.set({f"distributed.{node}.http.routes": [] for node in ("scheduler", "worker")})
 loopback = dict(host="127.0.0.1", protocol="tcp://", dashboard_address="127.0.0.1:0")
@@ -169,10 +171,11 @@ def test_a_lost_scheduler_is_reported_in_one_line(rig, cluster, stop):
 
 
 def test_an_adaptive_cluster_without_workers_grows_and_finishes_a_sweep(rig, tmp_path):
-    rig.script(on("-b", time=0.5))
+    # Unheld, one worker may finish the sweep before the second has started.
+    rig.script(on("-b", time=0.5, build="hold"))
     paths = os.pathsep.join([str(Path(__file__).parent / "guard"), str(ROOT)])
     environment = os.environ | rig.environment | {"PYTHONPATH": paths, "STRAY_SOCKETS": str(tmp_path / "stray")}
-    command = [sys.executable, "-c", ADAPTIVE]
+    command = [sys.executable, "-c", ADAPTIVE, rig.folder / "go"]
     with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, text=True, env=environment, cwd=tmp_path) as host:
         address, workers = host.stdout.readline().split()
         assert workers == "0"
