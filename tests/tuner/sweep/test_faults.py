@@ -1,5 +1,6 @@
 """Routes that kill their workers, sick machines, signals and full disks."""
 
+import contextlib
 import errno
 import os
 import resource
@@ -78,7 +79,8 @@ def test_a_signal_leaves_no_worker_and_a_sweep_that_resumes(rig, cli, number, mi
     assert (refused.code, "Another tuner" in refused.err) == (2, True)
     # Schedulers signal every process of a job, not only the first.
     for process in [tuner, *family] if number == signal.SIGTERM else [tuner]:
-        process.send_signal(number)
+        with contextlib.suppress(psutil.NoSuchProcess):  # the tuner may have ended it already
+            process.send_signal(number)
     _, said = tuner.communicate(timeout=30)
     assert len(family) >= 2
     wait_until(lambda: all(map(is_gone, family)))
