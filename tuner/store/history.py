@@ -83,6 +83,8 @@ class History:
         """The ratios of further builds, by the trial that they repeat."""
         self.result: Result | None = None
         """None once anything has happened that could change it."""
+        self.results: list[Result] = []
+        """Every verdict so far, oldest first."""
         self.notes = dict.fromkeys(header.notes)
         self.next_iter = 0
         self.is_foreign = False
@@ -129,6 +131,7 @@ class History:
             if (row.verdict in ("faster", "smaller")) != bool(row.confirmed):
                 raise ValueError("its verdict and its timings disagree")
             self.result, self.search_ended = row, row.complete
+            self.results.append(row)
 
     def add(self, route: Route, trial: Trial) -> Entry:
         entry = Entry(route, structs.replace(trial, build_route=""))

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from tuner.data.accuracy.result import Checked
 from tuner.measure.layers import LayerChange
 from tuner.measure.timing.conditions import Conditions
+from tuner.store.remarks import Remark
 
 FORMAT_VERSION = 1
 REVISION = 1
@@ -158,6 +159,7 @@ class Result(Row, tag="result", frozen=True, kw_only=True):
     layers: tuple[LayerChange, ...] = ()
     reproducible: bool = True
     """False where other builds of the winner's route did no better than the default's."""
+    remarks: tuple[Remark, ...] = ()
     notes: tuple[str, ...] = ()
 
     @property
