@@ -1,10 +1,9 @@
 """The assumptions about TensorRT that `tuner doctor` tries, and what came of each."""
 
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from tuner.backends.protocol import Backend
+from tuner.backends.trt.finding import Finding as Finding
 
 EXAMINED_BACKENDS = ("tensorrt", "tensorrt-rtx")
 ASSUMPTIONS = {
@@ -20,14 +19,6 @@ ASSUMPTIONS = {
     "clocks": "NVML reports on the GPU",
 }
 """The rest are tried only if the first holds."""
-
-
-@dataclass(frozen=True)
-class Finding:
-    """After a warning the tuner copes, at some cost. After a failure its results cannot be trusted."""
-
-    status: Literal["ok", "warning", "failed", "skipped"]
-    detail: str
 
 
 def try_assumption(name: str, backend: Backend, folder: Path) -> Finding:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tuner.backends.doctor import Finding
 from tuner.backends.trt import probe_models
 from tuner.backends.trt.backend import TensorRtBackend
 from tuner.backends.trt.cache_probe import LIVELY_KNOBS, ProbeBuilder, probe_and_record
+from tuner.backends.trt.finding import Finding
 from tuner.backends.trt.probe_models import ProbeModel
 from tuner.core.errors import BuildError, TunerError
 from tuner.core.tensors import Tensors
