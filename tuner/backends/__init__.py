@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.backends.options import BackendOptions
+from tuner.backends.options import BACKEND_NAMES, BackendOptions
 from tuner.backends.ort.options import THREADING
 from tuner.backends.ort.usage import snippet
 from tuner.backends.protocol import Backend
@@ -72,6 +72,7 @@ BACKENDS = {
         is_engine=_is_tuned_graph,
     ),
 }
+BACKEND_NAMES.maps.insert(0, BACKENDS)
 
 
 def traits_of(name: str) -> Registration:

@@ -41,23 +41,3 @@ class PrecisionTraits:
     """The element types of each, by ONNX's names for them."""
     device: Callable[[], DeviceLimits] = DeviceLimits
     """Called only where formats are listed, since it may start the device. Raises TunerError."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class PrecisionOptions:
-    """Which precisions to search."""
-
-    tune_precision: bool
-    fp16: bool
-    bf16: bool
-    int8: bool
-    fp8: bool
-    int4: bool
-    best: bool
-    compute_capability: str | None
-
-    @property
-    def format_flags(self) -> list[str]:
-        """The flags that were given, of those that name formats to search."""
-        given = {"fp16": self.fp16, "bf16": self.bf16, "int8": self.int8, "fp8": self.fp8, "int4": self.int4}
-        return [f"--{name}" for name, is_given in (given | {"best": self.best}).items() if is_given]

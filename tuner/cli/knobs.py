@@ -6,12 +6,12 @@ import click
 
 from routes import Knobs, RouteError
 from tuner.backends.choice import TRTEXEC_BACKEND, trtexec_knobs
+from tuner.backends.options import BACKEND_NAMES
 from tuner.core.errors import TunerError, suggestion
 from tuner.core.progress import Progress
 from tuner.core.text import printable
 from tuner.settings import Settings
 from tuner.settings.gathering import gather
-from tuner.settings.table import BACKEND_NAMES
 from tuner.sweep.space import list_knobs
 
 

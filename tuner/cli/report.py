@@ -6,7 +6,7 @@ import click
 
 from tuner.core.plain import to_json
 from tuner.core.text import printable
-from tuner.settings.compound import ALGORITHM
+from tuner.data.options import ALGORITHM
 from tuner.settings.forms import read_given, relative_to
 
 

@@ -7,13 +7,13 @@ from contextlib import closing, suppress
 
 import click
 
+from tuner.core.flag_kinds import Switch
 from tuner.core.plain import to_json
 from tuner.core.progress import Progress
 from tuner.core.text import printable
 from tuner.settings import Settings
 from tuner.settings.arguments import FILE_ONLY, read_arguments
 from tuner.settings.gathering import gather
-from tuner.settings.kinds import Switch
 from tuner.settings.table import FLAGS
 
 _SECTIONS = {

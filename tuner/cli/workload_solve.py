@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from tuner.backends.options import BACKEND_NAMES
 from tuner.core.errors import TunerError
 from tuner.core.files import check_writable, replacing
 from tuner.core.plain import Plain, to_json
 from tuner.core.text import printable
-from tuner.settings.table import BACKEND_NAMES
 
 if TYPE_CHECKING:
     from tuner.cli.workload_engines import EngineBuilder

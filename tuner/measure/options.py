@@ -1,4 +1,4 @@
-"""What jobs read of the settings, and the files that those name."""
+"""The flags that say how engines are timed and where, and the files that a job reads."""
 
 import math
 from collections.abc import Iterable
@@ -6,29 +6,33 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.backends import Registration, traits_of
-from tuner.backends.options import BackendOptions
+from tuner.core.flag import Role, flag
+from tuner.core.flag_kinds import Choice, Devices, Joined, Number, Size
 from tuner.data.options import DataOptions, TensorFile
 from tuner.measure.objectives import OBJECTIVES, USUAL_STREAMS, Objective
 from tuner.measure.timing.pairing import TimingEffort
 
+_ONCE = Role.ONCE
 
+
+# fmt: off
 @dataclass(frozen=True, kw_only=True)
-class MeasureOptions(BackendOptions, DataOptions):
-    """What to measure, where, and for how long."""
+class MeasureOptions(DataOptions):
+    """The objective, the effort and the devices. With the flags that it inherits, this is all that a job is given."""
 
-    model: Path | None
-    load_engine: Path | None
-    workload: str | None
-    size: str | None
-    data: Path | None
-    warm_up: float
-    duration: float
-    iterations: int
-    objective: str | None
-    inf_streams: int | None
-    trial_time_out: float | None
-    devices: tuple[int, ...]
-    scheduler: str | None
+    objective: str | None = flag("objective", Choice(OBJECTIVES.keys()), "What to improve. Default: latency.")
+    inf_streams: int | None = flag("infStreams", Number(whole=True, least=1, most=256),
+                                   "Requests under way at once, for throughput. Default: 4.")
+    max_engine_size: int | None = flag("maxEngineSize", Size(), "Reject larger engines: 50 (MiB), 1.5G.",
+                                       role=Role.ADJUSTABLE)
+    warm_up: float = flag("warmUp", Number("MS"), "Run each engine this long before timing. Default: 200.", 200.0)
+    duration: float = flag("duration", Number("SECONDS"), "Time a contender for at least this long. Default: 1.", 1.0)
+    iterations: int = flag("iterations", Number(whole=True, least=1, most=1e6),
+                           "Time a contender in at least this many pairs. Default: 20.", 20)
+
+    devices: tuple[int, ...] = flag("devices", Devices(), "Start one local worker on each of these GPUs.", (), _ONCE)
+    scheduler: str | None = flag("scheduler", Joined("ADDRESS"), "Use this Dask scheduler's workers.", role=_ONCE)
+# fmt: on
 
     @property
     def traits(self) -> Registration:

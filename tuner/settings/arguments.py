@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tuner.core.errors import TunerError, suggestion
+from tuner.core.flag_kinds import Switch
 from tuner.core.plain import Plain
+from tuner.core.shape_flags import Profiles
 from tuner.settings import trtexec
-from tuner.settings.compound import Profiles
 from tuner.settings.forms import ALIASES
-from tuner.settings.kinds import Switch
 from tuner.settings.table import FLAGS
 
 FILE_ONLY = ("outputs",)

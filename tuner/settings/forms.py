@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from tuner.core.errors import TunerError, suggestion
+from tuner.core.flag import Role
+from tuner.core.flag_kinds import Locate, Spell, fold
 from tuner.core.plain import Plain, to_plain
-from tuner.settings.compound import fold
-from tuner.settings.flag import Role
-from tuner.settings.kinds import Locate, Spell
 from tuner.settings.table import FLAGS, Settings
 
 ALIASES = {"onnx": "model", "plugins": "static_plugins", "vc": "version_compatible", "streams": "inf_streams"}

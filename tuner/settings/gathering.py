@@ -12,8 +12,7 @@ from tuner.data.accuracy.gate import check_settings
 from tuner.settings import Settings
 from tuner.settings.forms import Given, read_given, relative_to
 from tuner.settings.paths import output_paths
-from tuner.settings.table import FLAGS
-from tuner.settings.tensorrt import TensorRtSettings
+from tuner.settings.table import FLAGS, TENSORRT_FLAGS
 from tuner.settings.yaml_file import read_yaml
 
 # A flag on one side replaces whatever the file has on the others.
@@ -122,6 +121,8 @@ def resolve_backend(settings: Settings) -> tuple[str, str]:
     """The back end's name, and the line that says so."""
     if settings.load_engine and settings.backend == "auto":
         settings = replace(settings, backend=backend_of(settings.load_engine))
-    unset = TensorRtSettings()
-    given = (name for name, default in vars(unset).items() if getattr(settings, name) != default)
-    return choose_backend(settings, next((f"--{FLAGS[name].name}" for name in given), None))
+    unset = Settings()
+    for name, flag in TENSORRT_FLAGS.items():
+        if getattr(settings, name) != getattr(unset, name):
+            return choose_backend(settings, f"--{flag.name}")
+    return choose_backend(settings)

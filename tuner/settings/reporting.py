@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.settings.flag import Role, flag
-from tuner.settings.kinds import File, Number, Percentages, Switch
+from tuner.core.flag import Role, flag
+from tuner.core.flag_kinds import File, Number, Percentages, Switch
 
 _ON, _FILE, _ONCE = Switch(), File(), Role.ONCE
 

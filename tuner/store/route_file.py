@@ -16,13 +16,13 @@ from routes.route import Route
 from routes.space import Space
 from tuner.core.errors import TunerError, suggestion
 from tuner.core.files import starts_with, write_text
+from tuner.core.flag import Role
+from tuner.core.flag_kinds import fold
 from tuner.core.plain import from_plain, to_plain
 from tuner.data.accuracy.gate import Gate, Limit, make_gate
 from tuner.data.accuracy.rules import rule_for
 from tuner.precision.region import Region
 from tuner.settings import Settings
-from tuner.settings.compound import fold
-from tuner.settings.flag import Role
 from tuner.settings.forms import read_settings, write_settings
 from tuner.settings.gathering import check_combination
 from tuner.settings.paths import OUTPUTS

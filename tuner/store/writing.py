@@ -8,12 +8,12 @@ from pathlib import Path
 
 from routes.space import Space
 from tuner.core.files import write_error, write_text
+from tuner.core.flag import Role
 from tuner.core.plain import Plain, to_json
 from tuner.data.accuracy.rules import general_algorithm
 from tuner.measure.messages import Prepared
 from tuner.settings import Settings
 from tuner.settings.arguments import write_arguments
-from tuner.settings.flag import Role
 from tuner.settings.forms import write_settings
 from tuner.store.history import History
 from tuner.store.rows import FORMAT_VERSION, REVISION, Header, Row

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from routes.route import Route
 from tuner.core.errors import TunerError
+from tuner.core.flag import Role
 from tuner.core.text import shell_command
 from tuner.measure import fingerprint
 from tuner.settings import Settings
-from tuner.settings.flag import Role
 from tuner.settings.forms import Given, write_settings
 from tuner.store.history import History
 from tuner.store.reading import EmptyCacheError, read_cache

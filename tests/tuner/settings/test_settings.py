@@ -1,5 +1,6 @@
 """Flags, YAML and route files, as people write and save them."""
 
+import inspect
 import shlex
 from pathlib import Path
 
@@ -8,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tuner.core.errors import TunerError
-from tuner.data.options import OutputRule, ProfileText, TensorFile
+from tuner.core.shape_flags import ProfileText
+from tuner.data.options import OutputRule, TensorFile
 from tuner.settings import Settings
 from tuner.settings.arguments import read_arguments, write_arguments
 from tuner.settings.forms import read_settings, write_settings
@@ -46,6 +48,12 @@ def from_flags(line):
 def from_yaml(folder, text, flags=""):
     (folder / "c.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
     return from_flags(f"--config {folder}/c.yaml {flags}")
+
+
+def test_each_flag_is_declared_once_and_none_is_left_out_of_the_table():
+    declared = [name for part in Settings.__mro__ for name in inspect.get_annotations(part)]
+    assert sorted(declared) == sorted(FLAGS)
+    assert len({flag.name for flag in FLAGS.values()}) == len(FLAGS)
 
 
 def test_yaml_means_what_the_user_meant_and_its_paths_are_its_own(tmp_path):

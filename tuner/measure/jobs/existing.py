@@ -12,10 +12,10 @@ from tuner.backends.protocol import Built
 from tuner.core.errors import TunerError
 from tuner.core.files import sha256
 from tuner.core.plain import Plain, from_plain
+from tuner.core.shape_flags import ProfileText
 from tuner.core.shapes import format_shapes, list_names
 from tuner.core.tensors import Interface, TensorSpec
 from tuner.data.elements import dtype_named
-from tuner.data.options import ProfileText
 from tuner.data.samples.plan import DEFAULT_ROUTE
 from tuner.data.samples.prepare import prepare_samples
 from tuner.data.samples.profiles import corners

@@ -13,12 +13,12 @@ from tuner.backends.protocol import Backend, Platform
 from tuner.backends.reference import reference_runner
 from tuner.core.errors import TunerError
 from tuner.core.plain import Plain, from_plain
+from tuner.core.shape_flags import ProfileText
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.gate import make_gate
 from tuner.data.accuracy.result import Accuracy
 from tuner.data.accuracy.rules import check_output_names
 from tuner.data.checking import check
-from tuner.data.options import ProfileText
 from tuner.data.samples.plan import SamplePlan
 from tuner.data.samples.prepare import check_shape_flags, prepare_samples
 from tuner.data.samples.store import read_inputs

@@ -18,8 +18,7 @@ from tuner.backends.trt.options import pool_limits
 from tuner.core.errors import TunerError
 from tuner.graph.model import read_interface
 from tuner.settings import Settings
-from tuner.settings.table import FLAGS
-from tuner.settings.tensorrt import TensorRtSettings
+from tuner.settings.table import TENSORRT_FLAGS
 from tuner.settings.trtexec import NO_EFFECT
 from tuner.sweep.space import plan_search
 
@@ -206,5 +205,5 @@ print(*sorted({"numpy", "onnx", "polygraphy"} & sys.modules.keys()))
 
 def test_the_page_for_trtexec_users_names_each_flag_and_knob():
     named = set(re.findall(r"`(-[\w:-]+)", (ROOT / "docs" / "tensorrt.md").read_text(encoding="utf-8")))
-    flags = [*(FLAGS[name].name for name in TensorRtSettings.__annotations__), *NO_EFFECT]
+    flags = [*(flag.name for flag in TENSORRT_FLAGS.values()), *NO_EFFECT]
     assert {*(f"--{name}" for name in flags), *builder_knobs(Settings()), *UNSAFE, *DEAD, *SEARCHED_VALUES} <= named

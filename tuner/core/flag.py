@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from tuner.settings.kinds import Kind, Switch
+from tuner.core.flag_kinds import Kind, Switch
 
 
 class Role(Enum):

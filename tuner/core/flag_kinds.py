@@ -117,8 +117,9 @@ class Choice(Kind):
     words: Collection[str]
     aliases: Mapping[str, str] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.metavar = "|".join(self.words)
+    @property
+    def metavar(self) -> str:  # type: ignore[override]
+        return "|".join(self.words)
 
     def read(self, value: Any, locate: Locate) -> str:
         known = {word.lower(): word for word in self.words} | dict(self.aliases)
@@ -185,3 +186,36 @@ class Percentages(Kind):
     def read(self, value: Any, locate: Locate) -> tuple[float | None, ...]:
         words = (word.strip().removesuffix("%") for item in as_list(value) for word in as_text(item).split(","))
         return tuple(Number(most=100).read(word, locate) for word in words)
+
+
+class Capability(Kind):
+    """A GPU's compute capability, as 8.9, 89, SM89 or sm_89."""
+
+    metavar = "X.Y"
+
+    def read(self, value: Any, locate: Locate) -> str:
+        found = re.fullmatch(r"(?:sm_?)?([7-9]|1[0-9])\.?([0-9])", as_text(value).strip().lower())
+        if not found:
+            raise TunerError(f"takes one compute capability from 7.0 up, such as 8.9 or 12.0, not {value!r}.")
+        return f"{found[1]}.{found[2]}"
+
+
+def fold(key: object) -> str:
+    """A key without the case, dashes and underscores that people vary."""
+    return str(key).strip().lower().replace("_", "").replace("-", "")
+
+
+def read_parts(value: Any, kinds: Mapping[str, Kind], locate: Locate) -> list[Any]:
+    """The values of a small mapping, in the order of `kinds`, with None for those left out."""
+    if not isinstance(value, Mapping):
+        raise TunerError(f"takes entries with the keys {', '.join(kinds)}.")
+    names = {fold(name): name for name in kinds}
+    parts: dict[str, Any] = {}
+    for key, item in value.items():
+        name = names.get(fold(key))
+        if name is None:
+            raise TunerError(f"has no key {key!r}; it takes {', '.join(kinds)}.{suggestion(str(key), kinds)}")
+        if name in parts:
+            raise TunerError(f"has the key {name} twice. Keep one.")
+        parts[name] = kinds[name].read(item, locate)
+    return [parts.get(name) for name in kinds]
