@@ -1,6 +1,7 @@
 """The expression language: trtexec's, plus patterns, `*`, lists on integer knobs and comments."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from routes.errors import RouteError, quoted, suggestion
@@ -16,12 +17,17 @@ _TERM = re.compile(r"(?:=\[[^\[\]=]*\]|\S)+")  # Only a list may hold spaces.
 
 
 @dataclass(frozen=True)
-class _Term:
+class Term:
     """One `-name=values` of an expression, before it is checked against the knobs."""
 
     name: str
     values: tuple[str, ...] | None  # None stands for `*`.
     varies: bool
+
+    @property
+    def is_one_name(self) -> bool:
+        """False for a pattern with alternatives, whose start says nothing of the knobs that it may hit."""
+        return "|" not in self.name
 
 
 def parse(expr: str, knobs: Knobs) -> Space:
@@ -31,7 +37,7 @@ def parse(expr: str, knobs: Knobs) -> Space:
     matcher: NameMatcher | None = None
     literal: set[str] = set()
     chosen: dict[str, tuple[tuple[str, ...], bool]] = {}
-    for term in _terms(expr):
+    for term in read_terms(expr):
         if knob := knobs.named(term.name):
             if knob.name in literal:
                 raise RouteError(f"{knob.name} is named twice. Keep one, or list its values: {knob.name}=[a|b].")
@@ -50,39 +56,49 @@ def parse(expr: str, knobs: Knobs) -> Space:
 
 def literal_names(expr: str) -> list[str]:
     """Every name or pattern as it is written, with its dash."""
-    return [term.name for term in _terms(expr)]
+    return [term.name for term in read_terms(expr)]
 
 
 def named_knobs(expr: str, knobs: Knobs) -> list[str]:
     """The knobs that the expression's names and patterns hit. Names that hit nothing, and all values, go unchecked."""
+    return matching_knobs(literal_names(expr), knobs)
+
+
+def matching_knobs(names: Iterable[str], knobs: Knobs) -> list[str]:
+    """The knobs that these names and patterns hit, each once."""
     matcher = NameMatcher(knobs)
-    names: list[str] = []
-    for name in literal_names(expr):
+    found: list[str] = []
+    for name in names:
         knob = knobs.named(name)
-        names += [knob.name] if knob else matcher.whole(name[1:])
-    return list(dict.fromkeys(names))
+        if knob:
+            found.append(knob.name)
+        else:
+            found += matcher.whole(name[1:])
+    return list(dict.fromkeys(found))
 
 
-def _terms(expr: str) -> list[_Term]:
+def read_terms(expr: str) -> tuple[Term, ...]:
+    """The expression as plain values, for code that must know what it asks for before the knobs are known."""
     if not isinstance(expr, str):
         raise RouteError(f"An expression must be text, not {type(expr).__name__}.")
     if len(expr) > MAX_EXPRESSION_LENGTH:
         raise RouteError(f"The expression is over {MAX_EXPRESSION_LENGTH:,} characters. Shorten it with patterns.")
     if "\0" in expr:
         raise RouteError("The expression has NUL characters, so its file is probably UTF-16. Save it as UTF-8.")
-    return [_read_term(text) for text in _TERM.findall(_COMMENT.sub("", expr.replace("\ufeff", "")))]
+    uncommented = _COMMENT.sub("", expr.replace("\ufeff", ""))
+    return tuple(_read_term(text) for text in _TERM.findall(uncommented))
 
 
-def _read_term(text: str) -> _Term:
+def _read_term(text: str) -> Term:
     name, _, right = text.rpartition("=")
     if text[0] in "'\"":
         raise RouteError(f"{quoted(text)} starts with a quotation mark. Remove it: only a shell needs one.")
     if len(name) < 2 or name[0] != "-" or not right:
         raise RouteError(f"{quoted(text)} must look like -name=value or -name=[a|b]: a plain dash, no space around =.")
     if right in ("*", "[*]"):
-        return _Term(name, None, varies=True)
+        return Term(name, None, varies=True)
     if not set(right) & set("[|]"):
-        return _Term(name, (right,), varies=False)
+        return Term(name, (right,), varies=False)
     if right[0] != "[" or right[-1] != "]" or set(right[1:-1]) & set("[]"):
         raise RouteError(f"{quoted(text)} needs one pair of brackets around its list, and a space after: -name=[a|b].")
     values = tuple(value.strip() for value in right[1:-1].split("|"))
@@ -90,10 +106,10 @@ def _read_term(text: str) -> _Term:
         raise RouteError(f"{quoted(text)} has an empty list or value. Write -name=[a|b].")
     if len(values) > MAX_LIST_LENGTH:
         raise RouteError(f"{quoted(name)} lists over {MAX_LIST_LENGTH:,} values. List fewer.")
-    return _Term(name, values, varies=True)
+    return Term(name, values, varies=True)
 
 
-def _literal_values(term: _Term, knob: Knob) -> tuple[str, ...]:
+def _literal_values(term: Term, knob: Knob) -> tuple[str, ...]:
     if term.values is None and knob.open_ended:
         raise RouteError(f"{knob.name} takes {knob.allowed}, so * has no end. List the values: {knob.name}=[a|b].")
     for value in term.values or ():
@@ -103,7 +119,7 @@ def _literal_values(term: _Term, knob: Knob) -> tuple[str, ...]:
     return _allowed_values(term, knob)
 
 
-def _pattern_values(term: _Term, knobs: Knobs, matcher: NameMatcher) -> dict[str, tuple[str, ...]]:
+def _pattern_values(term: Term, knobs: Knobs, matcher: NameMatcher) -> dict[str, tuple[str, ...]]:
     names = matcher.whole(term.name[1:])
     if not names:
         hint = suggestion(term.name, knobs) or " `tuner knobs` lists the names, some only with --model."
@@ -119,7 +135,7 @@ def _pattern_values(term: _Term, knobs: Knobs, matcher: NameMatcher) -> dict[str
     return found
 
 
-def _allowed_values(term: _Term, knob: Knob) -> tuple[str, ...]:
+def _allowed_values(term: Term, knob: Knob) -> tuple[str, ...]:
     if term.values is None:
         return () if knob.open_ended else knob.values
     values = tuple(filter(None, map(knob.spelling, term.values)))

@@ -19,10 +19,10 @@ from onnx.reference import ReferenceEvaluator
 from tuner.backends.reference import reference_runner
 from tuner.backends.trt.precision import precision_traits, set_target
 from tuner.core.errors import EngineError
-from tuner.precision.formats import offered
-from tuner.precision.listing import Listing
-from tuner.precision.preparation import Preparation
-from tuner.precision.rewriting import rewrite
+from tuner.precision.calibrated_model import CalibratedModel
+from tuner.precision.conversion import write_model
+from tuner.precision.formats import supported_formats
+from tuner.precision.model_regions import ModelRegions
 from tuner.settings import Settings
 
 TARGETS = {"fp16": "7.5", "bf16": "8.0", "int8": "7.5", "fp8": "8.9", "fp4": "12.0", "w8": "7.5", "w4": "8.0"}
@@ -70,10 +70,12 @@ def main() -> None:
     exact = first_output(model, unseen)[0].ravel().astype(np.float64)
     print("| Format | GPU | Engine | `cos` loss | Checked in |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as prepared, tempfile.TemporaryDirectory() as scratch:
-        regions = Preparation(Listing(model, traits, offered(traits)), formats, samples.copy, Path(prepared)).regions
+        regions = CalibratedModel(
+            ModelRegions(model, traits, supported_formats(traits)), formats, samples.copy, Path(prepared)
+        ).regions
         for value in formats:
             route = {region.name: value for region in regions if region.is_listed and value in region.formats}
-            saved = rewrite(model, Path(prepared), traits, route, Path(scratch))
+            saved = write_model(model, Path(prepared), traits, route, Path(scratch))
             size = f"{engine_bytes(saved, unseen, TARGETS[value]) / 1e6:.1f} MB"
             size += f", weights {shrinkage(saved):.1f}× smaller" if value == "w4" else ""
             found, runtime = first_output(saved, unseen)

@@ -15,10 +15,10 @@ import numpy as np
 import onnx
 
 from tuner.backends.trt.precision import precision_traits
-from tuner.precision.formats import offered
-from tuner.precision.listing import Listing
-from tuner.precision.preparation import Preparation
-from tuner.precision.rewriting import rewrite
+from tuner.precision.calibrated_model import CalibratedModel
+from tuner.precision.conversion import write_model
+from tuner.precision.formats import supported_formats
+from tuner.precision.model_regions import ModelRegions
 from tuner.settings import Settings
 
 THEIRS = """
@@ -50,9 +50,11 @@ def main() -> None:
     model, sample, traits = folder / "model.onnx", folder / "samples" / "0.npz", precision_traits(Settings())
     with tempfile.TemporaryDirectory() as temporary:
         scratch, samples = Path(temporary), [dict(np.load(sample))]
-        regions = Preparation(Listing(model, traits, offered(traits)), [value], samples.copy, scratch).regions
+        regions = CalibratedModel(
+            ModelRegions(model, traits, supported_formats(traits)), [value], samples.copy, scratch
+        ).regions
         route = {region.name: value for region in regions if region.is_listed}
-        ours, our_scales = placement(rewrite(model, scratch, traits, route, scratch))
+        ours, our_scales = placement(write_model(model, scratch, traits, route, scratch))
         subprocess.run([python, "-c", THEIRS, model, sample, value, scratch / "theirs.onnx"], check=True, cwd=scratch)
         theirs, their_scales = placement(scratch / "theirs.onnx")
     print(f"{value}: {len(ours & theirs)} operands in both. Scales: ours {our_scales}, theirs {their_scales}")

@@ -14,7 +14,7 @@ from tuner.graph.constants import Array
 from tuner.graph.editing import reads
 from tuner.graph.opening import save_graph
 from tuner.graph.probes import surface
-from tuner.precision.clipping import Histogram
+from tuner.precision.histogram import Histogram
 from tuner.precision.network import Network
 from tuner.precision.plan import Measured
 

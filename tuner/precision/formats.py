@@ -1,8 +1,11 @@
 """The table of precision formats."""
 
+from collections.abc import Iterable, Sequence
+
 from onnx_ir import DataType
 
 from tuner.backends.precision import PrecisionTraits
+from tuner.precision.operators import Operator
 from tuner.precision.rewrites.base import Rewrite
 from tuner.precision.rewrites.blocks import Blocks
 from tuner.precision.rewrites.cast import Cast
@@ -43,10 +46,31 @@ FLAGS = {"--fp16": ["fp16"], "--bf16": ["bf16"], "--int8": ["int8", "int8_token"
 """The formats that each of trtexec's old flags asks for."""
 
 
-def offered(traits: PrecisionTraits) -> Formats:
-    """The formats that a back end runs, each with those of its rewrites."""
-    found = {
-        name: tuple(rewrite for rewrite in rewrites if rewrite.element.name in traits.schemes.get(rewrite.scheme, ()))
-        for name, rewrites in FORMATS.items()
-    }
-    return {name: rewrites for name, rewrites in found.items() if rewrites}
+def supported_formats(traits: PrecisionTraits) -> Formats:
+    """The formats that a back end runs, each with those of its rewrites that it runs."""
+    supported = {}
+    for name, rewrites in FORMATS.items():
+        runnable = []
+        for rewrite in rewrites:
+            if rewrite.element.name in traits.schemes.get(rewrite.scheme, ()):
+                runnable.append(rewrite)
+        if runnable:
+            supported[name] = tuple(runnable)
+    return supported
+
+
+def first_taker(rewrites: Iterable[Rewrite], operator: Operator) -> Rewrite | None:
+    for rewrite in rewrites:
+        if rewrite.takes(operator):
+            return rewrite
+    return None
+
+
+def assign(rewrites: Sequence[Rewrite], operators: Iterable[Operator]) -> dict[Rewrite, list[Operator]]:
+    """Each operator goes to the first of a format's rewrites that takes it."""
+    assigned: dict[Rewrite, list[Operator]] = {}
+    for operator in operators:
+        rewrite = first_taker(rewrites, operator)
+        if rewrite:
+            assigned.setdefault(rewrite, []).append(operator)
+    return assigned

@@ -1,8 +1,11 @@
 """The prepared folder: a graph for each opset, one file of all weights, and the plan for converting regions."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
-PLAN = "plan.json"
+import msgspec
+
+_PLAN = "plan.json"
 
 
 def graph_file(opset: int) -> str:
@@ -52,3 +55,11 @@ class Plan:
     refusals: dict[str, str] = field(default_factory=dict)
     """Why a format cannot be had."""
     measured: dict[str, Measured] = field(default_factory=dict)
+
+
+def write_plan(plan: Plan, folder: Path) -> None:
+    (folder / _PLAN).write_bytes(msgspec.json.encode(plan))
+
+
+def read_plan(folder: Path) -> Plan:
+    return msgspec.json.decode((folder / _PLAN).read_bytes(), type=Plan)

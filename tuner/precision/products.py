@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tuner.graph.editing import attribute, operand, standard_type
-from tuner.precision.exposing import expose_weights
+from tuner.precision.hidden_weights import expose_weights
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from routes.expression import literal_names, named_knobs
+from routes.expression import matching_knobs
 from routes.knobs import Knob, Knobs
 from tuner.backends.families import PRECISION
 from tuner.data.accuracy.result import Accuracy
@@ -34,7 +34,7 @@ class Region:
     signature: str
     """Its operators' kinds, sizes and places in the network, which a new export or new weights leave as they are."""
     is_listed: bool = True
-    """Listed regions do not overlap. The others are their parts and version 1's regions, and are knobs once named."""
+    """Listed regions do not overlap. The others are their parts, and are knobs once named."""
     parts: tuple[str, ...] = ()
     """The regions into which it can be split."""
     changed: tuple[str, ...] = ()
@@ -51,12 +51,11 @@ class Region:
         return Knob(self.name, (KEEP, *self.formats), KEEP, self.summary)
 
 
-def with_named(knobs: Knobs, regions: Iterable[Region], expression: str) -> Knobs:
-    """Add the regions that the expression names. A pattern reaches unlisted ones only where it matches no knob."""
+def with_named(knobs: Knobs, regions: Iterable[Region], names: Iterable[str]) -> Knobs:
+    """Add the regions that these names and patterns hit. A pattern reaches unlisted ones only where it hits no knob."""
     others = Knobs(region.knob for region in regions if region.name not in knobs)
-    unmatched = [name for name in literal_names(expression) if not named_knobs(f"{name}=*", knobs)]
-    names = named_knobs(" ".join(f"{name}=*" for name in unmatched), others)
-    return knobs + Knobs(others[name] for name in names)
+    unmatched = [name for name in names if not matching_knobs([name], knobs)]
+    return knobs + Knobs(others[name] for name in matching_knobs(unmatched, others))
 
 
 def changed_since_version_1(route: Mapping[str, str], regions: Iterable[Region]) -> list[str]:

@@ -9,9 +9,9 @@ from pathlib import Path
 from tuner.core.errors import BuildError, EngineError
 from tuner.data.accuracy.result import Accuracy
 from tuner.graph.opening import save_graph
+from tuner.precision.calibrated_model import CalibratedModel
+from tuner.precision.conversion import convert
 from tuner.precision.formats import Formats
-from tuner.precision.preparation import Preparation
-from tuner.precision.rewriting import convert
 
 MAX_SEARCHED_REGIONS = 32
 MAX_SECONDS = 30
@@ -44,7 +44,7 @@ class Judge:
 class Sensitivity:
     """Spends its time on each format as a whole, on the first for every region, on parts, then on the others."""
 
-    def __init__(self, prepared: Preparation, formats: Formats, judge: Judge) -> None:
+    def __init__(self, prepared: CalibratedModel, formats: Formats, judge: Judge) -> None:
         self.regions = {region.name: replace(region, losses={}, measured_with={}) for region in prepared.regions}
         self._plan, self._folder, self._formats, self._judge = prepared.plan, prepared.folder, formats, judge
         self._seconds_each = _seconds(prepared, judge)
@@ -130,7 +130,7 @@ class Sensitivity:
             path.unlink(missing_ok=True)
 
 
-def _seconds(prepared: Preparation, judge: Judge) -> float:
+def _seconds(prepared: CalibratedModel, judge: Judge) -> float:
     """To convert, open and run one model on a laptop's CPU."""
     weights = sum(path.stat().st_size for path in prepared.folder.glob("*.bin"))
-    return 0.01 + prepared.nodes * 3e-4 + weights * 1e-9 + prepared.multiplications * judge.samples * 2e-11
+    return 0.01 + prepared.node_count * 3e-4 + weights * 1e-9 + prepared.multiplications * judge.samples * 2e-11

@@ -6,8 +6,8 @@ import pytest
 from tests.tuner.backends.ort import models
 from tests.tuner.backends.ort.conftest import backend, build, new_folder  # noqa: F401
 from tests.tuner.precision.steps import ORT, listed, prepare
+from tuner.precision.conversion import write_model
 from tuner.precision.region import CALIBRATION
-from tuner.precision.rewriting import rewrite
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def convert(new_folder):  # noqa: F811
         prepared = prepare(model, traits, models.samples(model) if samples is None else samples, folder, values)
         converted.notes = " ".join(prepared.notes)
         route = dict(zip(listed(model, traits), cycle(values))) | {CALIBRATION.name: calibration}
-        result = rewrite(model, folder, traits, route, new_folder())
+        result = write_model(model, folder, traits, route, new_folder())
         onnx.checker.check_model(result, full_check=True)
         before, after = (onnx.load(path, load_external_data=False).graph for path in (model, result))
         weights = {tensor.name for tensor in before.initializer}

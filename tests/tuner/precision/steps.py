@@ -10,16 +10,16 @@ from tests.tuner.backends.ort import models
 from tuner.backends.ort import precision as onnxruntime
 from tuner.backends.reference import reference_runner
 from tuner.backends.trt import precision as tensorrt
-from tuner.precision.formats import offered
-from tuner.precision.listing import Listing
-from tuner.precision.preparation import Preparation
+from tuner.precision.calibrated_model import CalibratedModel
+from tuner.precision.formats import supported_formats
+from tuner.precision.model_regions import ModelRegions
 from tuner.settings.table import Settings
 
 ORT, TRT = (module.precision_traits(Settings()) for module in (onnxruntime, tensorrt))
 
 
 def listing(model, traits=ORT):
-    return Listing(model, traits, offered(traits))
+    return ModelRegions(model, traits, supported_formats(traits))
 
 
 def listed(model, traits=ORT):
@@ -28,8 +28,8 @@ def listed(model, traits=ORT):
 
 def prepare(model, traits, samples, folder, formats=("int8",)):
     samples = list(samples)
-    return Preparation(
-        listing(model, traits), [name for name in formats if name in offered(traits)], samples.copy, folder
+    return CalibratedModel(
+        listing(model, traits), [name for name in formats if name in supported_formats(traits)], samples.copy, folder
     )
 
 

@@ -6,7 +6,7 @@ from tests.tuner.backends.ort import models
 from tests.tuner.precision.steps import ORT, TRT, error, parsed, prepare
 from tuner.backends.reference import reference_runner
 from tuner.graph.onnx_files import model_nodes
-from tuner.precision.clipping import Histogram
+from tuner.precision.histogram import Histogram
 
 BOTH_BACK_ENDS = pytest.mark.parametrize("traits", [ORT, TRT], ids=["onnxruntime", "tensorrt"])
 SHAPE = (1, 16, 8, 8)

@@ -1,4 +1,4 @@
-"""Regions across exports and versions."""
+"""Regions across exports."""
 
 import subprocess
 import sys
@@ -8,25 +8,8 @@ import onnx
 import pytest
 
 from tests.tuner.backends.ort import models
-from tests.tuner.precision.steps import ORT, TRT, listed, listing, prepare
-from tuner.precision.region import changed_since_version_1, current_names
-
-VERSION_1 = {
-    "-precision:conv:0": (1, "n0"),
-    "-precision:conv:1": (4, "n4"),
-    "-precision:conv:2_3": (6, "n16"),
-    "-precision:conv:4": (4, "n36"),
-    "-precision:conv:5_6": (6, "n48"),
-    "-precision:conv:7": (3, "n68"),
-    "-precision:conv:8": (4, "n78"),
-    "-precision:conv:9_10": (6, "n90"),
-    "-precision:conv:11": (3, "n110"),
-    "-precision:conv:12_13": (6, "n120"),
-    "-precision:conv:14": (4, "n140"),
-    "-precision:conv:15_16": (6, "n152"),
-    "-precision:matmul_2048x1000": (1, "n174"),
-}
-"""What that version listed for this ResNet-50: how many operators each region held, and the first."""
+from tests.tuner.precision.steps import listed, listing
+from tuner.precision.region import current_names
 
 
 def encoder(path, as_gemm, layers=4, inner=64):
@@ -91,19 +74,6 @@ def test_names_come_from_node_metadata_where_nodes_and_weights_have_only_numbers
         node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=str(["", "mlp", module, "linear"]))
     onnx.save(model, tmp_path / "m.onnx")
     assert list(listed(tmp_path / "m.onnx")) == ["-precision:mlp.up", "-precision:mlp.down"]
-
-
-def test_the_names_of_version_1_still_hold_the_same_operators():
-    regions = listing(models.LIGHT / "light_resnet50.onnx").regions
-    assert {name: (len(regions[name].nodes), regions[name].nodes[0]) for name in VERSION_1} == VERSION_1
-
-
-def test_a_stored_route_is_stale_only_where_its_graph_changed(new_folder, tmp_path):
-    model = models.residual(tmp_path / "m.onnx")
-    route = {"-precision:conv:1": "int8", "-precision:conv:2": "keep", "-precision:matmul_16x10": "int8"}
-    on_cpu, on_gpu = (prepare(model, each, models.samples(model), new_folder()).regions for each in (ORT, TRT))
-    assert changed_since_version_1(route, on_cpu) == ["-precision:matmul_16x10"]
-    assert changed_since_version_1(route, on_gpu) == ["-precision:conv:1", "-precision:matmul_16x10"]
 
 
 def test_the_parent_can_read_regions_without_onnx():

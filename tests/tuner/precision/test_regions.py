@@ -4,11 +4,12 @@ import onnx
 import pytest
 
 import routes
+from routes.expression import literal_names
 from tests.tuner.backends.ort import models
 from tests.tuner.precision.steps import ORT, TRT, listed, listing, parsed, prepare
 from tuner.core.errors import TunerError
+from tuner.precision.conversion import write_model
 from tuner.precision.region import original_node, with_named
-from tuner.precision.rewriting import rewrite
 
 
 def names(model, traits=ORT):
@@ -38,7 +39,10 @@ def test_without_node_names_a_role_is_called_by_its_shape(tmp_path):
 
 def test_convolutions_are_split_between_blocks(tmp_path):
     knobs = listed(models.residual(tmp_path / "m.onnx"), ORT)
-    assert [name.removeprefix("-precision:") for name in knobs] == [*(f"conv:{n}" for n in range(7)), "matmul_16x10"]
+    assert [name.removeprefix("-precision:") for name in knobs] == [
+        *(f"convs:{n}" for n in ("0", *(f"{at}_{at + 1}" for at in range(1, 13, 2)))),
+        "matmul_16x10",
+    ]
     assert [knob.summary.split(",")[0] for knob in knobs.values()] == ["1 Conv", *["2 Conv"] * 6, "1 Gemm"]
 
 
@@ -137,14 +141,14 @@ def test_every_operator_has_a_region_of_its_own_that_is_a_knob_once_named(tmp_pa
         "-precision:.*=int8 -precision:output.dense:4=keep": ["-precision:output.dense:4"],
         r"-precision:attention.self:0\..=w8": [f"-precision:attention.self:0.{index}" for index in range(3)],
     }.items():
-        assert list(with_named(knobs, regions.values(), expression)) == [*knobs, *added]
+        assert list(with_named(knobs, regions.values(), literal_names(expression))) == [*knobs, *added]
 
 
 def test_a_part_overrules_the_region_that_holds_it(new_folder, tmp_path):
     model, folder = models.transformer(tmp_path / "m.onnx", layers=6), new_folder()
     prepare(model, ORT, [], folder)
     route = {"-precision:output.dense:4": "keep", "-precision:output.dense:3_5": "int8"}
-    nodes = onnx.load(rewrite(model, folder, ORT, route, new_folder())).graph.node
+    nodes = onnx.load(write_model(model, folder, ORT, route, new_folder())).graph.node
     converted = [original_node(node.name) for node in nodes if node.op_type == "MatMulInteger"]
     assert converted == [f"/encoder/layer.{layer}/output/dense/MatMul" for layer in (3, 5)]
 

@@ -12,7 +12,7 @@ from tests.tuner.precision.steps import ORT, TRT, error, evaluated, listed, pars
 from tuner.backends.reference import reference_runner
 from tuner.core.errors import BuildError
 from tuner.graph import onnx_files
-from tuner.precision.rewriting import rewrite
+from tuner.precision.conversion import write_model
 
 BOTH_BACK_ENDS = pytest.mark.parametrize("traits", [ORT, TRT], ids=["onnxruntime", "tensorrt"])
 
@@ -163,7 +163,7 @@ def test_external_weights_and_a_prepared_folder_that_travels(traits, limit, new_
         prepare(model, traits, models.samples(model), folder)
         assert not any(str(tmp_path).encode() in data for data in contents(folder).values())
         moved = folder.rename(tmp_path / "moved")
-        converted = rewrite(model, moved, traits, route, result)
+        converted = write_model(model, moved, traits, route, result)
         shutil.rmtree(moved)
     assert contents(results[0]) == contents(results[1])
     assert len(contents(results[0])) == (2 if limit == 1000 else 1)
@@ -175,10 +175,10 @@ def test_keep_gives_the_model_itself_and_an_unknown_region_does_not_build(new_fo
     model, prepared = models.chain(tmp_path / "m.onnx"), new_folder()
     prepare(model, ORT, [], prepared)
     route = dict.fromkeys(listed(model, ORT), "keep") | {"-ort:threads": "1"}
-    assert rewrite(model, prepared, ORT, route, new_folder()) == model
+    assert write_model(model, prepared, ORT, route, new_folder()) == model
     for wrong in ({"-precision:other": "int8"}, {next(iter(route)): "fp16"}):
         with pytest.raises(BuildError, match="tuner knobs"):
-            rewrite(model, prepared, ORT, wrong, new_folder())
+            write_model(model, prepared, ORT, wrong, new_folder())
 
 
 @pytest.mark.parametrize("value", [None, 0.0, np.inf, np.nan])
@@ -321,7 +321,7 @@ def test_sparse_weights_convert(convert, tmp_path):
     onnx.save(model, tmp_path / "m.onnx")
     route = dict.fromkeys(listed(tmp_path / "m.onnx"), "int8")
     prepare(tmp_path / "m.onnx", ORT, [], tmp_path)
-    assert 0 < error(tmp_path / "m.onnx", rewrite(tmp_path / "m.onnx", tmp_path, ORT, route, tmp_path)) < 0.03
+    assert 0 < error(tmp_path / "m.onnx", write_model(tmp_path / "m.onnx", tmp_path, ORT, route, tmp_path)) < 0.03
 
 
 def test_an_old_resize_samples_at_the_same_points_after_the_upgrade(convert, tmp_path):

@@ -3,13 +3,14 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+from routes.expression import read_terms
 from tests.tuner.backends.ort import models
 from tests.tuner.precision.steps import ORT, error
 from tuner.data.accuracy.result import Accuracy
 from tuner.precision import sensitivity
-from tuner.precision.offer import Offering
+from tuner.precision.request import PrecisionRequest
 from tuner.precision.sensitivity import Judge
-from tuner.settings import Settings
+from tuner.precision.space import PrecisionSpace
 
 LOSSY = "-precision:matmul_32x32:12"
 
@@ -24,12 +25,14 @@ def offer(new_folder, tmp_path):
         tensor.raw_data = array.tobytes()
     onnx.save(model, path := tmp_path / "m.onnx")
 
-    def offered(epsilon, expression=None, seconds=np.inf):
-        offering = Offering(path, ORT, Settings(int8=True, tune_build_routes=expression))
+    def offered(epsilon, expression="", seconds=np.inf):
+        space = PrecisionSpace(
+            path, ORT, PrecisionRequest(read_terms(expression), search=True, format_flags=("--int8",))
+        )
         losses, share = lambda each: Accuracy({}, float(error(path, each))), lambda found: found.custom / epsilon
         judge = Judge(losses, share, 1, seconds)
-        offering.prepare(lambda: models.samples(path), new_folder(), judge)
-        return offering.offer()
+        space.prepare(lambda: models.samples(path), new_folder(), judge)
+        return space.knobs()
 
     return offered
 

@@ -10,8 +10,8 @@ from tests.tuner.backends.ort import models
 from tests.tuner.precision.steps import TRT, error, evaluated, listed, parsed, prepare
 from tuner.backends.trt.precision import precision_traits, set_target
 from tuner.core.errors import BuildError, TunerError
+from tuner.precision.conversion import write_model
 from tuner.precision.region import original_node
-from tuner.precision.rewriting import rewrite
 from tuner.settings.table import Settings
 
 TARGETS = {"fp16": "7.5", "bf16": "8.0", "int8": "7.5", "fp8": "8.9", "fp4": "12.0", "w8": "7.5", "w4": "8.0"}
@@ -145,7 +145,7 @@ def test_a_model_with_a_plugin_gets_every_format_that_does_not_clip(value, new_f
     model = parsed(tmp_path, "g (float[2,32] x) => (float[2,32] y) { a = MyPlugin(x)  y = MatMul(a, w) }", w=(32, 32))
     folder, (name,) = new_folder(), listed(model, TRT)
     prepare(model, TRT, models.samples(model), folder, (value, "int8"))
-    graph = onnx.load(rewrite(model, folder, TRT, {name: value}, new_folder())).graph
+    graph = onnx.load(write_model(model, folder, TRT, {name: value}, new_folder())).graph
     assert (graph.node[0].op_type, graph.node[0].domain, graph.node[-1].op_type) == ("MyPlugin", "", "Cast")
     with pytest.raises(BuildError, match="MyPlugin"):
-        rewrite(model, folder, TRT, {name: "int8"}, new_folder())
+        write_model(model, folder, TRT, {name: "int8"}, new_folder())

@@ -9,9 +9,9 @@ from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from routes.expression import read_terms
 from tuner.backends.protocol import Backend, Platform
 from tuner.backends.reference import reference_runner
-from tuner.core.errors import TunerError
 from tuner.core.plain import Plain, from_plain
 from tuner.core.shape_flags import ProfileText
 from tuner.core.tensors import Runner, Tensors
@@ -31,8 +31,9 @@ from tuner.measure.jobs.source import Source, open_source
 from tuner.measure.layers import partition
 from tuner.measure.messages import PARTS, PRECISION, SAMPLES, KnobListing, Prepared, Setup
 from tuner.measure.options import MeasureOptions
-from tuner.precision.offer import Offer, Offering, may_name_regions
+from tuner.precision.request import PrecisionRequest
 from tuner.precision.sensitivity import Judge
+from tuner.precision.space import PrecisionKnobs, PrecisionSpace
 
 MAX_DRY_RUN_NODES = 2000
 """A dry run converts only so many, which show which of the compiler's knobs conversion brings in."""
@@ -59,12 +60,12 @@ def list_knobs(request: Plain, context: JobContext) -> KnobListing:
     if settings.load_inputs or settings.shapes or settings.all_profiles != (ProfileText(),):
         prepare_samples(settings, model, interface, _made(context.scratch / SAMPLES))
     offering = _offering(settings, backend)
-    offer = offering.offer() if offering else Offer()
+    offer = offering.knobs() if offering else PrecisionKnobs()
     variants = [model]
     if offering and offering.is_used and offering.has_regions:
         if (part := beginning(model, MAX_DRY_RUN_NODES, _made(context.scratch / "beginning"))) != model:
-            offering = Offering(part, backend.precision, settings)
-        variants += offering.uncalibrated(_made(context.scratch / PRECISION), _made(context.scratch / "typical"))
+            offering = PrecisionSpace(part, backend.precision, _request(settings))
+        variants += offering.uncalibrated_models(_made(context.scratch / PRECISION), _made(context.scratch / "typical"))
     return _listing(backend, source, offer, variants)
 
 
@@ -94,11 +95,11 @@ def run(request: Plain, context: JobContext) -> Prepared:
         prepared = _made(context.out / PRECISION)
         judge = _judge(settings, model, plan, folder, _JUDGING_SHARE * (setup.ends_at - time.time()))
         offering.prepare(partial(_calibration, plan, folder), prepared, judge)
-        variants += offering.typical(prepared, _made(context.scratch / "typical"))
+        variants += offering.typical_models(prepared, _made(context.scratch / "typical"))
         if plan.generated:
             notes.append("Precision is being set on generated data, which says little of real data. Give --loadInputs.")
     context.begin("listing the knobs")
-    offer = offering.offer() if offering else Offer()
+    offer = offering.knobs() if offering else PrecisionKnobs()
     listing = _listing(backend, source, offer, variants)
     notes += listing.notes
     if settings.model:  # a workload's nodes differ from route to route
@@ -107,16 +108,18 @@ def run(request: Plain, context: JobContext) -> Prepared:
     return Prepared(platform, listing, plan, inspection.reduced_precision, tuple(notes), tuple(offer.regions))
 
 
-def _offering(settings: MeasureOptions, backend: Backend) -> Offering | None:
-    if not (settings.model and may_name_regions(settings)):
+def _offering(settings: MeasureOptions, backend: Backend) -> PrecisionSpace | None:
+    if not (settings.model and _request(settings).may_name_regions):
         return None
-    offering = Offering(settings.model, backend.precision, settings)
+    offering = PrecisionSpace(settings.model, backend.precision, _request(settings))
     # `tuner knobs` asks for the regions with no ε, and is content with none.
-    is_asked = settings.tune_precision and settings.accuracy_threshold is not None
-    if not offering.has_regions and not offering.is_named and (is_asked or "-precision:" in settings.expression):
-        fix = "Leave out --tunePrecision" if is_asked else "Leave out the -precision: knobs"
-        raise TunerError(f"{offering.why_none()} {fix}, or give the model as it was exported in float32.")
+    offering.require_regions(settings.tune_precision and settings.accuracy_threshold is not None)
     return offering
+
+
+def _request(settings: MeasureOptions) -> PrecisionRequest:
+    terms = read_terms(settings.expression)
+    return PrecisionRequest(terms, search=settings.tune_precision, format_flags=tuple(settings.format_flags))
 
 
 def _calibration(plan: SamplePlan, folder: Path) -> Iterator[Tensors]:
@@ -142,7 +145,7 @@ def _judge(settings: MeasureOptions, model: Path, plan: SamplePlan, folder: Path
     return Judge(losses, make_gate(settings, None, reduced_precision=False).share, len(first), seconds)
 
 
-def _listing(backend: Backend, source: Source, offer: Offer, variants: list[Path]) -> KnobListing:
+def _listing(backend: Backend, source: Source, offer: PrecisionKnobs, variants: list[Path]) -> KnobListing:
     listed, own = backend.knobs(variants), source.knobs()
     knobs = listed.knobs + own + offer.knobs
     searched, notes = (*listed.searched, *own, *offer.searched), (*listed.notes, *offer.notes)

@@ -11,7 +11,7 @@ from tuner.backends.precision import PrecisionTraits
 from tuner.core.errors import BuildError
 from tuner.core.tensors import Tensors
 from tuner.measure.options import MeasureOptions
-from tuner.precision.rewriting import rewrite
+from tuner.precision.conversion import write_model
 from workloads import catalog
 from workloads.errors import WorkloadError
 from workloads.files import MAX_FILE_BYTES
@@ -42,7 +42,7 @@ class _UserModel:
         return None
 
     def graph(self, route: Mapping[str, str], folder: Path) -> Path:
-        return rewrite(self._model, self._prepared, self._traits, route, folder)
+        return write_model(self._model, self._prepared, self._traits, route, folder)
 
 
 class _Workload:

@@ -40,10 +40,6 @@ class Rewrite(ABC):
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         """Convert these heavy operators, and the light ones that go with them."""
 
-    def is_as_in_version_1(self, operator: Operator) -> bool:
-        """Whether routes that version 1 stored still get the same graph from it."""
-        return False
-
     def operators(self, network: Network) -> dict[ir.Node, Operator]:
         return {node: operator for node, operator in network.operators.items() if self.takes(operator)}
 

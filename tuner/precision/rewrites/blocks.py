@@ -12,9 +12,9 @@ from tuner.graph.editing import operand
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
-from tuner.precision.quantising import as_scale, largest, quantise
 from tuner.precision.rewrites.base import unexercised
 from tuner.precision.rewrites.half import InHalf, is_wide_matrix, set_matrix
+from tuner.precision.rewrites.scales import as_scale, largest, quantise
 
 _BLOCK, _SCALE = 16, ir.DataType.FLOAT8E4M3FN
 # TensorRT has this operator built in. Its definition lets any other runtime check the saved model.

@@ -9,11 +9,11 @@ import onnx_ir as ir
 from tuner.backends.precision import Scheme
 from tuner.graph.editing import attribute, operand, standard_type
 from tuner.precision.calibration import Calibration
-from tuner.precision.followers import Member, follow
 from tuner.precision.network import Network
 from tuner.precision.operators import PRODUCTS, Operator
-from tuner.precision.overflow import NORMS, Ranges
 from tuner.precision.rewrites.base import Rewrite, unexercised
+from tuner.precision.rewrites.light_nodes import Member, follow
+from tuner.precision.rewrites.overflow import NORMS, Ranges
 
 _ARITHMETIC = ("Add", "BatchNormalization", "Clip", "Concat", "Div", "Max", "Min", "Mul", "PRelu", "Sub")
 _ALL_INPUTS = (*PRODUCTS, *NORMS, *_ARITHMETIC)

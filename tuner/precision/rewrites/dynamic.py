@@ -8,13 +8,13 @@ import numpy as np
 import onnx_ir as ir
 
 from tuner.backends.precision import Scheme
-from tuner.precision import smoothing
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.products import in_float32
-from tuner.precision.quantising import pairwise_scale, quantise
+from tuner.precision.rewrites import outliers
 from tuner.precision.rewrites.base import Rewrite
+from tuner.precision.rewrites.scales import pairwise_scale, quantise
 
 _MIN_PEAK = 1e-20
 
@@ -31,12 +31,12 @@ class Dynamic(Rewrite):
         return not operator.is_convolution
 
     def watch(self, network: Network, calibration: Calibration) -> None:
-        smoothing.watch(self.operators(network).values(), calibration)
+        outliers.watch(self.operators(network).values(), calibration)
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         for operator in map(network.operators.__getitem__, chosen):
             multiply = partial(self._product, network, operator)
-            in_float32(network, operator, partial(smoothing.centred, network, operator, multiply))
+            in_float32(network, operator, partial(outliers.centred, network, operator, multiply))
 
     def _product(self, network: Network, operator: Operator, data: ir.Value) -> ir.Value:
         weight, add = operator.matrix(), partial(network.add, operator.node)

@@ -11,10 +11,10 @@ from tuner.graph.editing import attribute, operand, sole_reader, standard_type
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
-from tuner.precision.quantising import as_scale, dequantised, largest, per_channel, rounded
 from tuner.precision.rewrites.base import unexercised
 from tuner.precision.rewrites.cast import light_members
 from tuner.precision.rewrites.half import MIN_CHANNELS, InHalf
+from tuner.precision.rewrites.scales import as_scale, dequantised, largest, per_channel, rounded
 
 _MAX_FP8_FILTER, _INT8_ALIGNMENT = 32, 8
 

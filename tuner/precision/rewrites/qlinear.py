@@ -10,11 +10,11 @@ from tuner.backends.precision import Scheme
 from tuner.graph.constants import Array
 from tuner.graph.editing import attribute, operand, sole_reader, standard_type
 from tuner.precision.calibration import Calibration
-from tuner.precision.followers import Member, follow
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
-from tuner.precision.quantising import MAX_7_BITS, along, as_scale, channel_peaks, dequantised, quantise, rounded
 from tuner.precision.rewrites.base import Rewrite, unexercised
+from tuner.precision.rewrites.light_nodes import Member, follow
+from tuner.precision.rewrites.scales import MAX_7_BITS, along, as_scale, channel_peaks, dequantised, quantise, rounded
 
 _KEEPS_RANGE = ("MaxPool", "Resize")
 _ALL_INPUTS = ("Add", "Concat", "Mul")
@@ -30,9 +30,6 @@ class QLinear(Rewrite):
 
     def takes(self, operator: Operator) -> bool:
         return operator.node.op_type == "Conv" and operator.weight.dtype == ir.DataType.FLOAT
-
-    def is_as_in_version_1(self, operator: Operator) -> bool:
-        return True
 
     def objections(self, network: Network, nodes: Collection[ir.Node]) -> dict[ir.Node, str]:
         return {node: why for node in nodes if (why := unexercised(network, operand(node, 0), _result(node)))}

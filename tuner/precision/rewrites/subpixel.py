@@ -17,9 +17,9 @@ from tuner.graph.editing import attribute, operand
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
-from tuner.precision.quantising import rounded
 from tuner.precision.rewrites.base import Rewrite, unexercised
 from tuner.precision.rewrites.qlinear import grid, quantised_weights
+from tuner.precision.rewrites.scales import rounded
 
 _TO_THE_END = np.iinfo(np.int64).max
 

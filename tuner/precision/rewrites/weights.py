@@ -10,8 +10,8 @@ from tuner.backends.precision import Scheme
 from tuner.graph.constants import Array
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
-from tuner.precision.quantising import as_scale, largest, per_channel, quantise
 from tuner.precision.rewrites.half import InHalf, is_wide_matrix, set_matrix
+from tuner.precision.rewrites.scales import as_scale, largest, per_channel, quantise
 
 _MIN_BLOCK = 16
 

@@ -7,7 +7,8 @@ from itertools import accumulate
 import onnx_ir as ir
 
 from tuner.graph.editing import operand
-from tuner.precision import naming, roles
+from tuner.precision import names as naming
+from tuner.precision import roles
 from tuner.precision.operators import Operator
 from tuner.precision.roles import MAX_OF_A_KIND, MAX_REGIONS, Role
 

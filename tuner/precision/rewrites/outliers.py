@@ -18,7 +18,7 @@ from tuner.graph.constants import Array
 from tuner.precision.calibration import Calibration, Channels, Smoothing
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
-from tuner.precision.quantising import pairwise_scale
+from tuner.precision.rewrites.scales import pairwise_scale
 
 _QUANTILES, _STRENGTHS = (0.5, 0.9, 0.98), (0.6, 1.0)
 _DATA_STEPS = 255

@@ -77,7 +77,7 @@ def summary(operators: Sequence[Operator]) -> str:
     return f"{counts}, {weights:,} weights: {first}{f' to {last}' if len(operators) > 1 else ''}"
 
 
-def some(names: Sequence[str], most: int = 3) -> str:
+def first_few(names: Sequence[str], most: int = 3) -> str:
     shown = ", ".join(shorten(printable(name), 90) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
 

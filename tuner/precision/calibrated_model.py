@@ -1,0 +1,177 @@
+"""What all routes share, made once: the model in each opset that they need, and the ranges of its tensors."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from tuner.core.errors import EngineError, TunerError
+from tuner.core.tensors import Tensors
+from tuner.graph import opening
+from tuner.graph.onnx_files import HIDDEN_TYPE
+from tuner.precision import calibration, names, time_hints
+from tuner.precision.batch_norm import fold_batch_norms
+from tuner.precision.calibration import Calibration
+from tuner.precision.formats import assign
+from tuner.precision.model_regions import ModelRegions
+from tuner.precision.network import Network
+from tuner.precision.operators import Operator
+from tuner.precision.opsets import write_upgrades
+from tuner.precision.plan import Plan, graph_file, write_plan
+from tuner.precision.region import Region
+from tuner.precision.rewrites.base import Rewrite, unexercised
+
+Samples = Callable[[], Iterable[Tensors]]
+
+
+class CalibratedModel:
+    """Fills the folder for the formats in `wanted`. This uses up the network of `model_regions`."""
+
+    def __init__(self, model_regions: ModelRegions, wanted: Iterable[str], samples: Samples, folder: Path) -> None:
+        self.folder = folder
+        self.notes: list[str] = []
+        self._path = model_regions.model
+        self._formats = {name: model_regions.formats[name] for name in wanted}
+        network = model_regions.network
+        regions = list(model_regions.regions.values())
+        self.node_count = len(list(network.model.graph.all_nodes()))
+        self.plan = self._new_plan(network, regions)
+        try:
+            network = self._fill_folder(network, samples)
+            self._note_what_samples_miss(network, regions)
+        except OSError as error:
+            raise TunerError(
+                f"Cannot convert the weights of {self._path.name}: {error}. Check its files and the free space."
+            ) from None
+        self.multiplications = time_hints.total_multiplications(network)
+        """On the largest sample."""
+        self.regions = time_hints.with_times(self._without_refused_formats(regions), network, self._formats)
+
+    def _new_plan(self, network: Network, regions: list[Region]) -> Plan:
+        # Each region comes before its parts, which then overrule it.
+        ordered = sorted(regions, key=lambda region: (not region.is_listed, -len(region.nodes)))
+        plan = Plan({region.name: region.nodes for region in ordered}, opening.opset(network.model))
+        for name, rewrites in self._formats.items():
+            needed = {}
+            for rewrite, operators in assign(rewrites, network.operators.values()).items():
+                for operator in operators:
+                    needed[operator.name] = rewrite.opset
+            plan.opsets[name] = {}
+            for region, nodes in plan.regions.items():
+                highest = max((needed.get(node, 0) for node in nodes), default=0)
+                plan.opsets[name][region] = max(plan.opset, highest)
+        return plan
+
+    def _fill_folder(self, network: Network, samples: Samples) -> Network:
+        """Gives the network that the folder now holds, with its measurements."""
+        fold_batch_norms(network)
+        model = opening.gather_weights(network.model, self._path.parent, self.folder)
+        first_sample = next(iter(samples()), None)
+        opset = self._upgrade(model, first_sample)
+        if first_sample is not None:
+            self._calibrate(opset, samples)
+        write_plan(self.plan, self.folder)
+        return Network(model, self.folder, self.plan.measured)
+
+    def _upgrade(self, model: ir.Model, sample: Tensors | None) -> int:
+        """Gives the opset to calibrate in."""
+        to_calibrate = max(self.plan.opset, calibration.MIN_OPSET)
+        needed = {to_calibrate}
+        for by_region in self.plan.opsets.values():
+            needed.update(by_region.values())
+        failures = write_upgrades(model, needed, self.folder, sample)
+        for name, by_region in self.plan.opsets.items():
+            failed = failures.keys() & by_region.values()
+            if failed:
+                opset = min(failed)
+                self.plan.refusals[name] = (
+                    f"{name} needs opset {opset}, and {self._path.name} cannot be upgraded from opset "
+                    f"{self.plan.opset} ({failures[opset]}). Export it with opset {opset} or later."
+                )
+        if to_calibrate in failures:
+            return self.plan.opset
+        return to_calibrate
+
+    def _calibrate(self, opset: int, samples: Samples) -> None:
+        network = Network(opening.open_graph(self.folder / graph_file(opset)), self.folder)
+        probes = Calibration(network)
+        for operator in network.operators.values():
+            probes.watch_range(operator.data)
+        for value in network.model.graph.inputs:
+            if value.uses() and _is_float_tensor(value):
+                probes.watch_range(value)
+        watching: list[Rewrite] = []
+        clipping = []
+        for name, rewrites in self._formats.items():
+            for rewrite in rewrites:
+                if not rewrite.operators(network):
+                    continue
+                if rewrite not in watching:
+                    watching.append(rewrite)
+                    rewrite.watch(network, probes)
+                if rewrite.clips:
+                    clipping.append(name)
+        try:
+            self.plan.measured = probes.run(samples())
+        except EngineError as error:
+            self.notes.append(f"No range was measured, so overflow is judged from masks and constants alone. {error}")
+            for name in clipping:
+                self.plan.refusals.setdefault(name, f"{name} needs calibration. {error}")
+
+    def _note_what_samples_miss(self, network: Network, regions: list[Region]) -> None:
+        in_regions: set[str] = set()
+        for region in regions:
+            in_regions.update(region.nodes)
+        operators = [operator for operator in network.operators.values() if operator.name in in_regions]
+        clips = False
+        for name, rewrites in self._formats.items():
+            if name in self.plan.refusals:
+                continue
+            assigned = assign(rewrites, operators)
+            for remark, nodes in _remarks(network, assigned).items():
+                self.notes.append(f"Under {name}, these {remark}: {names.first_few(nodes)}.")
+            clips |= any(rewrite.clips for rewrite in assigned)
+        zero_inputs = _zero_inputs(network)
+        if clips and zero_inputs:
+            shown = names.first_few(zero_inputs)
+            self.notes.append(f"These inputs are all zero in calibration: {shown}. Add samples that use them.")
+
+    def _without_refused_formats(self, regions: list[Region]) -> list[Region]:
+        result = []
+        for region in regions:
+            formats = tuple(name for name in region.formats if name not in self.plan.refusals)
+            result.append(replace(region, formats=formats))
+        return result
+
+
+def _remarks(network: Network, assigned: dict[Rewrite, list[Operator]]) -> dict[str, list[str]]:
+    """What the user should know of these operators, with the names of those that it holds for."""
+    remarks = defaultdict(list)
+    for rewrite, operators in assigned.items():
+        objections = rewrite.objections(network, [operator.node for operator in operators])
+        for operator in operators:
+            unchecked = unexercised(network, operator.data)
+            if operator.node in objections:
+                remarks[f"stay in float, as {objections[operator.node]}"].append(operator.name)
+            elif unchecked:
+                remarks[f"are converted but their loss is not checked, as {unchecked}"].append(operator.name)
+    return remarks
+
+
+def _is_float_tensor(value: ir.Value) -> bool:
+    if not isinstance(value.type, ir.TensorType) or HIDDEN_TYPE in value.metadata_props:
+        return False
+    return value.type.dtype.is_floating_point()
+
+
+def _zero_inputs(network: Network) -> list[str]:
+    found = []
+    for value in network.model.graph.inputs:
+        measured = network.measured(value)
+        if measured.unexercised and measured.size:
+            found.append(str(value.name))
+    return found

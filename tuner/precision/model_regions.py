@@ -1,0 +1,145 @@
+"""A model's regions, with the formats that each can be converted to."""
+
+import hashlib
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tuner.backends.families import PRECISION
+from tuner.backends.precision import PrecisionTraits
+from tuner.graph.dependence import shape_deciders
+from tuner.graph.editing import attribute
+from tuner.graph.opening import open_graph
+from tuner.graph.work import positions
+from tuner.precision import names, products
+from tuner.precision.cuts import Cut, cut
+from tuner.precision.formats import Formats, first_taker, supported_formats
+from tuner.precision.network import Network
+from tuner.precision.operators import RECURRENT, Operator, why_none
+from tuner.precision.region import CALIBRATION, Region
+
+_MAX_DECIDING_SHARE = 0.9
+"""Where more of the work decides a shape, as in a detector that filters its boxes, nothing would be left to tune."""
+
+
+class ModelRegions:
+    """Regions follow from the graph and the back end alone. `formats` only limits their values."""
+
+    def __init__(self, model: Path, traits: PrecisionTraits, formats: Formats, scope: str = "") -> None:
+        self.model = model
+        self.formats = formats
+        self.notes: list[str] = []
+        self.network = _normalised_network(model)
+        self._prefix = PRECISION + scope
+        self._work = _estimated_work(self.network)
+        self._total_work = sum(self._work.values())
+        self._places = _places(self.network)
+        operators = self._without_deciders(_convertible(self.network, traits))
+        cuts = cut(self.network.model.graph, {operator: self._work[operator] for operator in operators})
+        self.regions = self._regions_of(cuts)
+        """By knob name: the listed ones first, then each before its parts."""
+        self._note_recurrent_layers()
+
+    def why_none(self) -> str:
+        return why_none(self.network.model, self.network.constants)
+
+    def _without_deciders(self, operators: list[Operator]) -> list[Operator]:
+        deciders = shape_deciders(self.network.model.graph)
+        deciding = [operator for operator in operators if operator.node in deciders]
+        if not deciding:
+            return operators
+        if self._share(deciding) > _MAX_DECIDING_SHARE:
+            self.notes.append(
+                "Nearly every layer helps to decide a shape or a length, so converting one may change that. "
+                "If routes fail on an output's shape, judge them with --accuracyFunction."
+            )
+            return operators
+        shown = names.first_few([operator.name for operator in deciding])
+        self.notes.append(f"These decide a shape or a length, and stay in float: {shown}.")
+        return [operator for operator in operators if operator.node not in deciders]
+
+    def _note_recurrent_layers(self) -> None:
+        recurrent = [str(node.name) for node in self.network.model.graph.all_nodes() if node.op_type in RECURRENT]
+        if recurrent and self.regions:
+            shown = names.first_few(recurrent)
+            self.notes.append(f"No format converts a recurrent layer, so these stay in float: {shown}.")
+
+    def _regions_of(self, cuts: Sequence[Cut]) -> dict[str, Region]:
+        regions: dict[str, Region] = {}
+        parts = defaultdict(list)
+        pending: deque[tuple[Cut, str | None]] = deque((each, None) for each in cuts)
+        while pending:
+            each, whole = pending.popleft()
+            name = self._prefix + each.label
+            while name in regions or name == CALIBRATION.name:
+                name += "_"
+            regions[name] = self._region(name, each.operators, is_listed=whole is None)
+            if whole:
+                parts[whole].append(name)
+            for part in each.parts:
+                pending.append((part, name))
+        for name, own_parts in parts.items():
+            regions[name] = replace(regions[name], parts=tuple(own_parts))
+        return regions
+
+    def _region(self, name: str, operators: Sequence[Operator], is_listed: bool) -> Region:
+        formats = []
+        for value, rewrites in self.formats.items():
+            if any(first_taker(rewrites, operator) for operator in operators):
+                formats.append(value)
+        # Route files store the signature, so the way in which it is made must never change.
+        places = sorted(self._places[operator] for operator in operators)
+        return Region(
+            name=name,
+            nodes=tuple(operator.name for operator in operators),
+            formats=tuple(formats),
+            summary=names.summary(operators),
+            share=self._share(operators),
+            signature=hashlib.sha256(str(places).encode()).hexdigest()[:16],
+            is_listed=is_listed,
+        )
+
+    def _share(self, operators: Sequence[Operator]) -> float:
+        return sum(self._work[operator] for operator in operators) / self._total_work
+
+
+def _normalised_network(model: Path) -> Network:
+    network = Network(open_graph(model), model.parent)
+    if products.normalise(network):
+        return Network(network.model, model.parent)
+    return network
+
+
+def _convertible(network: Network, traits: PrecisionTraits) -> list[Operator]:
+    """The operators that some format of the back end takes."""
+    rewrites = []
+    for of_one_format in supported_formats(traits).values():
+        rewrites.extend(of_one_format)
+    return [operator for operator in network.operators.values() if first_taker(rewrites, operator)]
+
+
+def _estimated_work(network: Network) -> dict[Operator, float]:
+    """Weights times positions."""
+    counts = positions(network.model.graph, network.constants)
+    work = {}
+    for node, operator in network.operators.items():
+        # A convolution applies its weights once for each position of its result.
+        counted = node.outputs[0] if node.op_type == "Conv" else operator.data
+        work[operator] = operator.size * counts.get(counted, 1.0)
+    return work
+
+
+def _places(network: Network) -> dict[Operator, str]:
+    """What each operator is and how deep it lies, and which it is of those that agree in both."""
+    places = {}
+    seen = Counter[str]()
+    for node, operator in network.operators.items():
+        kind = "product"
+        if operator.is_convolution:
+            kind = f"{node.op_type}{operator.weight.shape[2:]}"
+        strides = [step for step in attribute(node, "strides", ()) if step != 1]
+        place = f"{kind}{operator.channels}{operator.size}{strides}@{network.depths[node.outputs[0]]}"
+        places[operator] = f"{place}#{seen[place]}"
+        seen[place] += 1
+    return places

@@ -1,0 +1,157 @@
+"""The way into this package: the precision knobs of one run, with all that its routes can ask for made ready."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from routes.expression import matching_knobs
+from routes.knobs import Knobs
+from tuner.backends.precision import PrecisionTraits
+from tuner.core.errors import BuildError, TunerError
+from tuner.precision.calibrated_model import CalibratedModel, Samples
+from tuner.precision.conversion import write_model
+from tuner.precision.format_choice import choose_formats
+from tuner.precision.formats import assign
+from tuner.precision.model_regions import ModelRegions
+from tuner.precision.region import CALIBRATION, Region, with_named
+from tuner.precision.request import PrecisionRequest
+from tuner.precision.sensitivity import Judge, Sensitivity
+
+_TYPICAL = "int8"
+"""Every back end has it. It decides which regions are split, and shows which compiler knobs conversion brings in."""
+
+
+@dataclass
+class PrecisionKnobs:
+    """What precision adds to a run's space."""
+
+    knobs: Knobs = field(default_factory=Knobs)
+    searched: list[str] = field(default_factory=list)
+    """The knobs that vary even where the expression leaves them out."""
+    regions: list[Region] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+class PrecisionSpace:
+    """Cuts the model into regions on being made. `prepare` does the rest, and is needed only where `is_used`."""
+
+    def __init__(self, model: Path, traits: PrecisionTraits, request: PrecisionRequest) -> None:
+        self._model = model
+        self._traits = traits
+        self._request = request
+        self._formats, self._notes = choose_formats(traits, request)
+        self._model_regions = ModelRegions(model, traits, self._formats, request.scope)
+        self._regions = list(self._model_regions.regions.values())
+        self._searched = self._listed_names()
+        self._clips = self._any_operator_is_clipped()
+        self.has_regions = bool(self._searched)
+        self.is_named = bool(self._named_knobs())
+        """Whether the request names any of these knobs."""
+        self.is_used = request.search or self.is_named
+
+    def why_no_regions(self) -> str:
+        if any(region.is_listed for region in self._regions):
+            return f"No operator of {self._model.name} can be had in {' or '.join(self._formats)}."
+        return f"{self._model.name} has nothing to convert: {self._model_regions.why_none()}."
+
+    def require_regions(self, must_search: bool) -> None:
+        """Raises TunerError where the model has none, and they are to be searched or the request names one."""
+        if self.has_regions or self.is_named:
+            return
+        if must_search:
+            fix = "Leave out --tunePrecision"
+        elif self._request.names_precision:
+            fix = "Leave out the -precision: knobs"
+        else:
+            return
+        raise TunerError(f"{self.why_no_regions()} {fix}, or give the model as it was exported in float32.")
+
+    def knobs(self) -> PrecisionKnobs:
+        """Before `prepare`, the regions are whole and have no hints."""
+        found = PrecisionKnobs(self._all_knobs(), regions=self._regions)
+        if self._request.search:
+            found.searched = list(self._searched)
+            if self._clips:
+                found.searched.append(CALIBRATION.name)
+        if self.is_used:
+            found.notes = self._notes + self._model_regions.notes
+            if not self.has_regions:
+                found.notes.append(self.why_no_regions())
+        return found
+
+    def prepare(self, samples: Samples, folder: Path, judge: Judge | None) -> None:
+        """Calibrate into the folder, from which `write_model` then converts. With a judge, measure hints too."""
+        calibrated, usable = self._calibrate(samples, folder)
+        if judge and self._request.search:
+            self._measure_hints(calibrated, usable, judge)
+
+    def typical_models(self, prepared: Path, folder: Path) -> list[Path]:
+        """The model with every region converted, or nothing where that cannot be had."""
+        route = {}
+        for region in self._regions:
+            if region.is_listed and _TYPICAL in region.formats:
+                route[region.name] = _TYPICAL
+        if not route:
+            return []
+        try:
+            return [write_model(self._model, prepared, self._traits, route, folder, self._request.scope)]
+        except BuildError:
+            return []
+
+    def uncalibrated_models(self, prepared: Path, folder: Path) -> list[Path]:
+        """As `typical_models`, in place of `prepare` where there are no samples."""
+        if _TYPICAL in self._formats:
+            CalibratedModel(self._model_regions, [_TYPICAL], samples=tuple, folder=prepared)
+        return self.typical_models(prepared, folder)
+
+    def _calibrate(self, samples: Samples, folder: Path) -> tuple[CalibratedModel, list[str]]:
+        """Also gives the formats that turn out to be usable."""
+        request = self._request
+        wanted = list(self._formats)
+        if not request.takes_any_format:
+            wanted = [name for name in wanted if request.names_format(name)]
+        calibrated = CalibratedModel(self._model_regions, wanted, samples, folder)
+        refusals = calibrated.plan.refusals
+        usable = [name for name in wanted if name not in refusals]
+        self._notes += calibrated.notes
+        for name, reason in refusals.items():
+            if request.names_format(name) or not usable:
+                raise TunerError(reason)
+            self._notes.append(f"Not searched: {reason}")
+        self._regions = calibrated.regions
+        self._searched = self._listed_names()
+        if not any(rewrite.clips for name in usable for rewrite in self._formats[name]):
+            self._clips = False
+        return calibrated, usable
+
+    def _measure_hints(self, calibrated: CalibratedModel, formats: list[str], judge: Judge) -> None:
+        # The regions that the request names are searched as it says, and so are never split.
+        named = set(self._named_knobs())
+        whole = [name for name in self._searched if name in named]
+        divisible = [name for name in self._searched if name not in named]
+        if _TYPICAL in formats:
+            formats.remove(_TYPICAL)
+            formats.insert(0, _TYPICAL)
+        sensitivity = Sensitivity(calibrated, self._formats, judge)
+        self._searched = whole + sensitivity.refine(divisible, formats)
+        self._regions = list(sensitivity.regions.values())
+
+    def _listed_names(self) -> list[str]:
+        return [region.name for region in self._regions if region.is_listed and region.formats]
+
+    def _any_operator_is_clipped(self) -> bool:
+        operators = self._model_regions.network.operators.values()
+        for rewrites in self._formats.values():
+            for rewrite in assign(rewrites, operators):
+                if rewrite.clips:
+                    return True
+        return False
+
+    def _named_knobs(self) -> list[str]:
+        return matching_knobs(self._request.names, self._all_knobs())
+
+    def _all_knobs(self) -> Knobs:
+        by_name = {region.name: region for region in self._regions}
+        knobs = [by_name[name].knob for name in self._searched]
+        if self._clips:
+            knobs.append(CALIBRATION)
+        return with_named(Knobs(knobs), self._regions, self._request.names)
