@@ -7,7 +7,7 @@ import numpy as np
 
 from tuner.core.errors import EngineError
 from tuner.core.tensors import Runner, Tensors
-from tuner.data.accuracy.comparing import Comparer
+from tuner.data.accuracy.comparison import Comparer
 from tuner.data.accuracy.function import load_function
 from tuner.data.accuracy.kinds import OutputKinds, classify
 from tuner.data.accuracy.result import Checked

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from routes.effects import contributions
 from tuner.backends.families import describe, native_route
 from tuner.core.files import sha256
-from tuner.data.accuracy.yardstick import agreement, describe_agreement
+from tuner.data.accuracy.agreement import agreement, describe_agreement
 from tuner.measure.layers import LayerChange
 from tuner.measure.messages import UNCHECKED, EngineRun
 from tuner.measure.timing.conditions import Conditions

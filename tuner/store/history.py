@@ -10,10 +10,10 @@ from routes.route import Route
 from tuner.core.errors import TunerError
 from tuner.core.plain import Plain
 from tuner.core.text import megabytes
+from tuner.data.accuracy.agreement import rule_notes
 from tuner.data.accuracy.gate import FLOOR, REDUCED_PRECISION_FLOOR, Gate, make_gate
 from tuner.data.accuracy.result import Accuracy
 from tuner.data.accuracy.rules import rule_for
-from tuner.data.accuracy.yardstick import yardstick_notes
 from tuner.measure.messages import EngineRun
 from tuner.settings import Settings
 from tuner.settings.forms import field_of, read_settings
@@ -214,7 +214,7 @@ class History:
         """All that is to be said of the sweep, with `entry` as its pick."""
         routes = filter(None, [entry, *self.entries.values()])
         checked = next((each.trial.accuracy for each in routes if each.trial.accuracy), None)
-        warnings = yardstick_notes(checked, self.settings) if checked else []
+        warnings = rule_notes(checked, self.settings) if checked else []
         return (*self.notes, *self._loose_rule(), *warnings, *(self.result.notes if self.result else ()))
 
     def _loose_rule(self) -> tuple[str, ...]:

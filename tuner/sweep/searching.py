@@ -13,7 +13,7 @@ from routes.space import Space
 from tuner.backends.families import PRECISION, describe
 from tuner.core.errors import OutOfTimeError
 from tuner.core.progress import SweepState, TrialLine
-from tuner.data.accuracy.yardstick import yardstick_notes
+from tuner.data.accuracy.agreement import rule_notes
 from tuner.measure.timing.luck import MAX_REBUILDS
 from tuner.store.history import Entry, History
 from tuner.sweep.confirming import seconds_to_confirm
@@ -179,7 +179,7 @@ class SearchLoop:
         if entry.trial.accuracy and (route == self._history.baseline or len(self._history.entries) == 1):
             self._history.check_recorded()
             # Said now, before the night is spent. The summary says it again of the winner.
-            for warning in yardstick_notes(entry.trial.accuracy, self._history.settings):
+            for warning in rule_notes(entry.trial.accuracy, self._history.settings):
                 self._measurer.progress.say(f"warning, from the first route: {warning}")
         if route == self._history.baseline and (reason := self._history.reason(entry)):
             fault = "fails" if entry.failed else "itself misses ε"

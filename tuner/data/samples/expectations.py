@@ -8,7 +8,7 @@ import numpy as np
 
 from tuner.core.errors import TunerError
 from tuner.core.tensors import Interface, Shape, Tensors
-from tuner.data.accuracy.comparing import Compared, Comparer
+from tuner.data.accuracy.comparison import Compared, Comparer
 from tuner.data.accuracy.function import load_function, try_function
 from tuner.data.accuracy.gate import make_gate
 from tuner.data.accuracy.kinds import OutputKinds, classify
@@ -21,7 +21,7 @@ from tuner.data.options import DataOptions
 from tuner.data.samples import store
 from tuner.data.samples.dimensions import output_shapes
 from tuner.data.samples.labels import deal, load_labels
-from tuner.data.samples.loading import Found, Loader
+from tuner.data.samples.loader import Found, Loader
 from tuner.data.samples.plan import SamplePlan
 from tuner.data.samples.references import ReferenceMaker
 from tuner.graph.noise import fix_noise, random_nodes

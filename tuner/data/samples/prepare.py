@@ -13,10 +13,10 @@ from tuner.data.accuracy.rules import check_output_names
 from tuner.data.names import brief_names, brief_shapes, shapes_flag
 from tuner.data.options import DataOptions
 from tuner.data.samples import limits, store
+from tuner.data.samples.conversion import check_input, fit_input, read_raw_tensor
 from tuner.data.samples.expectations import Expectations, Origin
-from tuner.data.samples.fitting import check_input, fit_input, read_raw_tensor
-from tuner.data.samples.generate import Generator, tensor_shapes
-from tuner.data.samples.loading import Loaded, Loader
+from tuner.data.samples.generator import Generator, tensor_shapes
+from tuner.data.samples.loader import Loaded, Loader
 from tuner.data.samples.plan import Sample, SamplePlan
 from tuner.data.samples.profiles import Resolved, ShapeFlags, corners
 from tuner.data.samples.references import InputsRefusedError

@@ -13,10 +13,10 @@ from tuner.data.accuracy.rules import is_compared_directly
 from tuner.data.elements import Array
 from tuner.data.names import brief_names
 from tuner.data.options import DataOptions
-from tuner.data.samples import fitting
+from tuner.data.samples import conversion
 from tuner.data.samples.dimensions import output_shapes
 from tuner.data.samples.findings import Findings
-from tuner.data.samples.loading import Found
+from tuner.data.samples.loader import Found
 from tuner.data.samples.plan import DEFAULT_ROUTE
 from tuner.data.samples.store import References
 
@@ -85,7 +85,7 @@ class ReferenceMaker:
         declared = output_shapes(self._interface, {name: array.shape for name, array in inputs.items()})
         for spec in outputs:
             if spec.name in given and (tensor := given[spec.name].tensor):
-                fitting.check_reference_type(spec, tensor, given[spec.name].path)
+                conversion.check_reference_type(spec, tensor, given[spec.name].path)
         is_noisy = any(name in self._noisy for name in given)
         # Declared shapes are often wrong or open, so only a run can show that a file does not fit.
         is_settled = not is_noisy and all(
@@ -116,22 +116,22 @@ class ReferenceMaker:
         """The reference, and whether it is flat for want of a shape. `shape` is what the model gives, if known."""
         is_strict = is_compared_directly(self._settings, spec.name)
         if found.tensor is not None:
-            own = fitting.decoded_shape(spec, found.tensor)
+            own = conversion.decoded_shape(spec, found.tensor)
             if is_strict and not (allows(spec, own) if shape is None else shape == own):
                 raise TunerError(
                     f"{found.path} gives the output {spec.name!r} the shape {format_shape(own)}, but the model "
                     f"gives {format_dims(spec) if shape is None else format_shape(shape)}. "
                     "Check that it belongs to this sample."
                 )
-            return fitting.decode(spec, found.tensor.read(), found.path), False
+            return conversion.decode(spec, found.tensor.read(), found.path), False
         if shape is None:
             shape = declared
-        if shape is None or not (is_strict or fitting.fits_raw(spec, found.path, shape)):
-            count = fitting.raw_count(spec, found.path)
-            shape = fitting.shape_for_count(spec, count)
+        if shape is None or not (is_strict or conversion.fits_raw(spec, found.path, shape)):
+            count = conversion.raw_count(spec, found.path)
+            shape = conversion.shape_for_count(spec, count)
             if shape is None:
-                return fitting.read_raw_tensor(spec, found.path, (count,), "output"), True
-        return fitting.read_raw_tensor(spec, found.path, shape, "output"), False
+                return conversion.read_raw_tensor(spec, found.path, (count,), "output"), True
+        return conversion.read_raw_tensor(spec, found.path, shape, "output"), False
 
     def _run(self, index: int, origin: str, is_generated: bool, inputs: Tensors) -> Tensors:
         """Nothing, where ONNX Runtime cannot run this model."""
@@ -156,4 +156,4 @@ class ReferenceMaker:
 def _has_shape(spec: TensorSpec, found: Found, shape: Shape | None) -> bool:
     if shape is None:
         return False
-    return fitting.fits_raw(spec, found.path, shape) if found.tensor is None else found.tensor.shape == shape
+    return conversion.fits_raw(spec, found.path, shape) if found.tensor is None else found.tensor.shape == shape

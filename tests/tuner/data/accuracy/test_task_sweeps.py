@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from tests.tuner.data.samples.cases import decoder, parse_model, save_samples
+from tuner.data.accuracy.agreement import rule_notes
 from tuner.data.accuracy.result import Accuracy, Answers, Checked
-from tuner.data.accuracy.yardstick import yardstick_notes
 from tuner.settings import Settings
 
 INT8 = "-precision:.*=int8"
@@ -155,6 +155,6 @@ def test_a_mean_that_hides_the_changed_answers_of_long_samples_is_pointed_out():
         accuracy = Accuracy(
             {"logits": {"top1": 0.3}}, samples=80, spreads={"logits": {"top1": (0.01, 0.1)}}, answers=answers
         )
-        return yardstick_notes(Checked(accuracy), Settings(accuracy_algorithm="top1", accuracy_threshold=0.05))
+        return rule_notes(Checked(accuracy), Settings(accuracy_algorithm="top1", accuracy_threshold=0.05))
 
     assert notes(20) == [] and "24 of all 400 answers changed" in notes(24)[0]

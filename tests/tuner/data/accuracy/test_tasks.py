@@ -11,9 +11,9 @@ from scipy.special import rel_entr, softmax
 from tests.conftest import ROOT
 from tests.tuner.data.samples.cases import decoder, node, parse_model, prepare, refusal, save_model, save_samples
 from tuner.core.plain import from_plain, to_json
+from tuner.data.accuracy.agreement import agreement, describe_agreement, rule_notes
 from tuner.data.accuracy.result import Checked
 from tuner.data.accuracy.task_losses import Pair, changed_share, divergence, spectral_distance
-from tuner.data.accuracy.yardstick import agreement, describe_agreement, yardstick_notes
 
 TOP1 = {"loadInputs": "in", "accuracyAlgorithm": "top1", "accuracyThreshold": 0.02}
 COS = TOP1 | {"accuracyAlgorithm": "cos"}
@@ -145,7 +145,7 @@ def test_top1_on_a_decoder_judges_the_logits_and_guards_the_cache(tmp_path):
 
     checked = prepared.check_with(rounded)
     assert (prepared.gate().loss(checked.overall), checked.logits) == ({"logits": 0}, ("logits",))
-    assert not any("present" in note for note in yardstick_notes(checked, prepared.settings))
+    assert not any("present" in note for note in rule_notes(checked, prepared.settings))
     accuracy = prepared.check_with(ruined).overall
     assert accuracy.losses["present.0.value"]["relL2"] < 0.1
     assert "'present.0.value' is 1, above the 0.5 allowed" in prepared.gate().why(accuracy)
@@ -163,7 +163,7 @@ def test_a_representation_is_no_cache(tmp_path):
     graph = """g (float[2,8] x) => (float[2,8] logits, float[2,8] representation) {
         logits = Neg(x)  representation = Abs(x) }"""
     prepared = prepare(parse_model(tmp_path, graph), accuracyAlgorithm="top1", accuracyThreshold=0)
-    assert "does not apply to 'representation'" in yardstick_notes(prepared.check(), prepared.settings)[0]
+    assert "does not apply to 'representation'" in rule_notes(prepared.check(), prepared.settings)[0]
 
 
 def test_rules_take_wildcards_and_the_closest_wins(tmp_path):
@@ -255,9 +255,9 @@ def test_an_offset_that_blinds_cos_is_warned_of_under_whichever_rule_is_in_force
     prepared = classifier(tmp_path, 4, offset=-68, **COS)
     checked = prepared.check_with(changing(0, 1, 2))
     assert (prepared.gate().passes(checked.overall), agreement(checked, prepared.settings)) == (True, {"logits": 0.25})
-    (note,) = yardstick_notes(checked, prepared.settings)
+    (note,) = rule_notes(checked, prepared.settings)
     assert "agreement is 25%" in note and "--accuracyAlgorithm top1" in note
-    (note,) = yardstick_notes(checked, prepare(prepared.model, **TOP1).settings)
+    (note,) = rule_notes(checked, prepare(prepared.model, **TOP1).settings)
     assert "takes 150 answers, and they hold 4" in note and "--loadInputs" in note
 
 
@@ -265,14 +265,14 @@ def test_a_sound_rule_gets_no_warning(tmp_path):
     prepared = classifier(tmp_path, 30, **COS)
     checked = prepared.check()
     for flags in (COS, TOP1 | {"accuracyThreshold": 0.1}, COS | {"accuracyOver": "p95"}, {}):
-        assert yardstick_notes(checked, prepare(prepared.model, **flags).settings) == []
+        assert rule_notes(checked, prepare(prepared.model, **flags).settings) == []
 
 
 def test_an_output_that_top1_only_guards_is_named(tmp_path):
     nodes = [node("Neg", ["x"], ["logits"]), node("Abs", ["x"], ["pred_boxes"])]
     model = save_model(tmp_path, nodes, {"x": [200, 4]}, {"logits": [200, 4], "pred_boxes": [200, 4]})
     prepared = prepare(model, accuracyAlgorithm="top1", accuracyThreshold=0.1)
-    (note,) = yardstick_notes(prepared.check(), prepared.settings)
+    (note,) = rule_notes(prepared.check(), prepared.settings)
     assert "top1 does not apply to 'pred_boxes'" in note
 
 

@@ -31,7 +31,7 @@ def describe_agreement(checked: Checked, settings: DataOptions) -> str | None:
     return line
 
 
-def yardstick_notes(checked: Checked, settings: DataOptions) -> list[str]:
+def rule_notes(checked: Checked, settings: DataOptions) -> list[str]:
     """Warnings about the rule in `settings`. `checked` is the winner's, or any route's where there is no winner."""
     if settings.accuracy_threshold is None and not settings.outputs:
         return []
