@@ -1,10 +1,12 @@
 """Which tensors and nodes depend on which."""
 
-from collections.abc import Container, Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Mapping
+from itertools import product
 
 import onnx_ir as ir
 
-from tuner.graph.editing import reads, standard_type, subgraphs
+from tuner.graph.editing import attribute, reads, standard_type, subgraphs
 
 READS_ONLY_THE_SHAPE = ("Shape", "Size")
 # The operands whose values decide a shape or a length, or which nodes run.
@@ -26,39 +28,71 @@ _DECIDING = {
 }
 
 
+class DataFlow:
+    """Which tensors' values are computed from which, into and out of branches and round loops."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._sources: dict[ir.Value, list[ir.Value]] = defaultdict(list)
+        self._results: dict[ir.Value, list[ir.Value]] = defaultdict(list)
+        for node in graph.all_nodes():
+            for source, result in _edges(node):
+                if source is not None:
+                    self._sources[result].append(source)
+                    self._results[source].append(result)
+
+    def upstream(self, values: Iterable[ir.Value | None], stop_at: Container[ir.Value] = ()) -> set[ir.Value]:
+        """These and all that they come from. Those in `stop_at` are left out, and not looked behind."""
+        return _reachable(values, self._sources, stop_at)
+
+    def downstream(self, values: Iterable[ir.Value]) -> set[ir.Value]:
+        """These and all that come from them."""
+        return _reachable(values, self._results, ())
+
+
+def _edges(node: ir.Node) -> Iterator[tuple[ir.Value | None, ir.Value]]:
+    """Each source with a tensor that the node makes from it."""
+    if node.op_type in READS_ONLY_THE_SHAPE:
+        return
+    if node.op_type not in ("If", "Loop", "Scan"):
+        yield from product(node.inputs, node.outputs)
+    for inner in subgraphs(node):
+        yield from zip(node.inputs, inner.inputs, strict=False)
+        if node.op_type == "Loop":
+            # A loop's inputs start with its count and condition, and its body's outputs with the condition.
+            yield from zip(inner.outputs, inner.inputs[1:], strict=False)
+            yield from zip(inner.outputs[1:], node.outputs, strict=False)
+            yield from zip(node.inputs[2:], node.outputs, strict=False)
+        else:
+            yield from zip(inner.outputs, node.outputs, strict=False)
+        if node.op_type == "Scan":
+            state = slice(-attribute(node, "num_scan_inputs"))
+            yield from zip(inner.outputs, inner.inputs[state], strict=False)
+            yield from zip(node.inputs[state], node.outputs, strict=False)
+
+
+def _reachable(
+    starts: Iterable[ir.Value | None], neighbours: Mapping[ir.Value, list[ir.Value]], stop_at: Container[ir.Value]
+) -> set[ir.Value]:
+    found = set()
+    pending = list(starts)
+    while pending:
+        value = pending.pop()
+        if value is None or value in found or value in stop_at:
+            continue
+        found.add(value)
+        pending += neighbours.get(value, ())
+    return found
+
+
 def shape_deciders(graph: ir.Graph) -> set[ir.Node]:
     """The nodes whose values, if they changed a little, could change a shape, a length or the way through a branch."""
-    pending: list[ir.Value | None] = []
-    owners = {}
+    deciding: list[ir.Value | None] = []
     for node in graph.all_nodes():
-        pending += (node.inputs[at] for at in _DECIDING.get(standard_type(node), ()) if at < len(node.inputs))
-        for inner in subgraphs(node):
-            owners[inner] = node
-            pending += inner.outputs[:1] if node.op_type == "Loop" else ()
-    seen = set[ir.Value]()
-    while pending:
-        if (value := pending.pop()) and value not in seen:
-            seen.add(value)
-            pending += _sources(value, owners)
-    return {maker for value in seen if (maker := value.producer())}
-
-
-def _sources(value: ir.Value, owners: dict[ir.Graph, ir.Node]) -> Iterator[ir.Value | None]:
-    if node := value.producer():
-        index = value.index() or 0
-        if node.op_type not in (*READS_ONLY_THE_SHAPE, "If", "Loop"):
-            yield from node.inputs
-        if node.op_type == "Loop":
-            # A body's first output is its condition, and a loop's first two inputs are its count and condition.
-            index += 1
-            yield from node.inputs[index + 1 : index + 2]
-        for inner in subgraphs(node):
-            yield from inner.outputs[index : index + 1]
-    elif (graph := value.graph) in owners and graph is not None and value.is_graph_input():
-        owner, index = owners[graph], graph.inputs.index(value)
-        yield from owner.inputs[index : index + 1]
-        carried = index - (owner.op_type == "Loop")
-        yield from graph.outputs[carried : carried + 1] if carried >= 0 else ()
+        deciding += (node.inputs[at] for at in _DECIDING.get(standard_type(node), ()) if at < len(node.inputs))
+        if standard_type(node) == "Loop":
+            deciding += attribute(node, "body").outputs[:1]
+    values = DataFlow(graph).upstream(deciding)
+    return {node for node in graph.all_nodes() if not values.isdisjoint(node.outputs)}
 
 
 def data_tensors(graph: ir.Graph) -> set[ir.Value]:

@@ -51,6 +51,7 @@ def _from_proto(proto: ModelProto) -> ir.Model:
     for value in values:
         if value.name in seen:
             value.name = next(name for number in count() if (name := f"{value.name}_{number}") not in given)
+            given.add(value.name)
         seen.add(str(value.name))
     return model
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tuner.graph.editing import Editor, attribute, subgraphs
+from tuner.graph.scans import scan_to_loop
 
 
 def surface(editor: Editor, probes: Iterable[ir.Value]) -> dict[ir.Value, ir.Value]:
@@ -19,9 +20,11 @@ def surface(editor: Editor, probes: Iterable[ir.Value]) -> dict[ir.Value, ir.Val
         held[probe.graph][probe] = probe
     # Reversed, each node comes after all that lie inside it.
     for node in reversed(list(editor.model.graph.all_nodes())):
-        for inner in subgraphs(node):
-            # A scan's outputs must have one size on every pass, which those from a branch inside it do not.
-            found = {probe: value for probe, value in held[inner].items() if node.op_type != "Scan" or probe is value}
+        for inner in list(subgraphs(node)):
+            found = held[inner]
+            # A scan's outputs must have one size on every pass, which those from a branch or loop inside it do not.
+            if node.op_type == "Scan" and any(probe is not value for probe, value in found.items()):
+                scan_to_loop(editor, node)
             lift = {"If": _out_of_branch, "Loop": _out_of_loop, "Scan": _out_of_scan}.get(node.op_type)
             if found and lift:
                 held[node.graph].update(zip(found, lift(editor, node, inner, [*found.values()]), strict=True))

@@ -23,7 +23,7 @@ from tuner.precision.operators import Operator
 from tuner.precision.opsets import write_upgrades
 from tuner.precision.plan import Plan, graph_file, write_plan
 from tuner.precision.region import Region
-from tuner.precision.rewrites.base import Rewrite, unexercised
+from tuner.precision.rewrites.base import Rewrite, unseen_inputs
 
 Samples = Callable[[], Iterable[Tensors]]
 
@@ -101,6 +101,8 @@ class CalibratedModel:
         probes = Calibration(network)
         for operator in network.operators.values():
             probes.watch_range(operator.data)
+            if operator.is_nested:
+                probes.watch_range(operator.node.outputs[0])
         for value in network.model.graph.inputs:
             if value.uses() and _is_float_tensor(value):
                 probes.watch_range(value)
@@ -152,13 +154,14 @@ def _remarks(network: Network, assigned: dict[Rewrite, list[Operator]]) -> dict[
     """What the user should know of these operators, with the names of those that it holds for."""
     remarks = defaultdict(list)
     for rewrite, operators in assigned.items():
-        objections = rewrite.objections(network, [operator.node for operator in operators])
-        for operator in operators:
-            unchecked = unexercised(network, operator.data)
-            if operator.node in objections:
-                remarks[f"stay in float, as {objections[operator.node]}"].append(operator.name)
-            elif unchecked:
-                remarks[f"are converted but their loss is not checked, as {unchecked}"].append(operator.name)
+        nodes = [operator.node for operator in operators]
+        objections = rewrite.objections(network, nodes)
+        unchecked = unseen_inputs(network, nodes)
+        for node in nodes:
+            if node in objections:
+                remarks[f"stay in float, as {objections[node]}"].append(str(node.name))
+            elif node in unchecked:
+                remarks[f"are converted but their loss is not checked, as {unchecked[node]}"].append(str(node.name))
     return remarks
 
 

@@ -135,8 +135,9 @@ class Calibration:
 
     def _probes(self, value: ir.Value, watch: _Watch, draws: int) -> dict[str, ir.Value]:
         network = self._network
-        place = value.producer() or next((use.node for use in value.uses() if use.node.graph is value.graph), None)
-        place = place or next(iter(value.uses())).node
+        # In the graph that defines the tensor, where it is seen whichever branches go on to read it.
+        assert value.graph is not None
+        place = value.producer() or value.graph[0]
         add, reduce = partial(network.add, place), partial(network.reduce, place)
         value = add("Cast", value, to=ir.DataType.FLOAT)
         size = add("Size", value)

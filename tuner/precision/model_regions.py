@@ -39,9 +39,12 @@ class ModelRegions:
         cuts = cut(self.network.model.graph, {operator: self._work[operator] for operator in operators})
         self.regions = self._regions_of(cuts)
         """By knob name: the listed ones first, then each before its parts."""
+        self._note_angles(operators)
         self._note_recurrent_layers()
 
     def why_none(self) -> str:
+        if self.regions:
+            return "its only products with fixed weights compute angles for Sin or Cos"
         return why_none(self.network.model, self.network.constants)
 
     def _without_deciders(self, operators: list[Operator]) -> list[Operator]:
@@ -59,6 +62,11 @@ class ModelRegions:
         self.notes.append(f"These decide a shape or a length, and stay in float: {shown}.")
         return [operator for operator in operators if operator.node not in deciders]
 
+    def _note_angles(self, operators: list[Operator]) -> None:
+        angles = [operator.name for operator in operators if operator.node in self.network.angle_nodes]
+        if angles:
+            self.notes.append(f"These compute angles for Sin or Cos, and stay in float: {names.first_few(angles)}.")
+
     def _note_recurrent_layers(self) -> None:
         recurrent = [str(node.name) for node in self.network.model.graph.all_nodes() if node.op_type in RECURRENT]
         if recurrent and self.regions:
@@ -75,7 +83,7 @@ class ModelRegions:
             while name in regions or name == CALIBRATION.name:
                 name += "_"
             regions[name] = self._region(name, each.operators, is_listed=whole is None)
-            if whole:
+            if whole and regions[name].nodes:
                 parts[whole].append(name)
             for part in each.parts:
                 pending.append((part, name))
@@ -90,6 +98,8 @@ class ModelRegions:
                 formats.append(value)
         # Route files store the signature, so the way in which it is made must never change.
         places = sorted(self._places[operator] for operator in operators)
+        # Angles leave only now, so that a stored route still finds each of its regions, even one that is left empty.
+        operators = [operator for operator in operators if operator.node not in self.network.angle_nodes]
         return Region(
             name=name,
             nodes=tuple(operator.name for operator in operators),
@@ -97,7 +107,7 @@ class ModelRegions:
             summary=names.summary(operators),
             share=self._share(operators),
             signature=hashlib.sha256(str(places).encode()).hexdigest()[:16],
-            is_listed=is_listed,
+            is_listed=is_listed and bool(operators),
         )
 
     def _share(self, operators: Sequence[Operator]) -> float:

@@ -10,6 +10,7 @@ from tuner.graph.constants import Constants
 from tuner.graph.dependence import data_tensors, depths
 from tuner.graph.editing import Editor
 from tuner.graph.opening import inferred_types
+from tuner.precision.angles import angle_nodes
 from tuner.precision.operators import heavy_operators
 from tuner.precision.plan import Measured
 from tuner.precision.region import CALIBRATION
@@ -34,6 +35,8 @@ class Network(Editor):
         """Needed again after an edit that makes a tensor constant."""
         self.constants = Constants(self.model, self.folder)
         self.operators = {operator.node: operator for operator in heavy_operators(self.model, self.constants)}
+        self.angle_nodes = angle_nodes(self.model.graph, self.operators)
+        """No rewrite may convert these."""
 
     def measured(self, value: ir.Value) -> Measured:
         """With no samples, a placeholder."""

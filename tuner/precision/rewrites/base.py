@@ -1,7 +1,7 @@
 """What every rewrite declares and does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -12,6 +12,8 @@ from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.speed import Speed
+
+_UNREACHED = "no sample reaches them"
 
 
 @dataclass(frozen=True)
@@ -50,5 +52,19 @@ def unexercised(network: Network, *values: ir.Value) -> str | None:
         if found.unexercised and found.size:
             return f"the tensor {found.unexercised!r} is all zero in calibration"
         if found.unexercised:
-            return "no sample reaches them"
+            return _UNREACHED
     return None
+
+
+def unseen_inputs(network: Network, nodes: Iterable[ir.Node]) -> dict[ir.Node, str]:
+    """Why, for each of these heavy nodes that the samples give nothing to compute on."""
+    reasons = {}
+    for node in nodes:
+        operator = network.operators[node]
+        reason = unexercised(network, operator.data)
+        # A branch that is never taken may read a tensor from outside, which does have a range.
+        if operator.is_nested and unexercised(network, node.outputs[0]) == _UNREACHED:
+            reason = _UNREACHED
+        if reason:
+            reasons[node] = reason
+    return reasons

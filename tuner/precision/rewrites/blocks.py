@@ -12,7 +12,7 @@ from tuner.graph.editing import operand
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
-from tuner.precision.rewrites.base import unexercised
+from tuner.precision.rewrites.base import unseen_inputs
 from tuner.precision.rewrites.half import InHalf, is_wide_matrix, set_matrix
 from tuner.precision.rewrites.scales import as_scale, largest, quantise
 
@@ -43,7 +43,7 @@ class Blocks(InHalf):
             calibration.watch_distribution(operator.data)
 
     def objections(self, network: Network, nodes: Collection[ir.Node]) -> dict[ir.Node, str]:
-        return {node: why for node in nodes if (why := unexercised(network, operand(node, 0)))}
+        return unseen_inputs(network, nodes)
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         ranges = {node: network.clipped(operand(node, 0)) for node in chosen}

@@ -11,7 +11,7 @@ from tuner.graph.editing import attribute, operand, standard_type
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import PRODUCTS, Operator
-from tuner.precision.rewrites.base import Rewrite, unexercised
+from tuner.precision.rewrites.base import Rewrite, unseen_inputs
 from tuner.precision.rewrites.light_nodes import Member, follow
 from tuner.precision.rewrites.overflow import NORMS, Ranges
 
@@ -40,8 +40,9 @@ class Cast(Rewrite):
     def objections(self, network: Network, nodes: Collection[ir.Node]) -> dict[ir.Node, str]:
         ranges = Ranges(network, self.element)
         unfit = (node for node in nodes if not (ranges.holds(node, [0]) and ranges.holds_weights(node)))
-        unseen = {node: why for node in nodes if (why := unexercised(network, operand(node, 0)))}
-        return dict.fromkeys(unfit, f"their values may not fit in {self.element.numpy().name}") | unseen
+        return dict.fromkeys(unfit, f"their values may not fit in {self.element.numpy().name}") | unseen_inputs(
+            network, nodes
+        )
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         self.convert(network, chosen)
@@ -95,6 +96,8 @@ def light_members(network: Network) -> dict[ir.Node, Member]:
 
 
 def _data_inputs(network: Network, node: ir.Node) -> list[int]:
+    if node in network.angle_nodes and node not in network.operators:
+        return []
     kind, given = standard_type(node), [index for index, value in enumerate(node.inputs) if value]
     if kind == "Attention":
         # Its mask may be boolean, and its last input holds lengths.

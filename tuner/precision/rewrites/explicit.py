@@ -11,7 +11,7 @@ from tuner.graph.editing import attribute, operand, sole_reader, standard_type
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
-from tuner.precision.rewrites.base import unexercised
+from tuner.precision.rewrites.base import unexercised, unseen_inputs
 from tuner.precision.rewrites.cast import light_members
 from tuner.precision.rewrites.half import MIN_CHANNELS, InHalf
 from tuner.precision.rewrites.scales import as_scale, dequantised, largest, per_channel, rounded
@@ -33,7 +33,7 @@ class Explicit(InHalf):
             calibration.watch_distribution(operand(node, index))
 
     def objections(self, network: Network, nodes: Collection[ir.Node]) -> dict[ir.Node, str]:
-        return {node: why for node in nodes if (why := unexercised(network, operand(node, 0)))}
+        return unseen_inputs(network, nodes)
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         quantised = dict.fromkeys(node for node in chosen if self._gains(network, network.operators[node]))

@@ -66,6 +66,8 @@ class QLinear(Rewrite):
         convolutions = self.operators(network)
 
         def data_inputs(node: ir.Node) -> range:
+            if node in network.angle_nodes and node not in convolutions:
+                return range(0)
             kind = standard_type(node)
             if kind in _ALL_INPUTS and not any(value in network.constants for value in node.inputs):
                 inputs = range(len(node.inputs))
