@@ -64,7 +64,7 @@ class Machine:
     def paired(self, factor, default=1.0, **options):
         settings = self.settings
         timers = (
-            partial(settings.goal.sample, Engine(self, each), [({}, 1.0)], streams=settings.streams)
+            partial(settings.goal.read, Engine(self, each), [({}, 1.0)], streams=settings.streams)
             for each in (default, factor)
         )
         return PairedTimer(*timers, settings.warm_up, self.chance.getrandbits(32), **options)

@@ -12,15 +12,20 @@ class FileWatch:
     """Hashes a file again only when its size or times have changed."""
 
     def __init__(self, watched: Iterable[FileSet] = ()) -> None:
-        hashes = {Path(files.folder, name): sha for files in watched for name, sha in files.hashes.items()}
-        self._stamps = {path: (_stamp(path), sha) for path, sha in hashes.items()}
+        self._hashes: dict[Path, str] = {}
+        for files in watched:
+            for name, sha in files.hashes.items():
+                self._hashes[Path(files.folder, name)] = sha
+        self._stamps = {path: _stamp(path) for path in self._hashes}
 
     def check(self) -> None:
-        for path, (stamp, sha) in self._stamps.items():
-            if (now := _stamp(path)) != stamp:
-                if now is None or sha256(path) != sha:
-                    raise TunerError(f"{path} has changed during the sweep. Put it back and --continue.")
-                self._stamps[path] = now, sha
+        for path, sha in self._hashes.items():
+            stamp = _stamp(path)
+            if stamp == self._stamps[path]:
+                continue
+            if stamp is None or sha256(path) != sha:
+                raise TunerError(f"{path} has changed during the sweep. Put it back and --continue.")
+            self._stamps[path] = stamp
 
 
 def _stamp(path: Path) -> object:

@@ -20,8 +20,10 @@ class JobQueue:
     """The jobs that are out. It does not know what they do."""
 
     def __init__(self, executor: Executor, progress: Progress) -> None:
-        self.executor, self.progress = executor, progress
+        self.executor = executor
+        self.progress = progress
         self._out: dict[int, tuple[int, Job | None]] = {}
+        """By the executor's ticket: the ticket that the caller has, and the job if it may have a second try."""
         self.deadline = math.inf
         """On the monotonic clock. Past it, whatever is under way ends with OutOfTimeError."""
 
@@ -32,14 +34,16 @@ class JobQueue:
 
     def next_outcome(self) -> tuple[int, Outcome] | None:
         """The next job to end, or None after a moment. A job that is killed from outside gets a second try."""
-        if (left := self.deadline - time.monotonic()) <= 0:
+        seconds_left = self.deadline - time.monotonic()
+        if seconds_left <= 0:
             self.cancel()
             raise OutOfTimeError(f"--tuningTimeOut ran out at this step: {self.progress.doing}. Give it more time.")
-        ended = self.executor.wait(min(_TICK_SECONDS, left))
+        ended = self.executor.wait(min(_TICK_SECONDS, seconds_left))
         if ended is None:
             self.progress.tick()
             return None
-        (ticket, retry), outcome = self._out.pop(ended[0]), ended[1]
+        executor_ticket, outcome = ended
+        ticket, retry = self._out.pop(executor_ticket)
         if retry and was_killed(outcome.error):
             self.progress.say(f"A worker was {outcome.error}. Trying again.")
             self.executor.discard(outcome)
@@ -54,21 +58,28 @@ class JobQueue:
     def run(self, job: Job) -> Outcome:
         """Run one job while no other is out."""
         self.submit(job)
-        while (ended := self.next_outcome()) is None:
-            pass
-        return ended[1]
+        ended = None
+        while ended is None:
+            ended = self.next_outcome()
+        _, outcome = ended
+        return outcome
 
     def run_and_fetch(self, job: Job, folder: Path) -> Outcome:
         """Also bring its files into `folder`, if it ends well."""
-        while (outcome := self.run(job)).state == "done":
-            shutil.rmtree(folder, ignore_errors=True)
-            try:
-                self.executor.fetch(outcome, folder)
-            except FilesLost:
-                continue
-            break
+        outcome = self.run(job)
+        while outcome.state == "done" and not self._fetch(outcome, folder):
+            outcome = self.run(job)
         self.executor.discard(outcome)
         return outcome
+
+    def _fetch(self, outcome: Outcome, folder: Path) -> bool:
+        """False where the worker that held the files is gone."""
+        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            self.executor.fetch(outcome, folder)
+        except FilesLost:
+            return False
+        return True
 
 
 def answer_of(outcome: Outcome, kind: type[T]) -> T:

@@ -1,12 +1,13 @@
 """What the parent asks of workers, and what they answer."""
 
 import math
+import pkgutil
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tuner.backends import Registration
-from tuner.backends.protocol import Backend, Layer, Platform
+from tuner.backends.protocol import Backend, Layer
 from tuner.core.plain import Plain, from_plain
 from tuner.core.tensors import Profile
 from tuner.data.accuracy.result import Checked
@@ -16,60 +17,66 @@ from tuner.measure.options import MeasureOptions
 from tuner.measure.timing.conditions import Conditions
 from tuner.measure.timing.cpu_load import CpuUse
 from tuner.measure.timing.estimate import Estimate, Pair
-from tuner.precision.region import Region
+from tuner.subject.protocol import Subject, Workspace
 
 Mix = tuple[tuple[int, float], ...]
 """Samples, each with its share of the requests."""
 FIRST_TIME_LIMIT = 6 * 3600.0
 """Until some route has run, there is nothing to derive a limit from."""
-UNCHECKED = "unchecked"
-"""In place of where references came from, for an existing engine that has none."""
-SAMPLES, PRECISION, PARTS = "samples", "precision", "parts.json"
-"""What preparation writes."""
+_SECONDS_TO_REPORT = 0.3
+"""A step stops this long before the parent gives up, so that it can say what it was doing."""
+
+
+@dataclass(frozen=True)
+class OpenSubject:
+    """A subject inside a job, with what it was made from."""
+
+    settings: MeasureOptions
+    backend: Backend
+    subject: Subject
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What a job needs in order to open the back end."""
+    """What a job needs in order to open the back end and the subject."""
 
     settings: Plain
     backend: str
     """Its class, since a worker knows only the back ends that the package registers."""
+    subject: str = ""
+    """Its class, for the same reason. Empty where the settings name nothing to tune."""
     ends_at: float = math.inf
-    """By the wall clock, when the parent will give up. A step that stops first can say what it was doing."""
+    """By the wall clock, when the parent will give up."""
 
-    def step_limit(self, settings: MeasureOptions) -> float | None:
-        """For a step that runs the user's model or code outside any trial."""
-        limit = min(settings.trial_time_out or FIRST_TIME_LIMIT, max(0.1, self.ends_at - time.time() - 0.3))
-        return limit if math.isfinite(limit) else None
-
-    def open(self, context: JobContext) -> tuple[MeasureOptions, Backend]:
+    def open_backend(self, context: JobContext) -> tuple[MeasureOptions, Backend]:
         settings = from_plain(self.settings, MeasureOptions, context.locate)
         return settings, Registration(self.backend).open(settings)
 
+    def open(self, context: JobContext, prepared: Path) -> OpenSubject:
+        settings, backend = self.open_backend(context)
+
+        def begin_limited(doing: str) -> None:
+            context.begin(doing, self._step_limit(settings))
+
+        workspace = Workspace(prepared, context.scratch, context.begin, begin_limited, self.ends_at)
+        subject = pkgutil.resolve_name(self.subject)(settings, backend, workspace)
+        return OpenSubject(settings, backend, subject)
+
+    def _step_limit(self, settings: MeasureOptions) -> float | None:
+        seconds_left = max(0.1, self.ends_at - time.time() - _SECONDS_TO_REPORT)
+        limit = min(settings.trial_time_out or FIRST_TIME_LIMIT, seconds_left)
+        if math.isinf(limit):
+            return None
+        return limit
+
 
 @dataclass(frozen=True)
-class KnobListing:
-    """The knobs of a back end and a model together."""
+class PrepareRequest:
+    """Do once what all routes share."""
 
-    knobs: str
-    """In the all_build_routes format."""
-    searched: tuple[str, ...]
-    notes: tuple[str, ...]
-    build_costs: dict[str, dict[str, float]] = field(default_factory=dict)
-    slowdowns: dict[str, dict[str, float]] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Prepared:
-    """The answer of preparation."""
-
-    platform: Platform
-    offer: KnobListing
-    plan: SamplePlan
-    reduced_precision: bool
-    notes: tuple[str, ...]
-    regions: tuple[Region, ...] = ()
+    setup: Setup
+    stored_knobs: tuple[str, ...] = ()
+    """The knobs of stored routes. Some precision regions are knobs only once they are named."""
 
 
 @dataclass(frozen=True)
@@ -79,10 +86,11 @@ class JobInputs:
     setup: Setup
     plan: SamplePlan
     folder: str
+    """What preparation wrote."""
     mix: Mix
 
-    def path(self, context: JobContext, part: str) -> Path:
-        return context.locate(self.folder) / part
+    def open(self, context: JobContext) -> OpenSubject:
+        return self.setup.open(context, context.locate(self.folder))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from routes import Knobs
-from tuner.backends.families import PRECISION
 from tuner.core.plain import Plain, to_plain
 from tuner.core.progress import Progress
 from tuner.core.shapes import parse_shapes
@@ -27,9 +26,8 @@ from tuner.measure.messages import (
     EngineRun,
     ExportRequest,
     JobInputs,
-    KnobListing,
     Mix,
-    Prepared,
+    PrepareRequest,
     ProfileRequest,
     RunRequest,
     Setup,
@@ -40,51 +38,66 @@ from tuner.measure.messages import (
 from tuner.measure.options import MeasureOptions, input_paths
 from tuner.measure.timing.conditions import Conditions, widest
 from tuner.measure.timing.cpu_load import CpuUse, busy_share
+from tuner.subject.kinds import kind_of
+from tuner.subject.protocol import Preparation, SubjectKnobs
 
 S = TypeVar("S", bound=MeasureOptions)
 EngineFiles = tuple[Path, FileSet]
 """An engine's own file, and all the files that go with it."""
 
+TIME_LIMIT_FACTOR = 10
+"""A job that takes this many times as long as the default's trial counts as hung. Slow builds differ by a few times."""
+MIN_TIME_LIMIT = 60.0
+"""In seconds. The time of a shorter trial is mostly start-up, which a busy machine can stretch far more than that."""
+
 _PRELOAD = ("tuner.measure.jobs.trial", "tuner.measure.jobs.block")
+_JOBS_WITHOUT_DEVICE = ("survey:run", "prepare:list_knobs")
+_FAILED_STATES = ("crashed", "timed-out")
 _SHARED_GPU = "Another process was using the GPU, which disturbs timings and the choice of kernels. See nvidia-smi."
-MIN_TIME_LIMIT, TIME_LIMIT_FACTOR = 60.0, 10
 
 
 @contextmanager
 def open_measurer(settings: S, work: Path, progress: Progress, deadline: float = math.inf) -> Iterator["Measurer[S]"]:
     """`settings.backend` is no longer auto, and `work` is an empty folder that the service may fill."""
     with ExitStack() as stack:
-        measurer = Measurer(settings, stack.enter_context(closing(LocalExecutor(work, progress.note))), work, progress)
+        local = stack.enter_context(closing(LocalExecutor(work, progress.note)))
+        measurer = Measurer(settings, local, work, progress)
         measurer.deadline = deadline
         measurer.survey()
         if (settings.devices or settings.scheduler) and not settings.dry_run:
-            from tuner.execution.cluster.opening import ClusterRequest, open_cluster
-
-            measurer.executor.close()
-            inputs = {str(path) for paths in input_paths(settings).values() for path in paths}
-            request = ClusterRequest(settings.devices, settings.scheduler, inputs, settings.verbose)
-            measurer.executor = stack.enter_context(closing(open_cluster(request, work, progress)))
+            local.close()
+            measurer.executor = stack.enter_context(closing(_open_cluster(settings, work, progress)))
         yield measurer
+
+
+def _open_cluster(settings: MeasureOptions, work: Path, progress: Progress) -> Executor:
+    from tuner.execution.cluster.opening import ClusterRequest, open_cluster
+
+    inputs = set(_input_names(settings))
+    request = ClusterRequest(settings.devices, settings.scheduler, inputs, settings.verbose)
+    return open_cluster(request, work, progress)
 
 
 class Measurer(JobQueue, Generic[S]):
     """Prepares, builds and times through an executor."""
 
-    prepared: Prepared
+    prepared: Preparation
     knobs: Knobs
     _shared: JobInputs
 
     def __init__(self, settings: S, executor: Executor, work: Path, progress: Progress) -> None:
         super().__init__(executor, progress)
-        self.settings, self.work = settings, work
+        self.settings = settings
+        self.work = work
         self.files: dict[str, FileSet] = {}
+        """The user's files, by the path that names them."""
+        self.conditions: Conditions | None = None
+        """During the blocks so far."""
         self._trial_files: dict[str, FileSet] = {}
         self._watch = FileWatch()
         self._has_required = False
         self._next_round_at = 0.0
         self._cpu_use: list[CpuUse] = []
-        self.conditions: Conditions | None = None
-        """During the blocks so far."""
 
     @property
     def mix(self) -> Mix:
@@ -114,21 +127,27 @@ class Measurer(JobQueue, Generic[S]):
     @property
     def load(self) -> float | None:
         """The share of the device that other programs took during the blocks so far, if it is enough to mislead."""
-        return busy_share(self._cpu_use) if self.settings.traits.on_cpu else None
+        if not self.settings.traits.on_cpu:
+            return None
+        return busy_share(self._cpu_use)
 
     def time_limit(self, usual_seconds: float | None, minimum: float = 0) -> float | None:
         """For one job, given what a trial has been seen to take."""
-        if (chosen := self.settings.trial_time_out) is not None:
-            return chosen if math.isfinite(chosen) else None
+        chosen = self.settings.trial_time_out
+        if chosen == math.inf:
+            return None
+        if chosen is not None:
+            return chosen
         if usual_seconds is None:
             return FIRST_TIME_LIMIT
         # The first route was timed alone, so its trial says nothing of how long paired timing takes.
-        timing = self.settings.duration + self.settings.warm_up / 1000
-        return max(minimum, MIN_TIME_LIMIT, TIME_LIMIT_FACTOR * (usual_seconds + timing))
+        timing_seconds = self.settings.duration + self.settings.warm_up / 1000
+        return max(minimum, MIN_TIME_LIMIT, TIME_LIMIT_FACTOR * (usual_seconds + timing_seconds))
 
     def pace(self) -> None:
         """Keep an engine's blocks apart, so that one bad moment of the machine's cannot touch them all."""
-        time.sleep(max(0.0, min(self._next_round_at, self.deadline) - time.monotonic()))
+        wake_at = min(self._next_round_at, self.deadline)
+        time.sleep(max(0.0, wake_at - time.monotonic()))
         self._next_round_at = time.monotonic() + self.settings.duration
 
     def survey(self) -> None:
@@ -138,35 +157,28 @@ class Measurer(JobQueue, Generic[S]):
         self.progress.begin("Reading the files")
         job = self._job("survey:run", self.settings, {})
         self.files = answer_of(self.run(job), dict[str, FileSet])
-        read_by_trials = input_paths(
-            replace(self.settings, load_inputs=(), load_ref_outputs=(), load_labels=())
-        ).values()
-        self._trial_files = {str(path): self.files[str(path)] for paths in read_by_trials for path in paths}
+        self._trial_files = {name: self.files[name] for name in _input_names(self._trial_settings())}
         self._watch = FileWatch(self._trial_files.values())
 
-    def list_knobs(self) -> KnobListing:
+    def list_knobs(self) -> SubjectKnobs:
         self.progress.begin("Listing the knobs")
-        return answer_of(self.run(self._job("prepare:list_knobs", self._setup(), self.files)), KnobListing)
+        job = self._job("prepare:list_knobs", self._setup(), self.files)
+        return answer_of(self.run(job), SubjectKnobs)
 
     def require(self, known: fingerprint.Fingerprint) -> None:
         """Use only workers that are like the sweep's own."""
-        prefix = "environment variable "
-        expected = {
-            "version": known.get("back end version"),
-            "device": known.get("device"),
-            "environment": {name.removeprefix(prefix): text for name, text in known.items() if name.startswith(prefix)},
-        }
-        self._require(expected)
+        self._require(fingerprint.platform_in(known))
 
-    def prepare(self, named: Iterable[str] = ()) -> None:
-        """`named` are the knobs of stored routes. Some precision regions are knobs only once they are named."""
+    def prepare(self, stored_knobs: Iterable[str] = ()) -> None:
+        """`stored_knobs` are those of stored routes. Some precision regions are knobs only once they are named."""
         self.progress.begin("Preparing samples, references and knobs")
         if not self._has_required:
             self._require({})  # a broken or odd worker must not be the one that defines the sweep
-        folder, name = self.work / "prepared", "existing:prepare" if self.settings.load_engine else "prepare:run"
-        outcome = self.run_and_fetch(self._job(name, self._setup(named), self.files), folder)
-        self.prepared = answer_of(outcome, Prepared)
-        self.knobs = listed_knobs(self.prepared.offer)
+        folder = self.work / "prepared"
+        request = PrepareRequest(self._setup(), tuple(stored_knobs))
+        outcome = self.run_and_fetch(self._job("prepare:run", request, self.files), folder)
+        self.prepared = answer_of(outcome, Preparation)
+        self.knobs = self.prepared.offer.parse()
         self.require(self.fingerprint())
         self._trial_files[str(folder)] = FileSet(str(folder), outcome.files)
         self._shared = JobInputs(self._trial_setup(), self.prepared.plan, str(folder), self.prepared.plan.mix)
@@ -187,15 +199,14 @@ class Measurer(JobQueue, Generic[S]):
         seed: int = 0,
         by_part: bool = False,
     ) -> Job:
-        request = TrialRequest(
-            self._shared, dict(route), str(against[0]) if against else None, known, usual_ms, seed, by_part
-        )
-        return self._controlled(self._job("trial:run", request, self._with(against), time_limit), against)
+        request = TrialRequest(self._shared, dict(route), _path_of(against), known, usual_ms, seed, by_part)
+        job = self._job("trial:run", request, self._files_with(against), time_limit)
+        return self._with_control(job, against)
 
     def trial_result(self, outcome: Outcome) -> TrialResult:
         """Raises TunerError for a failure that is not the route's."""
         self._watch.check()
-        if outcome.state in ("crashed", "timed-out"):
+        if outcome.state in _FAILED_STATES:
             return TrialResult(outcome.state, outcome.error)
         result = answer_of(outcome, TrialResult)
         if result.conditions and result.conditions.other_processes:
@@ -215,15 +226,13 @@ class Measurer(JobQueue, Generic[S]):
         turn_seconds: float | None = None,
     ) -> BlockResult:
         """Time an engine afresh, on the search's mix unless others are given."""
-        other = str(against[0]) if against else None
         timed = tuple(mixes or [self.mix])
-        request = BlockRequest(self._shared, str(engine[0]), other, pairs, timed, check, seed, turn_seconds)
-        job = self._job("block:run", request, self._with(engine, against), time_limit)
-        outcome = self.run(self._controlled(job, against))
+        request = BlockRequest(self._shared, str(engine[0]), _path_of(against), pairs, timed, check, seed, turn_seconds)
+        job = self._job("block:run", request, self._files_with(engine, against), time_limit)
+        outcome = self.run(self._with_control(job, against))
         self.executor.discard(outcome)
-        if outcome.state in ("crashed", "timed-out"):
-            is_short = outcome.state == "timed-out" or "out of memory" in (outcome.error or "")
-            return BlockResult(outcome.error, was_stopped=is_short or was_killed(outcome.error))
+        if outcome.state in _FAILED_STATES:
+            return BlockResult(outcome.error, was_stopped=_was_stopped(outcome))
         result = answer_of(outcome, BlockResult)
         self._cpu_use.append(result.cpu_use)
         self.conditions = widest(self.conditions, result.conditions)
@@ -234,15 +243,17 @@ class Measurer(JobQueue, Generic[S]):
     ) -> tuple[LayerChange, ...]:
         """Raises TunerError where the back end cannot profile them."""
         request = ProfileRequest(self._shared, str(default[0]), str(winner[0]))
-        outcome = self.run(self._job("profile:run", request, self._with(default, winner), time_limit))
+        outcome = self.run(self._job("profile:run", request, self._files_with(default, winner), time_limit))
         self.executor.discard(outcome)
         return answer_of(outcome, tuple[LayerChange, ...])
 
     def run_alone(
         self, engine: EngineFiles, time_limit: float | None, *, layers: bool, outputs: bool, raw_tensors: bool
     ) -> tuple[EngineRun, FileSet]:
-        request, folder = RunRequest(self._shared, str(engine[0]), layers, outputs, raw_tensors), self.work / "run"
-        outcome = self.run_and_fetch(self._job("engine_run:run", request, self._with(engine), time_limit), folder)
+        folder = self.work / "run"
+        request = RunRequest(self._shared, str(engine[0]), layers, outputs, raw_tensors)
+        job = self._job("engine_run:run", request, self._files_with(engine), time_limit)
+        outcome = self.run_and_fetch(job, folder)
         return answer_of(outcome, EngineRun), FileSet(str(folder), outcome.files)
 
     def export(self, route: Mapping[str, str]) -> EngineFiles:
@@ -251,45 +262,82 @@ class Measurer(JobQueue, Generic[S]):
         folder = self.work / "export"
         job = self._job("export:run", ExportRequest(self._shared, dict(route)), self._trial_files)
         outcome = self.run_and_fetch(job, folder)
-        if name := answer_of(outcome, str):
+        name = answer_of(outcome, str)
+        if name:
             return folder / name, FileSet(str(folder), outcome.files)
-        assert self.settings.model
-        return self.settings.model, self.files[str(self.settings.model)]
+        [unchanged] = input_paths(self.settings)["model"]
+        return unchanged, self.files[str(unchanged)]
 
     def _require(self, expected: Plain) -> None:
-        self.executor.require(self._job("prepare:describe", self._trial_setup(), self._trial_files), expected)
+        probe = self._job("prepare:describe", self._trial_setup(), self._trial_files)
+        self.executor.require(probe, expected)
         self._has_required = True
 
-    def _controlled(self, job: Job, against: EngineFiles | None) -> Job:
+    def _with_control(self, job: Job, default: EngineFiles | None) -> Job:
         """A failure counts against a route only on a worker where the default's engine still runs."""
-        if against is None:
+        if default is None:
             return job
-        request = BlockRequest(self._shared, str(against[0]), None, 1, (self.mix,))
-        return replace(job, control=self._job("block:run", request, self._with(against), job.time_limit))
+        request = BlockRequest(self._shared, str(default[0]), against=None, pairs=1, mixes=(self.mix,))
+        control = self._job("block:run", request, self._files_with(default), job.time_limit)
+        return replace(job, control=control)
 
-    def _setup(self, named: Iterable[str] = ()) -> Setup:
-        settings = self.settings
-        if terms := [f"{name}=*" for name in named if name.startswith(PRECISION)]:
-            settings = replace(settings, tune_build_routes="\n".join([settings.expression, *terms]))
+    def _setup(self) -> Setup:
         ends_at = time.time() + self.deadline - time.monotonic()
-        return Setup(to_plain(settings), settings.traits.factory, ends_at)
+        return replace(self._trial_setup(), settings=to_plain(self.settings), ends_at=ends_at)
 
     def _trial_setup(self) -> Setup:
-        # Preparation has turned the sample files, which may be thousands, into its own.
-        settings = replace(self.settings, load_inputs=(), load_ref_outputs=(), load_labels=())
-        return Setup(to_plain(settings), settings.traits.factory)
+        setup = Setup(to_plain(self._trial_settings()), self.settings.traits.factory)
+        kind = kind_of(self.settings)
+        if kind is None:
+            return setup
+        return replace(setup, subject=kind.factory)
 
-    def _with(self, *engines: EngineFiles | None) -> dict[str, FileSet]:
-        return self._trial_files | {str(engine[0]): engine[1] for engine in engines if engine}
+    def _trial_settings(self) -> S:
+        # Preparation has turned the sample files, which may be thousands, into its own.
+        return replace(self.settings, load_inputs=(), load_ref_outputs=(), load_labels=())
+
+    def _files_with(self, *engines: EngineFiles | None) -> dict[str, FileSet]:
+        """What every trial reads, and these engines."""
+        files = dict(self._trial_files)
+        for engine in engines:
+            if engine:
+                path, together = engine
+                files[str(path)] = together
+        return files
 
     def _job(self, name: str, request: object, inputs: dict[str, FileSet], time_limit: float | None = None) -> Job:
-        preload = () if self.settings.dry_run else (*_PRELOAD, *self.settings.traits.preload)
-        function, verbose = f"tuner.measure.jobs.{name}", self.settings.verbose
-        job = Job(function, to_plain(request), dict(inputs), time_limit, preload, verbose)
-        if self.settings.dry_run or name in ("survey:run", "prepare:list_knobs"):
+        function = f"tuner.measure.jobs.{name}"
+        job = Job(function, to_plain(request), dict(inputs), time_limit, verbose=self.settings.verbose)
+        if self.settings.dry_run:
             return job
-        return replace(job, device="cpu" if self.settings.traits.on_cpu else f"gpu:{self.settings.device or 0}")
+        job = replace(job, preload=self._preload())
+        if name in _JOBS_WITHOUT_DEVICE:
+            return job
+        if self.settings.traits.on_cpu:
+            return replace(job, device="cpu")
+        return replace(job, device=f"gpu:{self.settings.device or 0}")
+
+    def _preload(self) -> tuple[str, ...]:
+        """The modules that the fork server imports once for all jobs."""
+        modules = [*_PRELOAD, *self.settings.traits.preload]
+        kind = kind_of(self.settings)
+        if kind:
+            modules.append(kind.module)
+        return tuple(modules)
 
 
-def listed_knobs(offer: KnobListing) -> Knobs:
-    return Knobs.from_json(offer.knobs) if '"option"' in offer.knobs else Knobs()
+def _input_names(settings: MeasureOptions) -> Iterator[str]:
+    for paths in input_paths(settings).values():
+        yield from map(str, paths)
+
+
+def _path_of(engine: EngineFiles | None) -> str | None:
+    if engine is None:
+        return None
+    return str(engine[0])
+
+
+def _was_stopped(outcome: Outcome) -> bool:
+    if outcome.state == "timed-out":
+        return True
+    return "out of memory" in str(outcome.error) or was_killed(outcome.error)

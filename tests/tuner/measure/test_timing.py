@@ -32,7 +32,7 @@ def test_where_builds_vary_lucky_files_win_but_their_routes_are_not_credited():
 def test_the_p99_of_a_mix_leaves_out_slow_shapes_that_are_rarer_than_one_request_in_100(shares, p99):
     engine = SimpleNamespace(time=lambda inputs, runs: [inputs["ms"]] * runs)
     traffic = [({"ms": 1}, 1 - sum(shares)), ({"ms": 100}, shares[0]), ({"ms": 50}, shares[1])]
-    assert OBJECTIVES["p99"].sample(engine, traffic, 1, 1) == [p99]
+    assert OBJECTIVES["p99"].read(engine, traffic, 1, 1) == [p99]
 
 
 def test_the_interval_covers_the_truth():

@@ -13,25 +13,39 @@ from tuner.measure.timing.estimate import Pair
 
 def run(plain: Plain, context: JobContext) -> BlockResult:
     request = from_plain(plain, BlockRequest)
-    settings, backend = request.shared.setup.open(context)
-    with closing(
-        EnginePair(backend, settings, request.shared, context, context.locate(request.engine), request.against)
-    ) as engines:
+    opened = request.shared.open(context)
+    default = None
+    if request.against:
+        default = context.locate(request.against)
+    with closing(EnginePair(opened, request.shared.plan, context.locate(request.engine), default)) as engines:
         try:
-            context.begin("checking the outputs")
-            accuracy = engines.check() if request.check else None
-            context.begin("timing")
-            before = cpu_use()
-            pairs = tuple(_time(engines, request, mix) for mix in request.mixes)
+            return _measure(engines, request, context)
         except EngineError as error:
             return BlockResult(str(error), was_stopped=isinstance(error, DeviceMemoryError))
-        return BlockResult(None, pairs, accuracy, engines.method, cpu_use().since(before), engines.conditions)
+
+
+def _measure(engines: EnginePair, request: BlockRequest, context: JobContext) -> BlockResult:
+    accuracy = None
+    if request.check:
+        context.begin("checking the outputs")
+        accuracy = engines.check()
+    context.begin("timing")
+    cpu_use_before = cpu_use()
+    pairs = tuple(_time(engines, request, mix) for mix in request.mixes)
+    return BlockResult(
+        pairs=pairs,
+        accuracy=accuracy,
+        method=engines.method,
+        cpu_use=cpu_use().since(cpu_use_before),
+        conditions=engines.conditions,
+    )
 
 
 def _time(engines: EnginePair, request: BlockRequest, mix: Mix) -> tuple[Pair, ...]:
-    if request.against:
-        timer = engines.paired(mix, request.seed)
-        seconds = request.turn_seconds
-        return tuple(timer.take(request.pairs) if seconds is None else timer.take_sustained(request.pairs, seconds))
-    milliseconds = engines.time_alone(mix)
-    return ((milliseconds, milliseconds),)
+    if not request.against:
+        milliseconds = engines.time_alone(mix)
+        return ((milliseconds, milliseconds),)
+    timer = engines.paired(mix, request.seed)
+    if request.turn_seconds is None:
+        return tuple(timer.take(request.pairs))
+    return tuple(timer.take_sustained(request.pairs, request.turn_seconds))

@@ -7,5 +7,5 @@ from tuner.measure.messages import Setup
 
 
 def run(request: Plain, context: JobContext) -> Finding:
-    _, backend = from_plain(request["setup"], Setup).open(context)
+    _, backend = from_plain(request["setup"], Setup).open_backend(context)
     return try_assumption(request["assumption"], backend, context.scratch)

@@ -6,78 +6,72 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import numpy as np
-
-from tuner.backends.protocol import Backend, Engine
-from tuner.core.errors import DeviceMemoryError, EngineError
+from tuner.backends.protocol import Engine
+from tuner.core.errors import DeviceMemoryError
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.result import Checked
-from tuner.data.checking import check
-from tuner.data.elements import Array, family
-from tuner.data.samples.store import read_inputs, read_references
-from tuner.execution.worker import JobContext
-from tuner.measure.messages import SAMPLES, JobInputs, Mix
+from tuner.data.elements import Array
+from tuner.data.samples.plan import SamplePlan
+from tuner.measure.messages import Mix, OpenSubject
 from tuner.measure.objectives import Traffic
-from tuner.measure.options import MeasureOptions
 from tuner.measure.timing.conditions import Conditions, widest
 from tuner.measure.timing.pairing import PairedTimer, Timer, time_alone
 
 T = TypeVar("T")
-_CANDIDATE, _DEFAULT = "candidate", "default"
-_READING_SECONDS = 0.25
+_CANDIDATE = "candidate"
+_DEFAULT = "default"
+_SECONDS_BETWEEN_DEVICE_STATES = 0.25
 
 
 class EnginePair:
     """Loads each engine when it is first needed, and takes turns where both do not fit."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        settings: MeasureOptions,
-        shared: JobInputs,
-        context: JobContext,
-        engine: Path,
-        against: str | None,
-    ) -> None:
-        self._backend, self._settings, self._plan = backend, settings, shared.plan
-        self._samples = shared.path(context, SAMPLES)
-        self._paths = {_CANDIDATE: engine} | ({_DEFAULT: context.locate(against)} if against else {})
-        self._taken: dict[str, set[str]] = {}
+    def __init__(self, opened: OpenSubject, plan: SamplePlan, candidate: Path, default: Path | None) -> None:
+        self._settings = opened.settings
+        self._backend = opened.backend
+        self._subject = opened.subject
+        self._plan = plan
+        self._paths = {_CANDIDATE: candidate}
+        if default:
+            self._paths[_DEFAULT] = default
         self._loaded: dict[str, Engine] = {}
         self._methods: dict[str, str] = {}
-        self._crowded = False
-        self._next_reading_at = 0.0
+        self._takes_turns = False
+        self._next_device_state_at = 0.0
         self.load_seconds = 0.0
         self.conditions: Conditions | None = None
 
     @property
     def method(self) -> str:
+        """How the engines were timed."""
         method = self._methods[_CANDIDATE]
         if self._methods.get(_DEFAULT, method) != method:
             method += f" (the default: {self._methods[_DEFAULT]})"
-        return method + ("; timed in turn, as two engines do not fit on the device" if self._crowded else "")
+        if self._takes_turns:
+            method += "; timed in turn, as two engines do not fit on the device"
+        return method
 
     def check(self) -> Checked | None:
         """None for a random model, whose engine can only be seen to run and to give numbers."""
-        if not self._plan.is_random:
-            return self.compare()
-        outputs = self._runner(_CANDIDATE)(read_inputs(self._samples, self._plan.timed))
-        for name, reference in read_references(self._samples, self._plan.timed).tensors.items():
-            if name not in outputs or (_is_finite(reference) and not _is_finite(outputs[name])):
-                raise EngineError(f"With its own noise, the engine's output {name!r} is missing or not finite.")
-        return None
+        if self._plan.is_random:
+            self._subject.check_runs(self._plan, self._runner(_CANDIDATE))
+            return None
+        return self.compare()
 
     def compare(self) -> Checked:
-        default = self._runner(_DEFAULT) if _DEFAULT in self._paths else None
-        return check(self._runner(_CANDIDATE), self._plan, self._samples, self._settings, default)
+        default = None
+        if _DEFAULT in self._paths:
+            default = self._runner(_DEFAULT)
+        return self._subject.check(self._plan, self._runner(_CANDIDATE), default)
 
     def paired(self, mix: Mix, seed: int) -> PairedTimer:
         traffic = self._traffic(mix)
-        default, candidate = self._timer(_DEFAULT, traffic), self._timer(_CANDIDATE, traffic)
+        default = self._timer(_DEFAULT, traffic)
+        candidate = self._timer(_CANDIDATE, traffic)
         # First runs load and allocate, which must not count as warming up.
         default(1)
         candidate(1)
-        return PairedTimer(default, candidate, self._settings.warm_up, seed, lambda: self._crowded)
+        return PairedTimer(default, candidate, self._settings.warm_up, seed, lambda: self._takes_turns)
 
     def time_alone(self, mix: Mix) -> float:
         timer = self._timer(_CANDIDATE, self._traffic(mix))
@@ -86,54 +80,52 @@ class EnginePair:
 
     def close(self) -> None:
         while self._loaded:
-            self._loaded.popitem()[1].close()
+            _, engine = self._loaded.popitem()
+            engine.close()
 
-    def _runner(self, seat: str) -> Runner:
-        return lambda inputs: self._use(seat, lambda engine: engine.run(self._fed(seat, inputs)))
+    def _runner(self, role: str) -> Runner:
+        def run(inputs: Mapping[str, Array]) -> Tensors:
+            return self._use(role, lambda engine: engine.run(inputs))
 
-    def _fed(self, seat: str, inputs: Mapping[str, Array]) -> Tensors:
-        """A workload may have gained an input since an earlier release built this engine."""
-        if not self._settings.workload:
-            return dict(inputs)
-        if seat not in self._taken:
-            self._taken[seat] = {spec.name for spec in self._backend.declared(self._paths[seat])[0].inputs}
-        return {name: array for name, array in inputs.items() if name in self._taken[seat]}
+        return run
 
     def _traffic(self, mix: Mix) -> Traffic:
-        return [(read_inputs(self._samples, sample), share) for sample, share in mix]
+        return [(self._subject.inputs(sample), share) for sample, share in mix]
 
-    def _timer(self, seat: str, traffic: Traffic) -> Timer:
-        traffic = [(self._fed(seat, inputs), share) for inputs, share in traffic]
-
+    def _timer(self, role: str, traffic: Traffic) -> Timer:
         def time_runs(runs: int, engine: Engine) -> list[float]:
-            times = self._settings.goal.sample(engine, traffic, runs, self._settings.streams)
-            if time.monotonic() >= self._next_reading_at:
-                self.conditions = widest(self.conditions, Conditions.of(self._backend.device_state()))
-                self._next_reading_at = time.monotonic() + _READING_SECONDS
-            self._methods[seat] = engine.method
+            times = self._settings.goal.read(engine, traffic, runs, self._settings.streams)
+            self._note_device_state()
+            self._methods[role] = engine.method
             return times
 
-        return lambda runs: self._use(seat, partial(time_runs, runs))
+        def timer(runs: int) -> list[float]:
+            return self._use(role, partial(time_runs, runs))
 
-    def _use(self, seat: str, action: Callable[[Engine], T]) -> T:
-        if self._crowded and seat not in self._loaded:
+        return timer
+
+    def _note_device_state(self) -> None:
+        if time.monotonic() < self._next_device_state_at:
+            return
+        self.conditions = widest(self.conditions, Conditions.of(self._backend.device_state()))
+        self._next_device_state_at = time.monotonic() + _SECONDS_BETWEEN_DEVICE_STATES
+
+    def _use(self, role: str, action: Callable[[Engine], T]) -> T:
+        if self._takes_turns and role not in self._loaded:
             self.close()
         try:
-            return action(self._load(seat))
+            return action(self._load(role))
         except DeviceMemoryError:
-            if set(self._loaded) <= {seat}:
+            was_alone = set(self._loaded) <= {role}
+            if was_alone:
                 raise
-        self._crowded = True
+        self._takes_turns = True
         self.close()
-        return action(self._load(seat))
+        return action(self._load(role))
 
-    def _load(self, seat: str) -> Engine:
-        if seat not in self._loaded:
+    def _load(self, role: str) -> Engine:
+        if role not in self._loaded:
             started = time.monotonic()
-            self._loaded[seat] = self._backend.load(self._paths[seat])
+            self._loaded[role] = self._subject.load(self._paths[role])
             self.load_seconds = max(self.load_seconds, time.monotonic() - started)
-        return self._loaded[seat]
-
-
-def _is_finite(array: Array) -> bool:
-    return family(array.dtype) != "float" or bool(np.isfinite(array).all())
+        return self._loaded[role]

@@ -30,23 +30,35 @@ def run(request: Plain, context: JobContext) -> dict[str, FileSet]:
 
 
 def _file_set(role: str, path: Path, settings: MeasureOptions) -> FileSet:
-    if role == "model" or (role == "engine" and path.is_file() and is_onnx_file(path)):
-        files = model_files(path)
-    else:
-        files = sample_files(path) if role in ("samples", "references", "labels") else [path]
-    if odd := next((file for file in files if file.exists() and not file.is_file()), None):
-        raise TunerError(f"The {role} {odd} is not a regular file. Save it in one.")
+    files = _files_of(role, path)
+    for file in files:
+        if file.exists() and not file.is_file():
+            raise TunerError(f"The {role} {file} is not a regular file. Save it in one.")
     for file in files:
         if file.stat().st_size > MAX_UNCHECKED_BYTES:
             _check_limits(role, file, settings)
-    folder = path if path.is_dir() else path.parent
-    return FileSet(str(folder), {str(file.relative_to(folder)): sha256(file) for file in files})
+    folder = path
+    if not path.is_dir():
+        folder = path.parent
+    hashes = {str(file.relative_to(folder)): sha256(file) for file in files}
+    return FileSet(str(folder), hashes)
+
+
+def _files_of(role: str, path: Path) -> list[Path]:
+    """A model comes with its weights, and a folder of samples stands for the files in it."""
+    if role == "model":
+        return model_files(path)
+    if role == "engine" and path.is_file() and is_onnx_file(path):
+        return model_files(path)
+    if role in ("samples", "references", "labels"):
+        return sample_files(path)
+    return [path]
 
 
 def _check_limits(role: str, file: Path, settings: MeasureOptions) -> None:
     """From its size and headers, so that a file past a limit is not hashed first."""
     from tuner.data.samples import formats, labels
-    from tuner.measure.jobs.source import check_data
+    from tuner.subject.workload import check_data
 
     if role == "workload data":
         check_data(settings)

@@ -16,11 +16,19 @@ class Conditions:
 
     @classmethod
     def of(cls, state: DeviceState | None) -> "Conditions | None":
-        return cls(state.clock_mhz, state.clock_mhz, state.throttled_by, state.other_processes) if state else None
+        if state is None:
+            return None
+        return cls(state.clock_mhz, state.clock_mhz, state.throttled_by, state.other_processes)
 
     def describe(self) -> str:
-        clock = " to ".join(dict.fromkeys(f"{mhz:.0f}" for mhz in (self.lowest_mhz, self.highest_mhz)))
-        return f"{clock} MHz" + (f", throttled by {' and '.join(self.throttled_by)}" if self.throttled_by else "")
+        lowest = f"{self.lowest_mhz:.0f}"
+        highest = f"{self.highest_mhz:.0f}"
+        text = f"{highest} MHz"
+        if lowest != highest:
+            text = f"{lowest} to {text}"
+        if self.throttled_by:
+            text += f", throttled by {' and '.join(self.throttled_by)}"
+        return text
 
 
 def widest(first: Conditions | None, second: Conditions | None) -> Conditions | None:

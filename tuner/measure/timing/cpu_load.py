@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _BUSY_SHARE = 0.2
-_MIN_CORE_SECONDS = 0.5  # the kernel counts in hundredths of a second
+"""A judgement: well above what an idle system and the sweep's own parent take, and below one busy core in four."""
+_MIN_CORE_SECONDS = 0.5
+"""The kernel counts in hundredths of a second, so over less than this one tick is more than 2%."""
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,22 @@ def cpu_use() -> CpuUse:
         lines = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
     except (AttributeError, OSError):
         return CpuUse()
-    user, nice, system = (sum(int(line[at]) for line in lines if line[0] in cores) for at in (1, 2, 3))
-    busy = (user + nice + system) / os.sysconf("SC_CLK_TCK")
-    return CpuUse(busy - time.process_time(), len(cores) * time.monotonic())
+    busy_ticks = 0
+    for name, *ticks in lines:
+        if name in cores:
+            user, nice, system = map(int, ticks[:3])
+            busy_ticks += user + nice + system
+    busy_seconds = busy_ticks / os.sysconf("SC_CLK_TCK")
+    return CpuUse(busy_seconds - time.process_time(), len(cores) * time.monotonic())
 
 
 def busy_share(spells: Iterable[CpuUse]) -> float | None:
     """The share that others took, if it is enough to mislead."""
-    others, capacity = map(sum, zip((0.0, 0.0), *((spell.others, spell.capacity) for spell in spells), strict=True))
-    return others / capacity if capacity >= _MIN_CORE_SECONDS and others > _BUSY_SHARE * capacity else None
+    others = 0.0
+    capacity = 0.0
+    for spell in spells:
+        others += spell.others
+        capacity += spell.capacity
+    if capacity < _MIN_CORE_SECONDS or others <= _BUSY_SHARE * capacity:
+        return None
+    return others / capacity

@@ -9,7 +9,9 @@ Pair = tuple[float, float]
 """The default's and the candidate's milliseconds, taken side by side."""
 
 _TRIM = 0.2
+"""Of the pairs, at each end. It is the usual share for a trimmed mean, and costs little where there are no stalls."""
 _TICK_MS = 1e-6
+"""A nanosecond, the finest that a clock tells. A time of zero would have no logarithm."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,8 @@ class Estimate:
 
 
 def log_ratio(pair: Pair) -> float:
-    return math.log(max(pair[1], _TICK_MS) / max(pair[0], _TICK_MS))
+    default_ms, candidate_ms = pair
+    return math.log(max(candidate_ms, _TICK_MS) / max(default_ms, _TICK_MS))
 
 
 def estimate(pairs: Sequence[Pair]) -> Estimate:
@@ -44,5 +47,8 @@ def estimate(pairs: Sequence[Pair]) -> Estimate:
     centre = statistics.fmean(winsorised)
     squares = math.fsum((value - centre) ** 2 for value in winsorised)
     freedom = len(middle) - 1
-    error = math.sqrt(squares / (len(middle) * freedom)) if freedom else math.inf
-    return Estimate(statistics.fmean(middle), error, freedom, statistics.median(default for default, _ in pairs))
+    error = math.inf
+    if freedom:
+        error = math.sqrt(squares / (len(middle) * freedom))
+    default_ms = statistics.median(default for default, _ in pairs)
+    return Estimate(statistics.fmean(middle), error, freedom, default_ms)

@@ -13,16 +13,29 @@ Timer = Callable[[int], list[float]]
 """Runs an engine so many times, and gives the milliseconds of each."""
 
 SAMPLE_MS = 2.0
-"""A quicker engine runs several times for one sample, of which the median counts."""
+"""The shortest reading. A quicker engine runs several times for one reading, of which the median counts."""
 MAX_PAIRS = 2000
+"""With so many, a noise of 10% in each pair leaves an error of about 0.2%, and more would decide nothing."""
 DISTURBED = 2.0
 """When the default takes this many times its usual time, even ratios mislead: thread counts then win falsely."""
 
 _MAX_RUNS = 200
+"""In one reading."""
 _BURST_MS = 50.0
+"""Under a sustained load, the engine runs this long between two looks at the clock."""
 _PATIENCE = 3
-_FINE_ERROR, _GROSS_ERROR = 0.007, 0.1
+"""An unclear timing may take this many times the usual effort. That narrows its error by about 40%."""
+_CLEAR_ERRORS = 4
+"""A difference of so many standard errors is clear. It is more than the usual two, as we look after every few pairs."""
+_FINE_ERROR = 0.007
+"""At this standard error, a gain of 3% is clear."""
+_GROSS_ERROR = 0.1
+"""Above this standard error, stalls and not the engine have made the estimate."""
 _CLEAR_LOSS = math.log(1.05)
+"""A route that is clearly 5% slower than the default is no finalist, so its timing stops."""
+_FEW_PAIRS = 6
+"""The error of fewer pairs is itself too unsure for that."""
+_CLEAR_LOSS_FROM_FEW = math.log(2)
 
 
 @dataclass(frozen=True)
@@ -34,8 +47,8 @@ class TimingEffort:
     seconds: float
 
 
-class Sampler:
-    """Takes samples of one engine's time, each of enough runs to be measurable."""
+class Stopwatch:
+    """Takes readings of one engine's time, each of enough runs to be measurable."""
 
     def __init__(self, timer: Timer) -> None:
         self._timer = timer
@@ -45,23 +58,30 @@ class Sampler:
     def warm_up(self, milliseconds: float) -> None:
         deadline = time.monotonic() + milliseconds / 1000
         while True:
-            self._runs = max(1, min(_MAX_RUNS, round(SAMPLE_MS / max(self.sample(), 1e-6))))
+            self._runs = _runs_to_fill(SAMPLE_MS, self.read())
             if self.spent_ms >= milliseconds or time.monotonic() >= deadline:
                 break
         self.spent_ms = 0.0
 
     def sustain(self, seconds: float) -> float:
         """Run without a pause, and give the median of the second half, by when a power cap has taken hold."""
-        samples, started, spent = [self.sample()], time.monotonic(), self.spent_ms
-        runs = min(_MAX_RUNS, max(1, round(_BURST_MS / max(samples[0], 1e-6))))
-        while max(time.monotonic() - started, (self.spent_ms - spent) / 1000) < seconds:
-            samples.append(self.sample(runs))
-        return statistics.median(samples[len(samples) // 2 :])
+        readings = [self.read()]
+        started = time.monotonic()
+        spent_before = self.spent_ms
+        runs = _runs_to_fill(_BURST_MS, readings[0])
+        while max(time.monotonic() - started, (self.spent_ms - spent_before) / 1000) < seconds:
+            readings.append(self.read(runs))
+        return statistics.median(readings[len(readings) // 2 :])
 
-    def sample(self, runs: int = 0) -> float:
+    def read(self, runs: int = 0) -> float:
         times = self._timer(runs or self._runs)
         self.spent_ms += sum(times)
         return statistics.median(times)
+
+
+def _runs_to_fill(milliseconds: float, run_ms: float) -> int:
+    runs = round(milliseconds / max(run_ms, 1e-6))
+    return max(1, min(_MAX_RUNS, runs))
 
 
 class PairedTimer:
@@ -70,7 +90,8 @@ class PairedTimer:
     def __init__(
         self, default: Timer, candidate: Timer, warm_up_ms: float, seed: int, in_turn: Callable[[], bool] = bool
     ) -> None:
-        self._default, self._candidate = Sampler(default), Sampler(candidate)
+        self._default = Stopwatch(default)
+        self._candidate = Stopwatch(candidate)
         self._warm_up_ms = warm_up_ms
         self._order = random.Random(seed)
         self.in_turn = in_turn
@@ -84,31 +105,39 @@ class PairedTimer:
     def take(self, count: int) -> list[Pair]:
         if not self.in_turn():
             return [self._pair() for _ in range(count)]
-        # Half of the default's samples go before and half after, which cancels a steady drift.
+        # Half of the default's readings go before and half after, which cancels a steady drift.
         before = self._turn(self._default, count // 2)
         candidate = self._turn(self._candidate, count)
-        return list(zip(before + self._turn(self._default, count - count // 2), candidate, strict=True))
+        after = self._turn(self._default, count - count // 2)
+        return list(zip(before + after, candidate, strict=True))
 
     def take_sustained(self, count: int, seconds: float) -> list[Pair]:
         """Each engine has the device to itself for `seconds` at a time, in the order ABBA, which cancels warming."""
         pairs = []
         for number in range(count):
-            first, second = (self._default, self._candidate)[:: -1 if number % 2 else 1]
-            times = first.sustain(seconds), second.sustain(seconds)
-            pairs.append((times[1], times[0]) if number % 2 else times)
+            if number % 2 == 0:
+                default_ms = self._default.sustain(seconds)
+                candidate_ms = self._candidate.sustain(seconds)
+            else:
+                candidate_ms = self._candidate.sustain(seconds)
+                default_ms = self._default.sustain(seconds)
+            pairs.append((default_ms, candidate_ms))
         return pairs
 
     def _pair(self) -> Pair:
         if self._order.random() < 0.5:
-            return self._default.sample(), self._candidate.sample()
-        candidate = self._candidate.sample()
-        return self._default.sample(), candidate
+            default_ms = self._default.read()
+            candidate_ms = self._candidate.read()
+        else:
+            candidate_ms = self._candidate.read()
+            default_ms = self._default.read()
+        return default_ms, candidate_ms
 
-    def _turn(self, sampler: Sampler, count: int) -> list[float]:
-        sampler.sample()  # loads the engine, which must not eat the warm-up
-        sampler.spent_ms = 0.0
-        sampler.warm_up(self._warm_up_ms)
-        return [sampler.sample() for _ in range(count)]
+    def _turn(self, stopwatch: Stopwatch, count: int) -> list[float]:
+        stopwatch.read()  # loads the engine, which must not eat the warm-up
+        stopwatch.spent_ms = 0.0
+        stopwatch.warm_up(self._warm_up_ms)
+        return [stopwatch.read() for _ in range(count)]
 
 
 def screen(paired: PairedTimer, effort: TimingEffort, usual_ms: float | None = None) -> Estimate:
@@ -116,40 +145,61 @@ def screen(paired: PairedTimer, effort: TimingEffort, usual_ms: float | None = N
     first = _screen_once(paired, effort)
     if usual_ms is None or first.default_ms < DISTURBED * usual_ms:
         return first
-    return min(first, _screen_once(paired, effort), key=lambda result: result.default_ms)
+    second = _screen_once(paired, effort)
+    if second.default_ms < first.default_ms:
+        return second
+    return first
 
 
 def _screen_once(paired: PairedTimer, effort: TimingEffort) -> Estimate:
     if paired.in_turn():
         return estimate(paired.take(effort.pairs))
     pairs: list[Pair] = []
-    started, spent = time.monotonic(), paired.spent_seconds
+    started = time.monotonic()
+    spent_before = paired.spent_seconds
     while True:
-        missing = effort.pairs - len(pairs)
-        step = max(3, len(pairs) // 4)
-        pairs += paired.take(min(step, missing) if missing > 0 else step)
+        pairs += paired.take(_next_count(len(pairs), effort))
         result = estimate(pairs)
-        lasted = max(time.monotonic() - started, paired.spent_seconds - spent)
-        seconds = effort.seconds * (_PATIENCE if _is_open(result) else 1)
-        # With few pairs, two stalls on one side are more than trimming removes, and would make or break a finalist.
-        wanted = effort.pairs * (_PATIENCE if result.error > _GROSS_ERROR else 1)
-        enough = len(pairs) >= wanted and (lasted >= seconds or len(pairs) >= MAX_PAIRS)
-        if enough or _is_clear_loser(result, len(pairs)):
+        seconds = max(time.monotonic() - started, paired.spent_seconds - spent_before)
+        if _is_enough(result, len(pairs), seconds, effort) or _is_clear_loser(result, len(pairs)):
             return result
+
+
+def _next_count(taken: int, effort: TimingEffort) -> int:
+    """A quarter more pairs each time, with a stop at the number that was asked for."""
+    count = max(3, taken // 4)
+    if taken < effort.pairs:
+        return min(count, effort.pairs - taken)
+    return count
+
+
+def _is_enough(result: Estimate, pairs: int, seconds: float, effort: TimingEffort) -> bool:
+    wanted_pairs = effort.pairs
+    if result.error > _GROSS_ERROR:
+        # With few pairs, two stalls on one side are more than trimming removes, and would make or break a finalist.
+        wanted_pairs *= _PATIENCE
+    if pairs < wanted_pairs:
+        return False
+    wanted_seconds = effort.seconds
+    if _is_open(result):
+        wanted_seconds *= _PATIENCE
+    return seconds >= wanted_seconds or pairs >= MAX_PAIRS
 
 
 def _is_open(result: Estimate) -> bool:
     """Whether noise could still hide a gain of a few percent, which the mixed searches would then drop for good."""
-    return result.error > _FINE_ERROR and abs(result.log_ratio) < 4 * result.error
+    return result.error > _FINE_ERROR and abs(result.log_ratio) < _CLEAR_ERRORS * result.error
 
 
 def _is_clear_loser(result: Estimate, pairs: int) -> bool:
-    margin = _CLEAR_LOSS if pairs >= 6 else math.log(2)
-    return result.log_ratio - 4 * result.error > margin
+    least_loss = result.log_ratio - _CLEAR_ERRORS * result.error
+    if pairs < _FEW_PAIRS:
+        return least_loss > _CLEAR_LOSS_FROM_FEW
+    return least_loss > _CLEAR_LOSS
 
 
 def time_alone(timer: Timer, effort: TimingEffort) -> float:
     """The median milliseconds of an engine that has no other to be compared with."""
-    sampler = Sampler(timer)
-    sampler.warm_up(effort.warm_up_ms)
-    return statistics.median(sampler.sample() for _ in range(effort.pairs))
+    stopwatch = Stopwatch(timer)
+    stopwatch.warm_up(effort.warm_up_ms)
+    return statistics.median(stopwatch.read() for _ in range(effort.pairs))

@@ -1,0 +1,178 @@
+"""The user's ONNX model, whose own knobs are its precision regions."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from routes.expression import read_terms
+from tuner.backends.reference import reference_runner
+from tuner.core.errors import EngineError
+from tuner.core.tensors import Runner, Tensors
+from tuner.data.accuracy.gate import make_gate
+from tuner.data.accuracy.result import Accuracy
+from tuner.data.elements import Array
+from tuner.data.options import DataOptions
+from tuner.data.samples.plan import SamplePlan
+from tuner.graph.model import read_without_weights
+from tuner.graph.noise import fix_noise
+from tuner.graph.onnx_files import all_nodes, name_nodes
+from tuner.graph.opening import beginning
+from tuner.precision.conversion import write_model
+from tuner.precision.request import PrecisionRequest
+from tuner.precision.sensitivity import Judge
+from tuner.precision.space import PrecisionKnobs, PrecisionSpace
+from tuner.subject.protocol import Preparation, SubjectKnobs
+from tuner.subject.sections import partition, shares_by_section, with_original_nodes
+from tuner.subject.single_graph import SingleGraph
+
+MAX_DRY_RUN_NODES = 2000
+"""A dry run converts only so many, which show which of the compiler's knobs conversion brings in."""
+JUDGING_SHARE = 0.2
+"""Of the time that the sweep has left, for measuring hints. They only guide the search, which needs the rest."""
+_JUDGED_SAMPLES = 3
+"""A hint need only rank the regions, and each one costs a run of every such sample."""
+_PROFILED_RUNS = 5
+_GENERATED_DATA = "Precision is being set on generated data, which says little of real data. Give --loadInputs."
+
+
+class Model(SingleGraph):
+    """An ONNX file. A route's graph is that file with some regions converted."""
+
+    @property
+    def _file(self) -> Path:
+        assert self.settings.model
+        return self.settings.model
+
+    @property
+    def _precision_folder(self) -> Path:
+        return self.workspace.prepared / "precision"
+
+    @property
+    def _sections_file(self) -> Path:
+        return self.workspace.prepared / "sections.json"
+
+    def graph(self, route: Mapping[str, str], folder: Path) -> Path:
+        return write_model(self._file, self._precision_folder, self.backend.precision, route, folder)
+
+    def list_knobs(self) -> SubjectKnobs:
+        self.refuse_bad_samples(self._file)
+        request = precision_request(self.settings)
+        precision = self._open_precision(request)
+        if precision is None:
+            return self._all_knobs([], PrecisionKnobs())
+        own = precision.knobs()
+        converted = []
+        if precision.is_used and precision.has_regions:
+            start = beginning(self._file, MAX_DRY_RUN_NODES, self.workspace.new_folder())
+            if start != self._file:
+                precision = PrecisionSpace(start, self.backend.precision, request)
+            converted = precision.uncalibrated_models(self.workspace.new_folder(), self.workspace.new_folder())
+        return self._all_knobs(converted, own)
+
+    def prepare(self, stored_knobs: Sequence[str]) -> Preparation:
+        self.workspace.begin("starting the back end")
+        platform = self.backend.describe()
+        self.workspace.begin("reading the model")
+        inspection = self.inspect(self._file)
+        precision = self._open_precision(precision_request(self.settings, stored_knobs))
+        plan = self.prepare_samples(self._file, inspection)
+        notes = [*inspection.notes, *plan.notes]
+
+        converted = []
+        if precision and precision.is_used:
+            self.workspace.begin("calibrating")
+            self._precision_folder.mkdir()
+            precision.prepare(partial(self._calibration_inputs, plan), self._precision_folder, self._judge(plan))
+            converted = precision.typical_models(self._precision_folder, self.workspace.new_folder())
+            if plan.generated:
+                notes.append(_GENERATED_DATA)
+
+        self.workspace.begin("listing the knobs")
+        own = PrecisionKnobs()
+        if precision:
+            own = precision.knobs()
+        knobs = self._all_knobs(converted, own)
+        notes += knobs.notes
+        self._sections_file.write_text(json.dumps(sections_of(self._file, own)))
+        return Preparation(platform, knobs, plan, inspection.reduced_precision, tuple(notes), tuple(own.regions))
+
+    def time_shares(self, engine: Path, plan: SamplePlan) -> dict[str, float]:
+        section_of = json.loads(self._sections_file.read_text())
+        if len(set(section_of.values())) < 2:
+            return {}
+        self.workspace.begin("profiling")
+        try:
+            layers = self.layers(engine, plan, _PROFILED_RUNS)
+        except EngineError:  # the search can do with the total
+            return {}
+        shares = shares_by_section(with_original_nodes(layers), section_of)
+        return {section: round(share, 5) for section, share in shares.items()}
+
+    def _open_precision(self, request: PrecisionRequest) -> PrecisionSpace | None:
+        if not request.may_name_regions:
+            return None
+        precision = PrecisionSpace(self._file, self.backend.precision, request)
+        # `tuner knobs` asks for the regions with no ε, and is content with none.
+        precision.require_regions(request.search and self.settings.accuracy_threshold is not None)
+        return precision
+
+    def _all_knobs(self, converted: Sequence[Path], own: PrecisionKnobs) -> SubjectKnobs:
+        return self.with_backend_knobs([self._file, *converted], own.knobs, own.searched, own.notes)
+
+    def _calibration_inputs(self, plan: SamplePlan) -> Iterator[Tensors]:
+        for index, sample in enumerate(plan.samples):
+            if not sample.held_out:
+                yield self.inputs(index)
+
+    def _judge(self, plan: SamplePlan) -> Judge | None:
+        """Measures converted models on the first few samples. Only a search has any use for that."""
+        first = []
+        for sample in plan.samples[:_JUDGED_SAMPLES]:
+            if sample.held_out:
+                break
+            first.append(sample)
+        if not (self.settings.tune_precision and first):
+            return None
+        few = replace(plan, samples=tuple(first))
+
+        @cache
+        def unconverted() -> Runner:
+            return self._reference_runner(self._file, plan)
+
+        def run_unconverted(inputs: Mapping[str, Array]) -> Tensors:
+            return unconverted()(inputs)
+
+        def losses(converted: Path) -> Accuracy:
+            return self.check(few, self._reference_runner(converted, plan), run_unconverted).overall
+
+        gate = make_gate(self.settings, None, reduced_precision=False)
+        seconds = JUDGING_SHARE * (self.workspace.ends_at - time.time())
+        return Judge(losses, gate.share, len(first), seconds)
+
+    def _reference_runner(self, model: Path, plan: SamplePlan) -> Runner:
+        if not plan.is_random:
+            return reference_runner(model)
+        with TemporaryDirectory(dir=self.workspace.scratch) as folder:
+            return reference_runner(fix_noise(model, Path(folder), plan.random_nodes))
+
+
+def precision_request(settings: DataOptions, stored_knobs: Sequence[str] = ()) -> PrecisionRequest:
+    return PrecisionRequest(
+        terms=read_terms(settings.expression),
+        stored_knobs=tuple(stored_knobs),
+        search=settings.tune_precision,
+        format_flags=tuple(settings.format_flags),
+    )
+
+
+def sections_of(model: Path, precision: PrecisionKnobs) -> dict[str, str]:
+    """The section of each of the model's nodes."""
+    proto = read_without_weights(model)
+    name_nodes(proto)
+    nodes = [node.name for node in all_nodes(proto.graph.node) if node.op_type != "Constant"]
+    searched = {region.name: region.nodes for region in precision.regions if region.name in precision.searched}
+    return partition(nodes, searched)

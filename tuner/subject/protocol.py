@@ -1,0 +1,111 @@
+"""What a subject must do. Each job makes the subject anew, so all that it keeps lies in its prepared folder."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Protocol
+
+from routes import Knobs
+from tuner.backends.protocol import Backend, Built, Engine, Layer, Platform
+from tuner.core.tensors import Runner, Tensors
+from tuner.data.accuracy.result import Checked
+from tuner.data.samples.plan import SamplePlan
+from tuner.precision.region import Region
+from tuner.data.options import DataOptions
+
+UNCHECKED = "unchecked"
+"""In place of where references came from, for an existing engine that has none."""
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A job's folders and its clock, as a subject sees them."""
+
+    prepared: Path
+    """`prepare` fills this folder, and every later job reads it."""
+    scratch: Path
+    begin: Callable[[str], None]
+    """Say what the job is doing, so that a crash report can."""
+    begin_limited: Callable[[str], None]
+    """The same, for a step that runs the user's model or code outside any trial. It gets a time limit."""
+    ends_at: float = math.inf
+    """By the wall clock, when the sweep's time is up."""
+
+    def new_folder(self) -> Path:
+        return Path(mkdtemp(dir=self.scratch))
+
+
+@dataclass(frozen=True)
+class SubjectKnobs:
+    """The knobs of a subject and its back end together, with the back end's hints about them."""
+
+    knobs: str
+    """In the all_build_routes format."""
+    searched: tuple[str, ...] = ()
+    """The knobs to search where there is no expression."""
+    notes: tuple[str, ...] = ()
+    build_costs: dict[str, dict[str, float]] = field(default_factory=dict)
+    slowdowns: dict[str, dict[str, float]] = field(default_factory=dict)
+
+    def parse(self) -> Knobs:
+        if '"option"' not in self.knobs:  # the format has no way to list none
+            return Knobs()
+        return Knobs.from_json(self.knobs)
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What the parent learns of a subject before the first build."""
+
+    platform: Platform
+    offer: SubjectKnobs
+    plan: SamplePlan
+    reduced_precision: bool
+    """Whether the default route computes in less than float32."""
+    notes: tuple[str, ...]
+    regions: tuple[Region, ...] = ()
+    """Each holds its own hints: its share of the work, and what it loses in each format."""
+
+
+class Subject(Protocol):
+    """The thing being tuned. It gives knobs, hints, the graphs of a route, and the loss on its samples."""
+
+    def __init__(self, settings: DataOptions, backend: Backend, workspace: Workspace) -> None: ...
+
+    def list_knobs(self) -> SubjectKnobs:
+        """The knobs alone, which takes no device and runs nothing. It refuses the inputs that `prepare` would."""
+
+    def prepare(self, stored_knobs: Sequence[str]) -> Preparation:
+        """Do once what all routes share. `stored_knobs` are named by stored routes, and must be listed if they can."""
+
+    def graphs(self, route: Mapping[str, str], folder: Path) -> list[Path]:
+        """The ONNX models of a route, written into the empty folder unless the user's files serve as they are.
+
+        Raises BuildError.
+        """
+
+    def build(self, route: Mapping[str, str], plan: SamplePlan, folder: Path, *, fixed_noise: bool = False) -> Built:
+        """Write the route's engine into the empty folder. Raises BuildError.
+
+        With `fixed_noise` it draws the same random numbers as the references did, so that it can be checked.
+        """
+
+    def load(self, engine: Path) -> Engine:
+        """Raises EngineError."""
+
+    def inputs(self, sample: int) -> Tensors:
+        """What a loaded engine takes for this sample."""
+
+    def check(self, plan: SamplePlan, run: Runner, default: "Runner | None") -> Checked:
+        """Run an engine on each sample, and measure its loss there. `default` is None where `run` is the default."""
+
+    def check_runs(self, plan: SamplePlan, run: Runner) -> None:
+        """All that can be asked of an engine that draws its own noise: that it gives numbers. Raises EngineError."""
+
+    def layers(self, engine: Path, plan: SamplePlan, runs: int) -> list[Layer]:
+        """An engine's layers, profiled on the most typical sample. Raises EngineError."""
+
+    def time_shares(self, engine: Path, plan: SamplePlan) -> dict[str, float]:
+        """A hint: each section's share of an engine's time. Empty where that cannot be told."""

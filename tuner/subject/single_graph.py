@@ -1,0 +1,151 @@
+"""What subjects share in which a route makes one graph, and a sample is one run of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from routes import Knobs
+from tuner.backends.protocol import Backend, Built, Engine, Inspection, Layer
+from tuner.core.errors import EngineError
+from tuner.core.tensors import Runner, Tensors
+from tuner.data.accuracy.result import Checked
+from tuner.data.accuracy.rules import check_output_names
+from tuner.data.checking import check
+from tuner.data.elements import Array, family
+from tuner.core.shape_flags import ProfileText
+from tuner.data.samples.plan import SamplePlan
+from tuner.data.samples.prepare import check_shape_flags, prepare_samples
+from tuner.data.samples.store import read_inputs, read_references
+from tuner.graph.model import read_interface
+from tuner.graph.noise import fix_noise
+from tuner.data.options import DataOptions
+from tuner.subject.protocol import Preparation, SubjectKnobs, Workspace
+
+
+class SingleGraph(ABC):
+    """A subclass gives the graph of each route. It may also bring knobs and samples of its own."""
+
+    def __init__(self, settings: DataOptions, backend: Backend, workspace: Workspace) -> None:
+        self.settings = settings
+        self.backend = backend
+        self.workspace = workspace
+        self.samples_folder = workspace.prepared / "samples"
+
+    @abstractmethod
+    def graph(self, route: Mapping[str, str], folder: Path) -> Path:
+        """The model for a route, written into the empty folder unless the user's file serves as it is."""
+
+    def own_knobs(self) -> Knobs:
+        """All of them are searched by default."""
+        return Knobs()
+
+    def own_samples(self) -> Sequence[tuple[Tensors, Tensors]] | None:
+        """Inputs with their references, for where the user gives none."""
+        return None
+
+    def original_graph(self) -> Path | None:
+        """The graph whose nodes name an engine's layers, whatever a route has made of them."""
+        return self._default_graph()
+
+    def list_knobs(self) -> SubjectKnobs:
+        model = self._default_graph()
+        self.refuse_bad_samples(model)
+        own = self.own_knobs()
+        return self.with_backend_knobs([model], own, tuple(own))
+
+    def prepare(self, stored_knobs: Sequence[str]) -> Preparation:
+        self.workspace.begin("starting the back end")
+        platform = self.backend.describe()
+        self.workspace.begin("reading the model")
+        model = self._default_graph()
+        inspection = self.inspect(model)
+        plan = self.prepare_samples(model, inspection)
+        self.workspace.begin("listing the knobs")
+        own = self.own_knobs()
+        knobs = self.with_backend_knobs([model], own, tuple(own))
+        notes = (*inspection.notes, *plan.notes, *knobs.notes)
+        return Preparation(platform, knobs, plan, inspection.reduced_precision, notes)
+
+    def graphs(self, route: Mapping[str, str], folder: Path) -> list[Path]:
+        return [self.graph(route, folder)]
+
+    def build(self, route: Mapping[str, str], plan: SamplePlan, folder: Path, *, fixed_noise: bool = False) -> Built:
+        model = self.graph(route, self.workspace.new_folder())
+        if fixed_noise:
+            model = fix_noise(model, self.workspace.new_folder(), plan.random_nodes)
+        return self.backend.build(model, route, plan.profiles, folder)
+
+    def load(self, engine: Path) -> Engine:
+        return self.backend.load(engine)
+
+    def inputs(self, sample: int) -> Tensors:
+        return read_inputs(self.samples_folder, sample)
+
+    def check(self, plan: SamplePlan, run: Runner, default: "Runner | None") -> Checked:
+        return check(run, plan, self.samples_folder, self.settings, default)
+
+    def check_runs(self, plan: SamplePlan, run: Runner) -> None:
+        outputs = run(self.inputs(plan.timed))
+        references = read_references(self.samples_folder, plan.timed).tensors
+        for name, reference in references.items():
+            if name not in outputs or (_is_finite(reference) and not _is_finite(outputs[name])):
+                raise EngineError(f"With its own noise, the engine's output {name!r} is missing or not finite.")
+
+    def layers(self, engine: Path, plan: SamplePlan, runs: int) -> list[Layer]:
+        return self.backend.profile(engine, self.original_graph(), self.inputs(plan.timed), runs)
+
+    def time_shares(self, engine: Path, plan: SamplePlan) -> dict[str, float]:
+        """There are no sections to compare where the nodes differ from route to route."""
+        return {}
+
+    def inspect(self, model: Path) -> Inspection:
+        interface = read_interface(model)
+        check_shape_flags(self.settings, interface)
+        return self.backend.inspect(model, interface)
+
+    def prepare_samples(self, model: Path, inspection: Inspection) -> SamplePlan:
+        self.workspace.begin("making samples and references")
+        self.samples_folder.mkdir()
+        supplied = None
+        if not self.settings.load_inputs:
+            supplied = self.own_samples()
+        return prepare_samples(
+            self.settings,
+            model,
+            inspection.interface,
+            self.samples_folder,
+            supplied=supplied,
+            begin=self.workspace.begin_limited,
+        )
+
+    def refuse_bad_samples(self, model: Path) -> None:
+        """For a dry run, which reads the samples and the shapes but does not run the model on them."""
+        settings = self.settings
+        interface = read_interface(model)
+        check_output_names(settings, [spec.name for spec in interface.outputs])
+        if settings.load_inputs or settings.shapes or settings.all_profiles != (ProfileText(),):
+            prepare_samples(settings, model, interface, self.workspace.new_folder())
+
+    def with_backend_knobs(
+        self, variants: Sequence[Path], own: Knobs, searched: Sequence[str], notes: Sequence[str] = ()
+    ) -> SubjectKnobs:
+        """The knobs that the back end obeys for these variants of the graph, and then the subject's own."""
+        listed = self.backend.knobs(variants)
+        return SubjectKnobs(
+            knobs=(listed.knobs + own).to_json(),
+            searched=(*listed.searched, *searched),
+            notes=(*listed.notes, *notes),
+            build_costs=listed.build_costs,
+            slowdowns=listed.slowdowns,
+        )
+
+    def _default_graph(self) -> Path:
+        return self.graph({}, self.workspace.new_folder())
+
+
+def _is_finite(array: Array) -> bool:
+    if family(array.dtype) != "float":
+        return True
+    return bool(np.isfinite(array).all())
