@@ -14,7 +14,7 @@ import tuner
 from tests.conftest import ROOT
 from tuner.backends import BACKENDS
 
-MAY_IMPORT_WORKLOADS = ("tuner/cli/", "tuner/measure/jobs/source.py")
+MAY_IMPORT_WORKLOADS = ("tuner/cli/", "tuner/subject/workload.py")
 
 
 def statements(node):

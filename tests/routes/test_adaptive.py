@@ -131,28 +131,28 @@ def test_a_gain_in_one_part_is_found_although_a_loss_in_another_hides_it():
         on = switched(route)
         return {f"block{part}": 0.7 ** (part in on) * 1.3 ** (part + 10 in on) for part in range(6)}
 
-    def best_time(by_part):
+    def best_time(with_profile):
         search, results = make_search("adaptive", switches(60), budget=13), []
         while (route := search.ask()) is not None:
             results.append((route, sum(parts(route).values()), 0.0))
-            search.tell(*results[-1], parts=parts(route) if by_part else None)
+            search.tell(*results[-1], parts=parts(route) if with_profile else None)
         return min(time for _, time, _ in results)
 
-    assert best_time(by_part=False) > best_time(by_part=True) + 0.2
-    assert best_time(by_part=True) < 4.6  # At least five of the six gains.
+    assert best_time(with_profile=False) > best_time(with_profile=True) + 0.2
+    assert best_time(with_profile=True) < 4.6  # At least five of the six gains.
 
 
 def test_parts_that_lay_time_in_the_wrong_place_are_set_aside():
-    def next_route(by_part):
+    def next_route(with_profile):
         search, rng = make_search("adaptive", switches(12), budget=60), random.Random(0)
         for _ in range(30):
             on = rng.sample(range(12), 6)
             time, share = math.prod(FACTORS.get(index, 1) for index in on), rng.uniform(0.01, 0.99)
-            parts = {"a": share, "b": 1 - share} if by_part else None
+            parts = {"a": share, "b": 1 - share} if with_profile else None
             search.tell({f"-k{index}": "on" for index in on}, time, parts=parts)
         return search.ask()
 
-    assert next_route(by_part=True) == next_route(by_part=False)
+    assert next_route(with_profile=True) == next_route(with_profile=False)
 
 
 @pytest.mark.parametrize("hints", [{"-k0=on": {"cost": 20}}, None], ids=["hinted", "learnt"])

@@ -13,6 +13,8 @@ PRELOAD = (
     "tuner.measure.jobs.block",
     "tuner.measure.jobs.prepare",
     "tuner.measure.jobs.survey",
+    "tuner.subject.model",
+    "tuner.subject.workload",
 )
 
 

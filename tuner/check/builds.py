@@ -48,7 +48,7 @@ class MeasuredBuilder:
     def block(self, engine: EngineFiles, against: EngineFiles | None) -> list[Pair]:
         self._measurer.progress.begin("Timing")
         self._measurer.pace()
-        pairs = pairs_per_block(self._effort, self._measurer.sample_ms(self._slowest_ms))
+        pairs = pairs_per_block(self._effort, self._measurer.reading_ms(self._slowest_ms))
         result = self._measurer.block(engine, against, pairs, self._time_limit, seed=self._next_job())
         if result.error:
             raise EngineError(result.error[:2000])

@@ -105,7 +105,8 @@ class TrialRequest:
     """The identities that need no timing, with a space on both sides of each."""
     usual_ms: float | None = None
     seed: int = 0
-    by_part: bool = False
+    with_profile: bool = False
+    """Also find each section's share of the time."""
 
 
 @dataclass(frozen=True)
@@ -124,8 +125,8 @@ class TrialResult:
     build_seconds: float | None = None
     load_seconds: float | None = None
     engine_bytes: int | None = None
-    parts: dict[str, float] = field(default_factory=dict)
-    """Each part's share of the time."""
+    time_shares: dict[str, float] = field(default_factory=dict)
+    """Each section's share of the time."""
     conditions: Conditions | None = None
     notes: tuple[str, ...] = ()
 

@@ -120,8 +120,8 @@ class Measurer(JobQueue, Generic[S]):
         settings = setup.settings | {"tune_build_routes": expression}
         self._shared = replace(self._shared, setup=replace(setup, settings=settings))
 
-    def sample_ms(self, figure_ms: float) -> float:
-        """About how long one sample takes, of an engine that is timed at this figure."""
+    def reading_ms(self, figure_ms: float) -> float:
+        """About how long one reading takes, of an engine that is timed at this figure."""
         return figure_ms * self.settings.goal.runs(len(self.mix), self.settings.streams)
 
     @property
@@ -178,7 +178,7 @@ class Measurer(JobQueue, Generic[S]):
         request = PrepareRequest(self._setup(), tuple(stored_knobs))
         outcome = self.run_and_fetch(self._job("prepare:run", request, self.files), folder)
         self.prepared = answer_of(outcome, Preparation)
-        self.knobs = self.prepared.offer.parse()
+        self.knobs = self.prepared.knob_list.parse()
         self.require(self.fingerprint())
         self._trial_files[str(folder)] = FileSet(str(folder), outcome.files)
         self._shared = JobInputs(self._trial_setup(), self.prepared.plan, str(folder), self.prepared.plan.mix)
@@ -197,9 +197,9 @@ class Measurer(JobQueue, Generic[S]):
         known: str = "",
         usual_ms: float | None = None,
         seed: int = 0,
-        by_part: bool = False,
+        with_profile: bool = False,
     ) -> Job:
-        request = TrialRequest(self._shared, dict(route), _path_of(against), known, usual_ms, seed, by_part)
+        request = TrialRequest(self._shared, dict(route), _path_of(against), known, usual_ms, seed, with_profile)
         job = self._job("trial:run", request, self._files_with(against), time_limit)
         return self._with_control(job, against)
 

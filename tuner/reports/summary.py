@@ -10,13 +10,14 @@ from tuner.backends.families import describe, native_route
 from tuner.core.files import sha256
 from tuner.data.accuracy.agreement import agreement, describe_agreement
 from tuner.measure.layers import LayerChange
-from tuner.measure.messages import UNCHECKED, EngineRun
+from tuner.measure.messages import EngineRun
 from tuner.measure.timing.conditions import Conditions
 from tuner.reports.alternatives import Alternative, alternatives
 from tuner.reports.ranking import Ranked, rank
 from tuner.store.folder import CacheFolder
 from tuner.store.history import Entry, History
 from tuner.store.rows import STATUSES, Result, Verdict
+from tuner.subject.protocol import UNCHECKED
 from tuner.sweep.shortlist import replayed_shortlist
 from tuner.sweep.trimming import credit_changes
 

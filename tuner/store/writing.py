@@ -11,12 +11,12 @@ from tuner.core.files import write_error, write_text
 from tuner.core.flag import Role
 from tuner.core.plain import Plain, to_json
 from tuner.data.accuracy.rules import general_algorithm
-from tuner.measure.messages import Prepared
 from tuner.settings import Settings
 from tuner.settings.arguments import write_arguments
 from tuner.settings.forms import write_settings
 from tuner.store.history import History
 from tuner.store.rows import FORMAT_VERSION, REVISION, Header, Row
+from tuner.subject.protocol import Preparation
 
 TRTEXEC_ALGORITHMS = {"l0": "L0", "l1": "L1", "l2": "L2", "lInf": "LInf", "cos": "Cosine", "relL2": "RelL2"}
 
@@ -26,7 +26,7 @@ def stored_settings(settings: Settings) -> Plain:
 
 
 def make_header(
-    path: Path, settings: Settings, space: Space, expression: str, prepared: Prepared, fingerprint: dict[str, str]
+    path: Path, settings: Settings, space: Space, expression: str, prepared: Preparation, fingerprint: dict[str, str]
 ) -> Header:
     plain = stored_settings(settings)
     argv = ["tuner", "run", *write_arguments(plain)]

@@ -12,16 +12,16 @@ from routes import Knobs
 from tuner.backends.protocol import Built
 from tuner.core.errors import TunerError
 from tuner.core.files import sha256
+from tuner.core.shape_flags import ProfileText
 from tuner.core.shapes import format_shapes, list_names
 from tuner.core.tensors import Interface, Profile, TensorSpec
 from tuner.data.elements import dtype_named
-from tuner.core.shape_flags import ProfileText
+from tuner.data.options import DataOptions
 from tuner.data.samples.plan import DEFAULT_ROUTE, SamplePlan
 from tuner.data.samples.prepare import prepare_samples
 from tuner.data.samples.profiles import corners
 from tuner.graph.model import model_files, read_interface
 from tuner.graph.sniffing import is_onnx_file
-from tuner.data.options import DataOptions
 from tuner.subject.protocol import UNCHECKED, Preparation, SubjectKnobs
 from tuner.subject.single_graph import SingleGraph
 

@@ -11,9 +11,9 @@ from routes import Knobs
 from tuner.backends.protocol import Backend, Built, Engine, Layer, Platform
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.result import Checked
+from tuner.data.options import DataOptions
 from tuner.data.samples.plan import SamplePlan
 from tuner.precision.region import Region
-from tuner.data.options import DataOptions
 
 UNCHECKED = "unchecked"
 """In place of where references came from, for an existing engine that has none."""
@@ -60,7 +60,7 @@ class Preparation:
     """What the parent learns of a subject before the first build."""
 
     platform: Platform
-    offer: SubjectKnobs
+    knob_list: SubjectKnobs
     plan: SamplePlan
     reduced_precision: bool
     """Whether the default route computes in less than float32."""

@@ -9,18 +9,18 @@ import numpy as np
 from routes import Knobs
 from tuner.backends.protocol import Backend, Built, Engine, Inspection, Layer
 from tuner.core.errors import EngineError
+from tuner.core.shape_flags import ProfileText
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.result import Checked
 from tuner.data.accuracy.rules import check_output_names
 from tuner.data.checking import check
 from tuner.data.elements import Array, family
-from tuner.core.shape_flags import ProfileText
+from tuner.data.options import DataOptions
 from tuner.data.samples.plan import SamplePlan
 from tuner.data.samples.prepare import check_shape_flags, prepare_samples
 from tuner.data.samples.store import read_inputs, read_references
 from tuner.graph.model import read_interface
 from tuner.graph.noise import fix_noise
-from tuner.data.options import DataOptions
 from tuner.subject.protocol import Preparation, SubjectKnobs, Workspace
 
 

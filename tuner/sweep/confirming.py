@@ -24,7 +24,7 @@ from tuner.measure.timing.confirm import (
 )
 from tuner.measure.timing.estimate import Pair, estimate
 from tuner.measure.timing.luck import BUILD_SPREAD, MIN_REBUILDS
-from tuner.measure.timing.pairing import SAMPLE_MS
+from tuner.measure.timing.pairing import READING_MS
 from tuner.settings import Settings
 from tuner.store.history import Entry
 from tuner.store.rows import Confirmed, Result, Verdict
@@ -56,8 +56,8 @@ def seconds_to_confirm(trials: Trials, finalists: int | None = None) -> float:
         return 0.0
     anchor, settings = history.entries[history.anchor].trial, measurer.settings
     effort, default_ms = settings.effort, trials.usual_ms or anchor.gpu_time or 0.0
-    sample_ms = max(measurer.sample_ms(default_ms), SAMPLE_MS)
-    timing = 2 * (effort.warm_up_ms + (pairs_per_block(effort, sample_ms) + 1) * sample_ms) / 1000
+    reading_ms = max(measurer.reading_ms(default_ms), READING_MS)
+    timing = 2 * (effort.warm_up_ms + (pairs_per_block(effort, reading_ms) + 1) * reading_ms) / 1000
     block = 0.1 + 2 * (anchor.load_time or 0.0) + timing
     samples = measurer.prepared.plan.samples
     checks = len(samples) * default_ms / 1000
@@ -95,7 +95,7 @@ class Confirmation:
         while len(self._finalists) > 1 and seconds_to_confirm(trials, len(self._finalists)) > left:
             self._finalists.remove(next(each for each in self._finalists[::-1] if each is not self._history.minimal))
         default_ms = trials.usual_ms or self._reference.trial.gpu_time or 0.0
-        self._pairs = pairs_per_block(self._measurer.settings.effort, self._measurer.sample_ms(default_ms))
+        self._pairs = pairs_per_block(self._measurer.settings.effort, self._measurer.reading_ms(default_ms))
         self._methods: dict[Entry, str | None] = {}
 
     def run(self) -> Result:

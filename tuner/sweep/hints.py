@@ -10,11 +10,11 @@ from tuner.data.accuracy.gate import Gate
 from tuner.data.accuracy.result import Accuracy
 from tuner.data.accuracy.table import LOSSES
 from tuner.data.samples.plan import SamplePlan
-from tuner.measure.messages import Prepared
 from tuner.precision.region import CALIBRATION, KEEP, Region
 from tuner.store.history import History
 from tuner.store.rows import Hints
 from tuner.store.writing import append, stored_settings
+from tuner.subject.protocol import Preparation
 
 _USUAL_SAVING = 0.4
 """Of a region's time, where no sample has shown its rows."""
@@ -27,10 +27,12 @@ _ROUGH_LOSS = 2.0
 """The factor by which a loss may be off that was shared out, or worked out from another."""
 
 
-def store_hints(history: History, prepared: Prepared) -> None:
+def store_hints(history: History, prepared: Preparation) -> None:
     """Add what the cache lacks. Only a new sweep measures losses, and savings wait for the default's profile."""
     regions = [region for region in prepared.regions if region.name in history.baseline]
-    costs = {f"{name}={value}": cost for name, own in prepared.offer.build_costs.items() for value, cost in own.items()}
+    costs = {
+        f"{name}={value}": cost for name, own in prepared.knob_list.build_costs.items() for value, cost in own.items()
+    }
     is_timed = history.default and regions and not history.settings.goal.of_size
     savings = _savings(history, prepared, regions) if is_timed else {}
     measured = _measured_losses(prepared, regions) if not history.entries else {}
@@ -61,12 +63,12 @@ def current_hints(history: History) -> dict[str, dict[str, float]]:
     }
 
 
-def _savings(history: History, prepared: Prepared, regions: Sequence[Region]) -> dict[str, float]:
+def _savings(history: History, prepared: Preparation, regions: Sequence[Region]) -> dict[str, float]:
     """The back end's own knobs are put off only here, where regions are a better use of the builds."""
     settings, default = history.settings, history.default.trial if history.default else None
     is_plain = settings.objective in (None, "latency") and default and (default.gpu_time or 0) >= _MIN_THREADED_MS
     savings = {f"{CALIBRATION.name}={value}": 0.0 for value in CALIBRATION.values}
-    for name, values in prepared.offer.slowdowns.items():
+    for name, values in prepared.knob_list.slowdowns.items():
         if is_plain or name not in settings.traits.load_knobs:
             savings |= {f"{name}={value}": -slowdown for value, slowdown in values.items()}
     measured, rows = default.parts if default else {}, _timed_rows(prepared.plan)
@@ -94,7 +96,7 @@ def _timed_rows(plan: SamplePlan) -> float:
     )
 
 
-def _measured_losses(prepared: Prepared, regions: Sequence[Region]) -> dict[str, tuple[Accuracy, int]]:
+def _measured_losses(prepared: Preparation, regions: Sequence[Region]) -> dict[str, tuple[Accuracy, int]]:
     """Each with the number of regions that share it. A part that was not measured shares the whole region's."""
     whole_of = {part: region for region in prepared.regions for part in region.parts}
     found: dict[str, tuple[Accuracy, int]] = {}

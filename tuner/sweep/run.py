@@ -129,7 +129,7 @@ class _Invocation:
             if settings.tuning_search != "adaptive":
                 self._progress.note("--warmStart guides only the adaptive search. Add --tuningSearch adaptive.")
         measurer.prepare()
-        plan = plan_search(settings, measurer.knobs, measurer.prepared.offer.searched)
+        plan = plan_search(settings, measurer.knobs, measurer.prepared.knob_list.searched)
         check_size(settings, plan)
         if earlier.imported and (then := earlier.imported.header.tuner_version) not in ("", measurer.knobs.version):
             raise TunerError(

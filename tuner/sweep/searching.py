@@ -134,8 +134,8 @@ class SearchLoop:
         if asked is None:
             return False
         route = self._history.baseline.with_changes(asked)
-        by_part = self._chooses and not self._history.settings.goal.of_size
-        self._out[self._measurer.submit(self._trials.job(route, by_part))] = route, time.monotonic()
+        with_profile = self._chooses and not self._history.settings.goal.of_size
+        self._out[self._measurer.submit(self._trials.job(route, with_profile))] = route, time.monotonic()
         others = f" and {len(self._out) - 1} more" if len(self._out) > 1 else ""
         self._measurer.progress.begin(f"Trying {describe(route)}{others}")
         return True

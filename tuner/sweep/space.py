@@ -13,7 +13,7 @@ from tuner.backends.families import PRECISION
 from tuner.core.errors import TunerError
 from tuner.core.files import read_text
 from tuner.core.progress import Progress
-from tuner.measure.service import listed_knobs, open_measurer
+from tuner.measure.service import open_measurer
 from tuner.settings import Settings
 from tuner.settings.gathering import resolve_backend
 from tuner.sweep.delivery import check_outputs
@@ -100,4 +100,4 @@ def list_knobs(settings: Settings, progress: Progress, cache: Path | None = None
         offer = measurer.list_knobs()
     for note in offer.notes:
         progress.note(note)
-    return listed_knobs(offer), offer.searched
+    return offer.parse(), offer.searched

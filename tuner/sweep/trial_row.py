@@ -41,7 +41,7 @@ def trial_row(history: History, route: Route, result: TrialResult, outcome: Outc
             accuracy=result.accuracy,
             method=result.method,
             conditions=result.conditions,
-            parts=result.parts,
+            parts=result.time_shares,
         )
         if history.settings.goal.of_size and result.engine_bytes:
             anchor = (

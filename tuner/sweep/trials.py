@@ -107,7 +107,7 @@ class Trials:
         ratio = result.timing.ratio if result.timing and is_sound else None
         append(self.history, Rebuild(of=entry.trial.iter, ratio=ratio))
 
-    def job(self, route: Route, by_part: bool = False) -> Job:
+    def job(self, route: Route, with_profile: bool = False) -> Job:
         """While no other job is out, this may first have to restore the engine that routes are timed beside."""
         history = self.history
         anchor = history.anchor
@@ -116,7 +116,7 @@ class Trials:
         against = None if anchor is None or route == anchor else self.engine(self.at_hand(anchor))
         known = "" if route in history.entries else f" {' '.join(history.by_identity)} "
         seed = self.measurer.settings.seed + history.next_iter
-        return self.measurer.trial_job(route, against, self.time_limit, known, self.usual_ms, seed, by_part)
+        return self.measurer.trial_job(route, against, self.time_limit, known, self.usual_ms, seed, with_profile)
 
     def run(self, route: Route) -> Entry:
         while True:

@@ -1,7 +1,8 @@
 import pytest
 
 from tuner.backends.protocol import Layer
-from tuner.measure.layers import compare, shares_by_part
+from tuner.measure.layers import compare
+from tuner.subject.sections import shares_by_section
 
 
 def block(number, *groups):
@@ -29,5 +30,5 @@ def test_an_engine_without_times_is_still_compared():
 
 def test_a_layer_that_the_compiler_added_counts_with_the_part_that_it_serves():
     layers = [Layer((), "Quantize", "", 1), Layer(("m",), "MatMul", "", 2), Layer(("n",), "Gemm", "", 4)]
-    shares = shares_by_part([*layers, Layer((), "Cast", "", 3)], {"m": "first", "n": "second"})
+    shares = shares_by_section([*layers, Layer((), "Cast", "", 3)], {"m": "first", "n": "second"})
     assert shares == pytest.approx({"first": 0.3, "second": 0.7})

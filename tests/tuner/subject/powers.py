@@ -30,5 +30,7 @@ class Powers(SingleGraph):
         ]
         x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [64]) for name in "xy")
         graph = helper.make_graph(nodes, "powers", [x], [y])
-        onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), folder / "m.onnx")
+        onnx.save(
+            helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), folder / "m.onnx"
+        )
         return folder / "m.onnx"

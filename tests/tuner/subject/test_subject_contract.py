@@ -87,7 +87,7 @@ def test_what_is_prepared_travels_as_plain_data(case):
 
 
 def test_it_has_the_knobs_that_it_searches_and_samples_to_time(case):
-    knobs, plan = case.preparation.offer, case.preparation.plan
+    knobs, plan = case.preparation.knob_list, case.preparation.plan
     assert set(knobs.searched) <= set(knobs.parse())
     assert sum(share for _, share in plan.mix) == pytest.approx(1)
     assert all(sample < len(plan.samples) for sample, _ in plan.mix)
@@ -125,7 +125,7 @@ def test_an_engine_is_timed_and_profiled_on_its_inputs(case):
 
 def test_a_route_gives_one_identity_and_its_own_knobs_another(case):
     assert case.build({}).identity == case.build({}).identity
-    knobs = case.preparation.offer.parse()
+    knobs = case.preparation.knob_list.parse()
     own = [knob for name, knob in knobs.items() if name.startswith(("-precision:", "-workload:"))]
     assert bool(own) != bool(case.settings.load_engine)
     for knob in own[:1]:

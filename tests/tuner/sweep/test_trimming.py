@@ -14,8 +14,8 @@ from routes.route import Route
 from routes.searches.adaptive import Adaptive
 from tests.standins.rig import on
 from tuner.backends import BACKENDS
-from tuner.measure.layers import REST, partition
 from tuner.measure.timing import confirm
+from tuner.subject.sections import REST, partition
 from tuner.sweep.searching import trial_line
 
 KNOBS = {f"-k{n}": ["off", "on"] for n in range(16)}

@@ -41,8 +41,8 @@ class _Trial:
             result = self._check_and_time(engine, result)
         except (BuildError, EngineError) as error:
             return TrialResult("crashed", str(error), build_seconds=result.build_seconds)
-        if self._request.by_part:
-            result = replace(result, parts=self._subject.time_shares(engine, self._plan))
+        if self._request.with_profile:
+            result = replace(result, time_shares=self._subject.time_shares(engine, self._plan))
         return result
 
     def _build(self) -> TrialResult:

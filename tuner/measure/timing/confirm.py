@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tuner.measure.timing.estimate import Pair, estimate, log_ratio
-from tuner.measure.timing.pairing import DISTURBED, MAX_PAIRS, SAMPLE_MS, TimingEffort
+from tuner.measure.timing.pairing import DISTURBED, MAX_PAIRS, READING_MS, TimingEffort
 
 BLOCKS = 5
 FASTER = 1.01
@@ -52,9 +52,9 @@ class Decision:
     doubt: str | None = None
 
 
-def pairs_per_block(effort: TimingEffort, sample_ms: float) -> int:
+def pairs_per_block(effort: TimingEffort, reading_ms: float) -> int:
     """Fixed before the first sample, since stopping on a good figure would bias it."""
-    affordable = int(effort.seconds * 1000 / 4 / (2 * max(sample_ms, SAMPLE_MS)))
+    affordable = int(effort.seconds * 1000 / 4 / (2 * max(reading_ms, READING_MS)))
     return max(_MIN_PAIRS, effort.pairs, min(affordable, MAX_PAIRS))
 
 

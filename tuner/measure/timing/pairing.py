@@ -12,7 +12,7 @@ from tuner.measure.timing.estimate import Estimate, Pair, estimate
 Timer = Callable[[int], list[float]]
 """Runs an engine so many times, and gives the milliseconds of each."""
 
-SAMPLE_MS = 2.0
+READING_MS = 2.0
 """The shortest reading. A quicker engine runs several times for one reading, of which the median counts."""
 MAX_PAIRS = 2000
 """With so many, a noise of 10% in each pair leaves an error of about 0.2%, and more would decide nothing."""
@@ -58,7 +58,7 @@ class Stopwatch:
     def warm_up(self, milliseconds: float) -> None:
         deadline = time.monotonic() + milliseconds / 1000
         while True:
-            self._runs = _runs_to_fill(SAMPLE_MS, self.read())
+            self._runs = _runs_to_fill(READING_MS, self.read())
             if self.spent_ms >= milliseconds or time.monotonic() >= deadline:
                 break
         self.spent_ms = 0.0
