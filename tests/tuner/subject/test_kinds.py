@@ -16,5 +16,5 @@ def test_a_third_kind_is_swept_after_one_declaration(cli, tmp_path, monkeypatch)
     rows = [json.loads(line) for line in (tmp_path / "powers.tuning.jsonl").read_text().splitlines()]
     statuses = {row["build_route"]: row["status"] for row in rows if row["kind"] == "trial"}
     assert len(statuses) == 3
-    assert [route for route, status in statuses.items() if status != "passed"] == [f"{powers.METHOD}=wrong"]
+    assert [route for route, status in statuses.items() if status != "ok"] == [f"{powers.METHOD}=wrong"]
     assert (tmp_path / "best.onnx").is_file()
