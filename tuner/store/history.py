@@ -1,6 +1,7 @@
 """What a cache says once its rows have been replayed. A running sweep and a report see the same thing."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,14 +20,17 @@ from tuner.settings import Settings
 from tuner.settings.forms import field_of, read_settings
 from tuner.settings.paths import follow_move
 from tuner.settings.table import FLAGS
+from tuner.store.migrations.revisions import rules_of, upgrade_settings
 from tuner.store.rows import (
     FAILURES,
     Adjusted,
+    Delivered,
     Header,
     HealthCheck,
     Hints,
     Prior,
     Rebuild,
+    Renewal,
     Result,
     Row,
     Status,
@@ -34,7 +38,7 @@ from tuner.store.rows import (
     Trimming,
 )
 
-_RULES = ("accuracy_algorithm", "accuracy_threshold", "accuracy_over", "max_engine_size")
+_JUDGING_SETTINGS = ("accuracy_algorithm", "accuracy_threshold", "accuracy_over", "max_engine_size")
 SearchResult = tuple[Route, float | None, float]
 
 
@@ -45,6 +49,8 @@ class Entry:
     route: Route
     trial: Trial
     """Without its route string, which would be most of a long sweep's memory."""
+    is_carried: bool = False
+    """It was measured under other rules, and only its time is used."""
 
     @property
     def failed(self) -> bool:
@@ -60,19 +66,35 @@ class History:
 
     def __init__(self, path: Path, header: Header) -> None:
         self.path = path
+        self.by_iter: dict[int, Entry] = {}
+        self.next_iter = 0
+        self.prior: list[SearchResult] = []
+        self.delivered: list[Delivered] = []
+        self.earlier_winner: int | None = None
+        """The trial that won under other rules. Its engine is kept until there is a complete verdict under these."""
+        self.is_foreign = False
+        """trtexec wrote the file, so it is never appended to."""
+        self.engine_run: EngineRun | None = None
+        """What this invocation was asked to show of the winner. It is not stored."""
+        self.is_temporary = False
+        """The file has gone, with its engines."""
+        self.intact_bytes = 0
+        self._begin(header)
+
+    def _begin(self, header: Header) -> None:
+        """Set all that holds only under one header."""
         self.header = header
+        self.rules = rules_of(header)
         self.settings = self._first_settings = self._settings(header.settings, header.folder)
         self.baseline = Route.parse(header.default_build_route)
         self.entries: dict[Route, Entry] = {}
         """Each route's latest trial, in the order of their first."""
         self.told: dict[Route, Entry] = {}
         """What the search goes by. Building a route again for its engine does not change it."""
-        self.by_iter: dict[int, Entry] = {}
         self.by_identity: dict[str, Entry] = {}
         self.anchor: Route | None = None
         """The route that every ratio is to: the first that ran."""
         self.failures_in_a_row: list[Entry] = []
-        self.prior: list[SearchResult] = []
         self.hints: dict[str, dict[str, float]] | None = None
         self.trimming: Trimming | None = None
         """None again once the search may go on."""
@@ -86,73 +108,111 @@ class History:
         self.results: list[Result] = []
         """Every verdict so far, oldest first."""
         self.notes = dict.fromkeys(header.notes)
-        self.next_iter = 0
-        self.is_foreign = False
-        """trtexec wrote the file, so it is never appended to."""
-        self.engine_run: EngineRun | None = None
-        """What this invocation was asked to show of the winner. It is not stored."""
-        self.is_temporary = False
-        """The file has gone, with its engines."""
-        self.intact_bytes = 0
+        self._to_measure_again: list[Route] = []
         self._default_accuracy: Accuracy | None = None
         self._gate: Gate | None = None
-        self._judged: tuple[Gate | None, Settings | None, dict[Entry, bool]] = None, None, {}
+        self._passing: dict[Entry, bool] = {}
 
     def apply(self, row: Row) -> None:
-        if isinstance(row, Trial):
-            self.add(self.baseline.derive(row.build_route), row)
-        elif isinstance(row, Adjusted):
-            self.adjust(self._settings(row.settings, row.folder))
-        elif isinstance(row, Prior):
-            baseline = Route.parse(row.baseline)
-            self.prior = [(baseline.derive(changes), time, loss) for changes, time, loss in row.results]
-        elif isinstance(row, HealthCheck):
-            for entry in () if row.passed else self.failures_in_a_row:
+        """Raises ValueError for a row that contradicts those before it."""
+        match row:
+            case Trial():
+                self.add(self.baseline.derive(row.build_route), row)
+            case Adjusted():
+                self.adjust(self._settings(row.settings, row.folder))
+            case Renewal():
+                self._renew(row)
+            case Delivered():
+                self.delivered.append(row)
+            case Prior():
+                baseline = Route.parse(row.baseline)
+                self.prior = [(baseline.derive(changes), time, loss) for changes, time, loss in row.results]
+            case HealthCheck():
+                self._apply_health_check(row)
+            case Hints():
+                self.hints = row.hints
+            case Trimming():
+                self._apply_trimming(row)
+            case Rebuild():
+                self.rebuilds.setdefault(row.of, []).append(row.ratio)
+            case Result():
+                self._apply_result(row)
+
+    def _apply_health_check(self, row: HealthCheck) -> None:
+        if not row.passed:
+            for entry in self.failures_in_a_row:
                 self.entries.pop(entry.route, None)
                 self.told.pop(entry.route, None)
-            self.failures_in_a_row = []
-            self.result = None
-        elif isinstance(row, Hints):
-            self.hints = row.hints
-        elif isinstance(row, Trimming):
-            if not {row.of, row.minimal} <= {None, *self.by_iter}:
+        self.failures_in_a_row = []
+        self.result = None
+
+    def _apply_trimming(self, row: Trimming) -> None:
+        self._require_trials([row.of, row.minimal])
+        if row.minimal is None:
+            self.trimmed_from = self.next_iter
+        self.trimming = row
+        self.search_ended = True
+        self.result = None
+
+    def _apply_result(self, row: Result) -> None:
+        self._require_trials([row.winner, *(finalist.iter for finalist in row.finalists)])
+        if row.winner is None:
+            is_consistent = row.verdict == "failed"
+        else:
+            is_consistent = row.verdict != "failed" and not self.by_iter[row.winner].failed
+        if not is_consistent:
+            raise ValueError("its verdict and its winner disagree")
+        if (row.verdict in ("faster", "smaller")) != bool(row.confirmed):
+            raise ValueError("its verdict and its timings disagree")
+        self.result = row
+        self.results.append(row)
+        self.search_ended = row.complete
+        if row.complete:
+            self.earlier_winner = None
+
+    def _require_trials(self, numbers: Iterable[int | None]) -> None:
+        for number in numbers:
+            if number is not None and number not in self.by_iter:
                 raise ValueError("it names a trial that is not there")
-            self.trimmed_from = self.next_iter if row.minimal is None else self.trimmed_from
-            self.trimming, self.search_ended, self.result = row, True, None
-        elif isinstance(row, Rebuild):
-            self.rebuilds.setdefault(row.of, []).append(row.ratio)
-        elif isinstance(row, Result):
-            named = [finalist.iter for finalist in row.finalists] + ([] if row.winner is None else [row.winner])
-            if not all(number in self.by_iter for number in named):
-                raise ValueError("it names a trial that is not there")
-            winner = None if row.winner is None else self.by_iter[row.winner]
-            if (winner is None) != (row.verdict == "failed") or (winner and winner.failed):
-                raise ValueError("its verdict and its winner disagree")
-            if (row.verdict in ("faster", "smaller")) != bool(row.confirmed):
-                raise ValueError("its verdict and its timings disagree")
-            self.result, self.search_ended = row, row.complete
-            self.results.append(row)
+
+    def _renew(self, row: Renewal) -> None:
+        self._require_trials(row.carried)
+        for result in self.results:
+            if result.verdict not in ("unconfirmed", "failed"):
+                self.earlier_winner = result.winner
+        self._begin(row.header)
+        for number in row.carried:
+            self._carry(self.by_iter[number])
+        self._to_measure_again = [self.baseline.derive(changes) for changes in row.waiting]
+
+    def _carry(self, earlier: Entry) -> None:
+        """Keep a trial's time, without its losses and its engine."""
+        trial = structs.replace(earlier.trial, accuracy=None, accuracy_loss=None, engine=None, notes=())
+        route = self.baseline.with_changes(earlier.route.changes)
+        entry = Entry(route, trial, is_carried=True)
+        self.told[route] = self.by_iter[trial.iter] = entry
+        self.anchor = self.baseline
+        # The default sets ε and is timed beside every route, so it counts as untried until it has run again.
+        if route != self.baseline:
+            self.entries[route] = entry
 
     def add(self, route: Route, trial: Trial) -> Entry:
         entry = Entry(route, structs.replace(trial, build_route=""))
         earlier = self.entries.get(route)
-        if earlier and self.by_identity.get(earlier.trial.identity or "") is earlier:
-            del self.by_identity[earlier.trial.identity or ""]
+        self._index_identity(entry, earlier)
         self.entries[route] = self.by_iter[trial.iter] = entry
         if earlier is None and not self.search_ended:
             self.trimming = None
         told = self.told.get(route)
-        # Only the first release recorded no size, and its route may since have come to mean another graph.
-        if told is None or told.failed or (trial.engine_bytes and not (told.trial.engine_bytes or told.trial.imported)):
+        if told is None or told.failed or told.is_carried:
             self.told[route] = entry
-        if trial.ratio and trial.identity:
-            self.by_identity.setdefault(trial.identity, entry)
         if trial.ratio and self.anchor is None:
             # A first ratio other than 1 is to a default whose own line has been deleted.
             is_lost = trial.ratio != 1 and not trial.imported and self.default is None
             self.anchor = self.baseline if is_lost else route
         if trial.accuracy and self._default_accuracy is None and route == self.baseline:
-            self._default_accuracy, self._gate = trial.accuracy.overall, None
+            self._default_accuracy = trial.accuracy.overall
+            self._forget_judgements()
         if not entry.failed:
             self.failures_in_a_row = []
         elif self.anchor is not None and not trial.imported:
@@ -162,14 +222,32 @@ class History:
         self.result = None
         return entry
 
+    def _index_identity(self, entry: Entry, earlier: Entry | None) -> None:
+        """`earlier` is the trial whose place the entry takes."""
+        if earlier and earlier.trial.identity and self.by_identity.get(earlier.trial.identity) is earlier:
+            del self.by_identity[earlier.trial.identity]
+        if entry.trial.ratio and entry.trial.identity:
+            self.by_identity.setdefault(entry.trial.identity, entry)
+
     def adjust(self, settings: Settings) -> None:
         """Go on under other settings. Another ε, algorithm or size limit judges every route again."""
         old, self.settings = self.settings, settings
-        if any(getattr(old, name) != getattr(settings, name) for name in _RULES):
-            self._gate = self.result = self.trimming = None
+        self._passing = {}
+        if any(getattr(old, name) != getattr(settings, name) for name in _JUDGING_SETTINGS):
+            self._forget_judgements()
+            self.result = self.trimming = None
             self.search_ended = False
         if old.max_trials != settings.max_trials:
             self.search_ended = False
+
+    def _forget_judgements(self) -> None:
+        self._gate = None
+        self._passing = {}
+
+    @property
+    def waiting(self) -> list[Route]:
+        """The routes that were measured only under other rules, best first."""
+        return [route for route in self._to_measure_again if route not in self.entries]
 
     @property
     def gate(self) -> Gate:
@@ -237,12 +315,9 @@ class History:
 
     def passes(self, entry: Entry) -> bool:
         """Remembered while the rule stands, since a long report asks several times of each route."""
-        gate, settings, judged = self._judged
-        if gate is not self.gate or settings is not self.settings:
-            self._judged = self.gate, self.settings, (judged := {})
-        if entry not in judged:
-            judged[entry] = self._passes(entry)
-        return judged[entry]
+        if entry not in self._passing:
+            self._passing[entry] = self._passes(entry)
+        return self._passing[entry]
 
     def _passes(self, entry: Entry) -> bool:
         if entry.failed or self.size_share(entry.trial) > 1:
@@ -294,7 +369,11 @@ class History:
             return 0.0 if all(loss <= epsilon for loss in trial.accuracy_loss.values()) else math.inf
         return math.inf if trial.status == "inaccurate" else 0.0
 
-    def _settings(self, plain: Plain, folder: str) -> Settings:
-        if foreign := [key for key in plain if (name := field_of(key)) and not FLAGS[name].is_stored]:
-            raise ValueError(f"it holds the setting {foreign[0]!r}, which the tuner never stores. Remove it")
-        return follow_move(read_settings(plain, Path("/", folder)), Path("/", folder), self.path.parent)
+    def _settings(self, stored: Plain, folder: str) -> Settings:
+        for key in stored:
+            name = field_of(key)
+            if name and not FLAGS[name].is_stored:
+                raise ValueError(f"it holds the setting {key!r}, which the tuner never stores. Remove it")
+        then = Path("/", folder)
+        settings = read_settings(upgrade_settings(self.header, stored), then)
+        return follow_move(settings, then, self.path.parent)

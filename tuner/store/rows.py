@@ -51,7 +51,9 @@ class Header(Row, tag="header", frozen=True, kw_only=True):
     reduced_precision: bool = False
     timed_shapes: str = ""
     revision: Index = 0
-    """0 where only the sample at `timed_shapes` was timed, with the first release's knobs and precision rewrites."""
+    """Which rules the results were measured under. Only `migrations` reads it."""
+    regions: dict[str, str] = {}
+    """The signature of each precision region in the default route, to find it under another name."""
     notes: tuple[str, ...] = ()
 
 
@@ -93,6 +95,25 @@ class Adjusted(Row, tag="settings", frozen=True, kw_only=True):
 
     settings: dict[str, Any]
     folder: str
+
+
+class Renewal(Row, tag="renewal", frozen=True, kw_only=True):
+    """The rows before it were measured under other rules. The sweep goes on as if this were its header."""
+
+    header: Header
+    carried: tuple[Index, ...] = ()
+    """The trials whose times still guide the search. They have no losses and no engines, so none can win as it is."""
+    waiting: tuple[str, ...] = ()
+    """The routes to measure again, best first, by their changes from the default."""
+
+
+class Delivered(Row, tag="delivered", frozen=True, kw_only=True):
+    """The sweep wrote a file for the user, and so may replace it while it has that content."""
+
+    flag: str
+    path: str
+    files: dict[str, str]
+    """SHA-256 by name, of the file and of those that go with it."""
 
 
 class Prior(Row, tag="prior", frozen=True, kw_only=True):
@@ -174,5 +195,5 @@ class Result(Row, tag="result", frozen=True, kw_only=True):
 
 LATER_ROWS: dict[str, type[Row]] = {
     str(row.__struct_config__.tag): row
-    for row in (Trial, Adjusted, Prior, Hints, Trimming, HealthCheck, Rebuild, Result)
+    for row in (Trial, Adjusted, Renewal, Delivered, Prior, Hints, Trimming, HealthCheck, Rebuild, Result)
 }

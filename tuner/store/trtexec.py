@@ -19,6 +19,7 @@ from tuner.settings.arguments import is_taken, read_arguments
 from tuner.settings.forms import Given, read_given, relative_to
 from tuner.settings.trtexec import NO_EFFECT
 from tuner.store.history import History
+from tuner.store.migrations.revisions import REVISION
 from tuner.store.rows import FORMAT_VERSION, Header, Row, Status, Trial
 from tuner.store.writing import stored_settings
 
@@ -75,6 +76,7 @@ def open_history(path: Path, fields: dict[str, Any]) -> tuple[History, Callable[
         fingerprint={"back end": TRTEXEC_BACKEND},
         reference="files" if samples else None,
         timed_shapes=settings.shapes or settings.opt_shapes or "",
+        revision=REVISION,
         notes=tuple(notes),
     )
     history = History(path, header)

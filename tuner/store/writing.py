@@ -15,7 +15,9 @@ from tuner.settings import Settings
 from tuner.settings.arguments import write_arguments
 from tuner.settings.forms import write_settings
 from tuner.store.history import History
-from tuner.store.rows import FORMAT_VERSION, REVISION, Header, Row
+from tuner.store.migrations.revisions import REVISION
+from tuner.store.region_names import signatures_of
+from tuner.store.rows import FORMAT_VERSION, Header, Row
 from tuner.subject.protocol import Preparation
 
 TRTEXEC_ALGORITHMS = {"l0": "L0", "l1": "L1", "l2": "L2", "lInf": "LInf", "cos": "Cosine", "relL2": "RelL2"}
@@ -60,6 +62,7 @@ def make_header(
         reduced_precision=prepared.reduced_precision,
         timed_shapes=plan.samples[plan.timed].shapes if plan.samples else "",
         revision=REVISION,
+        regions=signatures_of(space.baseline, prepared.regions),
         notes=prepared.notes,
     )
 

@@ -1,0 +1,66 @@
+"""Bringing a stored expression up to date with the knobs that there are now."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from routes.errors import RouteError
+from routes.expression import parse
+from routes.knobs import Knobs
+
+_COMMENT = re.compile(r"(?<!\S)#[^\r\n]*")
+_BETWEEN_TERMS = re.compile(r"\s+(?=-[^\s=]+=)")
+
+
+@dataclass(frozen=True)
+class Narrowed:
+    """What is left of an expression."""
+
+    expression: str | None
+    """None where no term is left."""
+    changes: dict[str, str | None]
+    """Each term that had to change, with what it is now, or None where it is left out."""
+
+
+def rename_knobs(expression: str, names: Mapping[str, Sequence[str]]) -> str:
+    """`names` gives the knobs that take each old name's place, which may be none."""
+    terms = [term.rpartition("=") for term in _terms(expression)]
+    if not any(name in names for name, _, _ in terms):
+        return expression
+    values_of = {}
+    for name, _, values in terms:
+        for new in names.get(name, (name,)):
+            values_of[new] = values
+    return " ".join(f"{name}={values}" for name, values in values_of.items())
+
+
+def narrow(expression: str, knobs: Knobs) -> Narrowed:
+    """Leave out the knobs and values that are gone."""
+    if _parses(expression, knobs):
+        return Narrowed(expression, {})
+    kept = []
+    changes: dict[str, str | None] = {}
+    for term in _terms(expression):
+        if _parses(term, knobs):
+            kept.append(term)
+            continue
+        name, _, listed = term.rpartition("=")
+        values = [value for value in listed.strip("[]").split("|") if _parses(f"{name}={value}", knobs)]
+        changes[term] = None
+        if values:
+            kept.append(f"{name}=[{'|'.join(values)}]")
+            changes[term] = kept[-1]
+    return Narrowed(" ".join(kept) or None, changes)
+
+
+def _terms(expression: str) -> list[str]:
+    text = _COMMENT.sub("", expression.replace("\ufeff", ""))
+    return list(filter(None, _BETWEEN_TERMS.split(text.strip())))
+
+
+def _parses(expression: str, knobs: Knobs) -> bool:
+    try:
+        parse(expression, knobs)
+    except RouteError:
+        return False
+    return True
