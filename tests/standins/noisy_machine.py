@@ -15,14 +15,15 @@ from msgspec.structs import replace
 from tests.standins.rig import ROOT
 from tuner.execution.protocol import Outcome
 from tuner.measure.messages import TrialResult
-from tuner.measure.timing.confirm import Finalist, confirm, pairs_per_block
+from tuner.measure.timing.confirm import pairs_per_block
 from tuner.measure.timing.estimate import Estimate
 from tuner.measure.timing.luck import route_is_faster
 from tuner.measure.timing.pairing import PairedTimer, screen
 from tuner.settings import Settings
 from tuner.store.history import History
 from tuner.store.reading import read_cache
-from tuner.sweep.shortlist import replayed_shortlist
+from tuner.sweep.rules.finalists import replayed_shortlist
+from tuner.sweep.rules.winner import Finalist, confirm
 from tuner.sweep.trial_row import trial_row
 
 USUAL = Settings()
@@ -123,7 +124,7 @@ class Sweep:
             return "smaller", chosen[0]
         pairs = pairs_per_block(settings.effort, usual_ms * settings.goal.runs(1, settings.streams))
         decision = confirm(
-            [Finalist(1 / screened[at].ratio, 1) for at in chosen],
+            [Finalist(1 / screened[at].ratio, {"-route": str(at)}) for at in chosen],
             lambda block, at: self.machine.paired(factors[chosen[at]], self.default).take(pairs),
             usual_ms,
         )

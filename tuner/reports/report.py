@@ -23,7 +23,7 @@ class SweepReport:
         self.history, self.picked_again = history, picked_again
         self.routes = rank(history)
         self.front = pareto_front(self.routes)
-        self.summary = summarise(history, self.routes)
+        self.summary = summarise(history, self.routes, picked_again)
         self.code = code_to_load(history.settings)
         if history.is_foreign and (continuation := continuation_of(history.path)).is_file():
             note = f"This sweep was continued in {continuation}, which has the later results."

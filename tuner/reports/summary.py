@@ -14,12 +14,14 @@ from tuner.measure.messages import EngineRun
 from tuner.measure.timing.conditions import Conditions
 from tuner.reports.alternatives import Alternative, alternatives
 from tuner.reports.ranking import Ranked, rank
+from tuner.reports.remarks import remark_text
 from tuner.store.folder import CacheFolder
 from tuner.store.history import Entry, History
 from tuner.store.rows import STATUSES, Result, Verdict
 from tuner.subject.protocol import UNCHECKED
-from tuner.sweep.shortlist import replayed_shortlist
-from tuner.sweep.trimming import credit_changes
+from tuner.sweep.rules.finalists import replayed_shortlist
+from tuner.sweep.rules.minimal_route import credit_changes
+from tuner.sweep.rules.standing import standing_result, upheld
 
 MAX_REASONS = 5
 
@@ -106,10 +108,11 @@ class Summary:
     """What trtexec's reporting flags asked for."""
 
 
-def summarise(history: History, routes: Sequence[Ranked] | None = None) -> Summary:
-    """`routes` saves ranking them again."""
+def summarise(history: History, routes: Sequence[Ranked] | None = None, picked_again: bool = False) -> Summary:
+    """`routes` saves ranking them again. `picked_again` is for a report under another rule than the sweep's."""
     routes = rank(history) if routes is None else routes
-    result = history.result or _provisional(history)
+    recorded = recorded_result(history, picked_again)
+    result = recorded or _provisional(history)
     winner = None if result.winner is None else history.by_iter[result.winner]
     confirmed = result.confirmed
     rival = None if confirmed else max(result.finalists, key=lambda finalist: finalist.speedup, default=None)
@@ -127,7 +130,7 @@ def summarise(history: History, routes: Sequence[Ranked] | None = None) -> Summa
         changes=winner.route.changes if winner else {},
         speedup=result.speedup,
         interval=confirmed.interval if confirmed else None,
-        estimate=history.speedup(winner) if winner and not history.result else None,
+        estimate=history.speedup(winner) if winner and not recorded else None,
         time_ms=result.time_ms,
         default_time_ms=result.default_time_ms,
         loss=history.loss(winner) if winner and history.header.reference != UNCHECKED else None,
@@ -135,7 +138,7 @@ def summarise(history: History, routes: Sequence[Ranked] | None = None) -> Summa
         epsilon=history.gate.epsilon,
         reference=None if history.header.reference == UNCHECKED else history.header.reference,
         shapes=result.shapes,
-        engine=_engine(history, winner) if winner else None,
+        engine=_engine(history, winner, is_delivered=recorded is not None) if winner else None,
         cache=None if history.is_temporary else str(history.path),
         trials={status: counts[status] for status in STATUSES if counts[status] or status != "too-large"},
         contributions=_contributions(history, winner, credits) if winner else {},
@@ -143,7 +146,7 @@ def summarise(history: History, routes: Sequence[Ranked] | None = None) -> Summa
         reasons=dict(reasons.most_common(MAX_REASONS)),
         method=result.method,
         complete=result.complete,
-        notes=history.notes_on(winner),
+        notes=_notes(history, result, winner),
         objective=history.settings.objective_name,
         gain=size_gain or result.speedup,
         gain_interval=(size_gain, size_gain) if size_gain else confirmed.interval if confirmed else None,
@@ -160,6 +163,21 @@ def summarise(history: History, routes: Sequence[Ranked] | None = None) -> Summa
         top1_agreement=agreement(checked, history.settings) if checked else {},
         answers=describe_agreement(checked, history.settings) if checked else None,
     )
+
+
+def recorded_result(history: History, picked_again: bool = False) -> Result | None:
+    """The sweep's verdict or, while a later run has reached none, the earlier one that stands."""
+    if history.result or picked_again:
+        return history.result
+    standing = standing_result(history)
+    if standing is None:
+        return None
+    return upheld(standing, is_settled=False)
+
+
+def _notes(history: History, result: Result, winner: Entry | None) -> tuple[str, ...]:
+    notes = (*history.notes_on(winner), *result.notes, *map(remark_text, result.remarks))
+    return tuple(dict.fromkeys(notes))
 
 
 def _provisional(history: History) -> Result:
@@ -183,11 +201,11 @@ def _sent(history: History, winner: Entry) -> Mapping[str, str]:
     return winner.route if history.settings.expression or not history.header.revision else winner.route.changes
 
 
-def _engine(history: History, winner: Entry) -> str | None:
+def _engine(history: History, winner: Entry, is_delivered: bool) -> str | None:
     saved, kept = history.settings.save_engine, CacheFolder(history.path).engine(winner.trial)
     # A later sweep may have saved its own engine under that name.
     with suppress(OSError):
-        if history.result and saved and saved.is_file() and sha256(saved) == winner.trial.engine_hash:
+        if is_delivered and saved and saved.is_file() and sha256(saved) == winner.trial.engine_hash:
             return str(saved)
     return str(kept) if kept.is_file() else None
 

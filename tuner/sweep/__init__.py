@@ -1,1 +1,1 @@
-"""A sweep from start to verdict, as the parent process runs it. It holds no weights, engines or device."""
+"""Search, choose and deliver. Start at `pipeline.py`, which lists the steps. The rules that choose are in `rules/`."""

@@ -1,6 +1,5 @@
 """One invocation of `tuner run`, from what the user gave to the history that holds its verdict."""
 
-import math
 import tempfile
 import time
 from dataclasses import replace
@@ -20,17 +19,12 @@ from tuner.settings.gathering import check_combination, resolve_backend
 from tuner.store import trtexec, writing
 from tuner.store.folder import CacheFolder
 from tuner.store.history import History
-from tuner.store.route_file import save_route
 from tuner.store.rows import REVISION, Adjusted, Prior
-from tuner.sweep import resuming
-from tuner.sweep.delivery import announce_stored, check_outputs, deliver, needing_consent
-from tuner.sweep.exports import run_and_export
-from tuner.sweep.searching import SearchLoop
+from tuner.sweep import pipeline, resuming
+from tuner.sweep.budget import final_deadline, verdict_deadline
+from tuner.sweep.delivery import announce_stored, check_outputs, needing_consent
 from tuner.sweep.space import Plan, check_size, is_single, plan_search, search_name
 from tuner.sweep.trials import Trials
-from tuner.sweep.verdict import decide, decide_single
-
-_DELIVERY_SHARE, _DELIVERY_SECONDS = 0.1, 15.0
 
 
 def run_sweep(given: Given, progress: Progress, prior: Prior | None = None) -> History:
@@ -83,31 +77,38 @@ class _Invocation:
             settings = self._settings(earlier.resumed or earlier.imported)
             if earlier.resumed or earlier.imported:
                 announce_stored(settings, self._given, self._progress)
-            with open_measurer(settings, work, self._progress, self._deadline(settings, _DELIVERY_SHARE)) as measurer:
+            with open_measurer(settings, work, self._progress, verdict_deadline(settings, self._started)) as measurer:
                 check_outputs(settings, self._folder.cache, measurer.files)
-                history, space = (
-                    self._resume(measurer, earlier.resumed) if earlier.resumed else self._start(measurer, earlier)
-                )
-                self._trials = Trials(measurer, history, self._folder)
-                self._finish(self._trials, space)
+                if earlier.resumed:
+                    history, space = self._resume(settings, measurer, earlier.resumed)
+                else:
+                    history, space = self._start(settings, measurer, earlier)
+                self._trials = Trials(settings, history, self._folder, measurer, self._progress)
+
+                sweep = pipeline.plan(settings, space, self._trials, measurer, self._progress)
+                search_is_complete = pipeline.explore(sweep)
+                pipeline.conclude(sweep, search_is_complete)
+                measurer.deadline = final_deadline(settings, self._started)
+                pipeline.write_results(sweep)
         return history
 
     def say_how_to_resume(self) -> None:
         self._progress.close()
-        if trials := self._trials:
-            best = next(iter(trials.finalists), trials.history.passing_default)
-            if best and trials.has_engine(best):
-                self._progress.say(f"Best engine so far, not yet confirmed: {self._folder.engine(best.trial)}")
+        if self._trials:
+            self._say_best_so_far(self._trials)
         if self._trials or (self._asked.resume and self._folder.cache.exists()):
             command = resuming.resume_command(self._folder.cache, self._asked, needing_consent(self._asked))
             self._progress.say(f"Interrupted. To resume: {command}")
         else:
             self._progress.say("Interrupted before the first build. Run the same command again.")
 
-    def _deadline(self, settings: Settings, spare: float = 0.0) -> float:
-        """Less a share of the limit, up to some seconds. A limit of 0 cannot hold, and means one trial."""
-        limit = settings.tuning_time_out
-        return self._started + limit - min(spare * limit, _DELIVERY_SECONDS) if limit else math.inf
+    def _say_best_so_far(self, trials: Trials) -> None:
+        winner = trials.standing_winner
+        best = trials.leader or trials.history.passing_default
+        if winner and trials.has_engine(winner):
+            self._progress.say(f"The winner that was confirmed earlier stands: {self._folder.engine(winner.trial)}")
+        elif best and trials.has_engine(best):
+            self._progress.say(f"Best engine so far, not yet confirmed: {self._folder.engine(best.trial)}")
 
     def _settings(self, earlier: History | None) -> Settings:
         settings = resuming.resumed_settings(earlier, self._given) if earlier else self._asked
@@ -119,8 +120,10 @@ class _Invocation:
             self._progress.note("--knobFile is for --dryRun and `tuner knobs`. A sweep uses TensorRT's live list.")
         return replace(settings, backend=backend, tuning_search=search_name(settings))
 
-    def _start(self, measurer: Measurer[Settings], earlier: resuming.ExistingCache) -> tuple[History, Space]:
-        settings, path = measurer.settings, self._folder.cache
+    def _start(
+        self, settings: Settings, measurer: Measurer[Settings], earlier: resuming.ExistingCache
+    ) -> tuple[History, Space]:
+        path = self._folder.cache
         rows = trtexec.continued_rows(earlier.imported, settings) if earlier.imported else []
         if self._prior:
             rows.append(self._prior)
@@ -147,9 +150,9 @@ class _Invocation:
             self._progress.note(f"The earlier sweep is set aside as {self._folder.set_aside()}.")
         return writing.create(path, header, rows), plan.space
 
-    def _resume(self, measurer: Measurer[Settings], history: History) -> tuple[History, Space]:
+    def _resume(self, settings: Settings, measurer: Measurer[Settings], history: History) -> tuple[History, Space]:
         resuming.check_timed(history)
-        resuming.check_fingerprint(history, fingerprint.of_files(measurer.settings, measurer.files), whole=False)
+        resuming.check_fingerprint(history, fingerprint.of_files(settings, measurer.files), whole=False)
         measurer.require(history.header.fingerprint)
         measurer.prepare(history.baseline)
         resuming.check_fingerprint(history, measurer.fingerprint(), whole=True)
@@ -158,58 +161,19 @@ class _Invocation:
         if history.header.revision < REVISION and len(measurer.mix) > 1:
             shapes = [sample.shapes for sample in measurer.prepared.plan.samples]
             measurer.time_only(shapes.index(timed) if (timed := history.header.timed_shapes) in shapes else 0)
-        if history.header.revision < REVISION and not measurer.settings.expression:
+        if history.header.revision < REVISION and not settings.expression:
             measurer.build_as_for(history.header.tuning_expr)  # as its earlier engines were built
         # A pattern must match the knobs that it did then, whatever has been added since.
         then = Knobs(knob for name, knob in measurer.knobs.items() if name in history.baseline)
         space = parse(history.header.tuning_expr, then)
         if space.baseline != history.baseline:
             raise TunerError(f"The header of {history.path} is damaged: its default route does not fit its expression.")
-        stored = writing.stored_settings(measurer.settings)
-        check_size(measurer.settings, Plan(space, history.header.tuning_expr, history.header.searching_algorithm))
+        stored = writing.stored_settings(settings)
+        check_size(settings, Plan(space, history.header.tuning_expr, history.header.searching_algorithm))
         if stored != writing.stored_settings(history.settings):
-            history.adjust(measurer.settings)
+            history.adjust(settings)
             history.check_recorded()
             writing.append(history, Adjusted(settings=stored, folder=str(history.path.parent)))
         count = len(history.entries)
         self._progress.say(f"Continuing {history.path}, which has {count} route{'s' * (count != 1)}.")
         return history, space
-
-    def _finish(self, trials: Trials, space: Space) -> None:
-        history, settings = trials.history, trials.measurer.settings
-        # Routes that share a baseline compare and hash without being spelled out.
-        is_complete = SearchLoop(trials, replace(space, baseline=history.baseline)).run()
-        if self._must_decide(trials):
-            decided = decide_single(trials) if is_single(settings) else decide(trials)
-            complete = is_single(settings) or (is_complete and decided.complete)
-            writing.append(history, structs.replace(decided, complete=complete))
-        trials.measurer.deadline = self._deadline(settings)
-        result = history.result
-        assert result
-        if result.winner is None:
-            return
-        winner = history.by_iter[result.winner]
-        self._progress.begin("Writing the results")
-        if settings.save_engine:
-            deliver(trials.engine(winner), settings.save_engine)
-        if settings.save_model:
-            deliver(trials.measurer.export(winner.route), settings.save_model)
-        if settings.save_route:
-            save_route(history, space, trials.measurer.prepared.regions, settings.save_route)
-        if settings.asks_about_engine or settings.load_engine:
-            history.engine_run = run_and_export(trials.measurer, trials.engine(winner), trials.time_limit)
-
-    @staticmethod
-    def _must_decide(trials: Trials) -> bool:
-        result = trials.history.result
-        if (
-            result is None
-            or result.verdict in ("unconfirmed", "loaded")
-            or not (result.reproducible or result.complete)
-        ):
-            return True
-        if result.winner is None:
-            return False
-        winner = trials.history.by_iter[result.winner]
-        trials.verify(winner)
-        return not (trials.history.result and trials.has_engine(winner) and trials.history.passes(winner))

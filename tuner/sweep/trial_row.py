@@ -9,8 +9,11 @@ from routes.route import Route
 from tuner.data.accuracy.result import Checked
 from tuner.execution.protocol import Outcome
 from tuner.measure.messages import TrialResult
+from tuner.measure.timing.estimate import Estimate
 from tuner.store.history import History
 from tuner.store.rows import Status, Trial
+
+_MAX_REASON = 2000
 
 
 def trial_row(history: History, route: Route, result: TrialResult, outcome: Outcome) -> Trial:
@@ -27,29 +30,15 @@ def trial_row(history: History, route: Route, result: TrialResult, outcome: Outc
     )
     if result.failure:
         return failed(row, cast(Status, result.failure), result.error)
-    twin = None if route in history.entries else history.by_identity.get(result.identity or "")
+    twin = None
+    if result.identity and route not in history.entries:
+        twin = history.by_identity.get(result.identity)
     if twin:
-        own = {name: getattr(row, name) for name in ("iter", "build_route", "build_time", "trial_time")}
-        row = replace(twin.trial, **own, twin=twin.trial.iter)
-    elif timing := result.timing:
-        row = replace(
-            row,
-            gpu_time=timing.default_ms * timing.ratio,
-            ratio=timing.ratio,
-            ratio_error=timing.error * timing.ratio if math.isfinite(timing.error) else None,
-            default_time=timing.default_ms,
-            accuracy=result.accuracy,
-            method=result.method,
-            conditions=result.conditions,
-            parts=result.time_shares,
-        )
+        row = _with_results_of(twin.trial, row)
+    elif result.timing:
+        row = _with_measurements(row, result, result.timing)
         if history.settings.goal.of_size and result.engine_bytes:
-            anchor = (
-                None
-                if history.anchor is None or history.anchor == route
-                else history.entries[history.anchor].trial.engine_bytes
-            )
-            row = replace(row, ratio=result.engine_bytes / (anchor or result.engine_bytes), ratio_error=0.0)
+            row = replace(row, ratio=_size_ratio(history, route, result.engine_bytes), ratio_error=0.0)
     row = replace(
         row,
         engine=result.engine,
@@ -60,7 +49,9 @@ def trial_row(history: History, route: Route, result: TrialResult, outcome: Outc
     )
     if row.accuracy:
         row = judged(history, route, row, row.accuracy)
-    return replace(row, status="duplicate") if twin else row
+    if twin:
+        return replace(row, status="duplicate")
+    return row
 
 
 def judged(history: History, route: Route, row: Trial, accuracy: Checked) -> Trial:
@@ -79,8 +70,43 @@ def failed(row: Trial, status: Status, reason: str | None) -> Trial:
         iter=row.iter,
         build_route=row.build_route,
         crash=True,
-        error_message=(reason or "no reason was given")[:2000],
+        error_message=(reason or "no reason was given")[:_MAX_REASON],
         status=status,
         build_time=row.build_time,
         trial_time=row.trial_time,
     )
+
+
+def _with_results_of(twin: Trial, row: Trial) -> Trial:
+    return replace(
+        twin,
+        iter=row.iter,
+        build_route=row.build_route,
+        build_time=row.build_time,
+        trial_time=row.trial_time,
+        twin=twin.iter,
+    )
+
+
+def _with_measurements(row: Trial, result: TrialResult, timing: Estimate) -> Trial:
+    ratio_error = None
+    if math.isfinite(timing.error):
+        ratio_error = timing.error * timing.ratio
+    return replace(
+        row,
+        gpu_time=timing.default_ms * timing.ratio,
+        ratio=timing.ratio,
+        ratio_error=ratio_error,
+        default_time=timing.default_ms,
+        accuracy=result.accuracy,
+        method=result.method,
+        conditions=result.conditions,
+        parts=result.time_shares,
+    )
+
+
+def _size_ratio(history: History, route: Route, engine_bytes: int) -> float:
+    if history.anchor is None or history.anchor == route:
+        return 1.0
+    anchor_bytes = history.entries[history.anchor].trial.engine_bytes
+    return engine_bytes / (anchor_bytes or engine_bytes)

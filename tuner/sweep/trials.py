@@ -8,43 +8,54 @@ from routes.route import Route
 from tuner.backends.families import describe
 from tuner.core.errors import TunerError
 from tuner.core.files import sync
+from tuner.core.progress import Progress
 from tuner.data.samples.plan import DEFAULT_ROUTE
 from tuner.execution.protocol import FilesLost, Job, Outcome
+from tuner.measure.messages import TrialResult
 from tuner.measure.service import EngineFiles, Measurer
 from tuner.precision.region import Region, changed_since_version_1
 from tuner.settings import Settings
 from tuner.store.folder import CacheFolder
 from tuner.store.history import Entry, History
-from tuner.store.rows import HealthCheck, Rebuild, Trial
+from tuner.store.rows import HealthCheck, Rebuild, Result, Trial
 from tuner.store.writing import append
 from tuner.sweep.delivery import deliver
-from tuner.sweep.shortlist import shortlist, worth_keeping
+from tuner.sweep.rules.finalists import shortlist, worth_keeping
+from tuner.sweep.rules.standing import standing_result
 from tuner.sweep.trial_row import trial_row
+
+_RECENT_TRIALS = 101
 
 
 class Trials:
     """Keeps the cache and its folder of engines in step."""
 
-    def __init__(self, measurer: Measurer[Settings], history: History, folder: CacheFolder) -> None:
-        self.measurer, self.history, self.folder = measurer, history, folder
-        stored = (history.by_iter.get(number) for number in folder.numbers())
-        self._kept = [entry for entry in stored if entry and self._is_current(entry) and folder.holds(entry.trial)]
+    def __init__(
+        self,
+        settings: Settings,
+        history: History,
+        folder: CacheFolder,
+        measurer: Measurer[Settings],
+        progress: Progress,
+    ) -> None:
+        self.history = history
+        self._settings = settings
+        self._folder = folder
+        self._measurer = measurer
+        self._progress = progress
+        self._kept = self._found_in_folder()
         self.stale = _stale(history, measurer.prepared.regions)
         """The routes to measure again, best first."""
         if self.stale:
             count = f"{len(self.stale)} stored route{'s' * (len(self.stale) > 1)}"
-            measurer.progress.note(
-                f"Precision is placed differently than it was for {count}, so those are measured again."
-            )
+            progress.note(f"Precision is placed differently than it was for {count}, so those are measured again.")
             self._kept = [entry for entry in self._kept if entry.route not in self.stale]
         if history.settings.max_engine_size:
             self._kept = [entry for entry in self._kept if entry.trial.engine_bytes]
         self._first_own = history.next_iter
-        self.checked: set[Entry] = set()
+        self._checked: set[Entry] = set()
         """The earlier invocations' engines whose outputs have passed in this one."""
-        self.max_routes: int | None = None
-        """How many the sweep may build in all, where its search chooses them. Only such a sweep trims its winner."""
-        self._default_times: deque[float] = deque(maxlen=101)
+        self._default_times: deque[float] = deque(maxlen=_RECENT_TRIALS)
         self.prune()
 
     @property
@@ -53,82 +64,106 @@ class Trials:
         return shortlist(self.history, self._kept)
 
     @property
+    def leader(self) -> Entry | None:
+        return next(iter(self.finalists), None)
+
+    @property
+    def standing_result(self) -> Result | None:
+        result = standing_result(self.history)
+        if result and result.winner is not None and self.history.by_iter[result.winner].route in self.stale:
+            return None
+        return result
+
+    @property
+    def standing_winner(self) -> Entry | None:
+        result = self.standing_result
+        if result is None or result.winner is None:
+            return None
+        return self.history.by_iter[result.winner]
+
+    @property
     def usual_ms(self) -> float | None:
         """What the default has been taking lately. Times from before a resume may be another machine's."""
-        return statistics.median(self._default_times) if self._default_times else None
+        if not self._default_times:
+            return None
+        return statistics.median(self._default_times)
 
     @property
     def time_limit(self) -> float | None:
-        anchor = self.history.entries.get(self.history.anchor) if self.history.anchor is not None else None
-        return self.measurer.time_limit(anchor.trial.trial_time if anchor else None)
+        """For one job."""
+        anchor = self._anchor()
+        if anchor is None:
+            return self._measurer.time_limit(None)
+        return self._measurer.time_limit(anchor.trial.trial_time)
 
     def has_engine(self, entry: Entry) -> bool:
         return entry in self._kept
 
+    def can_deliver(self, entry: Entry) -> bool:
+        return self.has_engine(entry) and self._is_sound(entry)
+
     def engine(self, entry: Entry) -> EngineFiles:
-        return self.folder.engine(entry.trial), self.folder.file_set(entry.trial)
+        return self._folder.engine(entry.trial), self._folder.file_set(entry.trial)
 
     def at_hand(self, route: Route) -> Entry:
         """A route that has worked before, built, checked and timed again if its engine has gone."""
         entry = self.history.entries[route]
         if self.has_engine(entry):
             return entry
-        self.measurer.progress.note(f"The engine of trial {entry.trial.iter} is not at hand, so it is built again.")
+        self._progress.note(f"The engine of trial {entry.trial.iter} is not at hand, so it is built again.")
         return self.run(route)
 
-    def is_sound(self, entry: Entry) -> bool:
-        """Whether this invocation has built or checked the engine. Files beside a cache may be anyone's."""
-        is_own = entry.trial.iter >= self._first_own and entry.trial.twin is None  # a duplicate's file has not been run
-        return is_own or entry in self.checked
+    def mark_checked(self, entry: Entry) -> None:
+        self._checked.add(entry)
 
     def verify(self, entry: Entry) -> None:
         """Forget an engine that was found beside the cache, unless it loads here and its outputs pass."""
-        if self.is_sound(entry) or not self.has_engine(entry):
+        if self._is_sound(entry) or not self.has_engine(entry):
             return
-        if not self.measurer.settings.skip_inference:
-            self.measurer.progress.begin("Checking the stored engine")
-            anchor = self.history.anchor
-            against = None if anchor is None or entry.route == anchor else self.engine(self.at_hand(anchor))
-            result = self.measurer.block(self.engine(entry), against, 1, self.time_limit, check=True)
-            if not result.error and (result.accuracy is None or self.history.gate.passes(result.accuracy.overall)):
-                self.checked.add(entry)
-                return
-        self._kept = [kept for kept in self._kept if kept is not entry]
+        if self._settings.skip_inference:
+            self._kept.remove(entry)
+            return
+        self._progress.begin("Checking the stored engine")
+        against = self._engine_to_time_beside(entry.route)
+        result = self._measurer.block(self.engine(entry), against, 1, self.time_limit, check=True)
+        if result.was_stopped and entry is self.standing_winner:
+            return  # that says nothing of the file, and another build may not be as fast
+        is_accurate = result.accuracy is None or self.history.gate.passes(result.accuracy.overall)
+        if is_accurate and not result.error:
+            self.mark_checked(entry)
+        elif self.has_engine(entry):
+            self._kept.remove(entry)
 
-    def rebuild(self, entry: Entry) -> None:
-        """Build a route once more, only to record how fast that build is."""
-        assert self.history.anchor is not None
-        against, seed = self.engine(self.at_hand(self.history.anchor)), len(self.history.rebuilds)
-        job = self.measurer.trial_job(entry.route, against, self.time_limit, usual_ms=self.usual_ms, seed=seed)
-        outcome = self.measurer.run(job)
-        self.measurer.executor.discard(outcome)
-        result = self.measurer.trial_result(outcome)
-        is_sound = result.accuracy and self.history.gate.passes(result.accuracy.overall)
-        ratio = result.timing.ratio if result.timing and is_sound else None
-        append(self.history, Rebuild(of=entry.trial.iter, ratio=ratio))
+    def verify_standing_winner(self) -> None:
+        winner = self.standing_winner
+        if winner:
+            self.verify(winner)
 
     def job(self, route: Route, with_profile: bool = False) -> Job:
         """While no other job is out, this may first have to restore the engine that routes are timed beside."""
         history = self.history
-        anchor = history.anchor
-        if anchor is not None and (first := history.entries.get(anchor)) and history.passes(first):
-            self.verify(first)
-        against = None if anchor is None or route == anchor else self.engine(self.at_hand(anchor))
-        known = "" if route in history.entries else f" {' '.join(history.by_identity)} "
-        seed = self.measurer.settings.seed + history.next_iter
-        return self.measurer.trial_job(route, against, self.time_limit, known, self.usual_ms, seed, with_profile)
+        anchor = self._anchor()
+        if anchor and history.passes(anchor):
+            self.verify(anchor)
+        against = self._engine_to_time_beside(route)
+        known = ""
+        if route not in history.entries:  # a route that is built again must be timed again
+            known = f" {' '.join(history.by_identity)} "
+        seed = self._settings.seed + history.next_iter
+        return self._measurer.trial_job(route, against, self.time_limit, known, self.usual_ms, seed, with_profile)
 
     def run(self, route: Route) -> Entry:
         while True:
             job = self.job(route)
-            self.measurer.progress.begin(f"Trying {describe(route)}")
-            if entry := self.record(route, self.measurer.run(job)):
+            self._progress.begin(f"Trying {describe(route)}")
+            entry = self.record(route, self._measurer.run(job))
+            if entry:
                 return entry
 
     def record(self, route: Route, outcome: Outcome) -> Entry | None:
         """None where the engine was lost on its way here, so that the route must run again."""
         try:
-            result = self.measurer.trial_result(outcome)
+            result = self._measurer.trial_result(outcome)
             if result.failure and route == self.history.anchor:
                 raise self.sick(result.error)
             if result.accuracy:
@@ -138,7 +173,7 @@ class Trials:
         except FilesLost:
             return None
         finally:
-            self.measurer.executor.discard(outcome)
+            self._measurer.executor.discard(outcome)
         append(self.history, trial)
         entry = self.history.entries[route]
         if is_stored:
@@ -147,7 +182,7 @@ class Trials:
         if result.timing:
             self._default_times.append(result.timing.default_ms)
         for note in trial.notes:
-            self.measurer.progress.note(note)
+            self._progress.note(note)
         return entry
 
     def replace(self, trial: Trial) -> None:
@@ -155,13 +190,24 @@ class Trials:
         append(self.history, trial)
         self.prune()
 
+    def rebuild(self, entry: Entry) -> None:
+        """Build a route once more, only to record how fast that build is."""
+        history = self.history
+        assert history.anchor is not None
+        against = self.engine(self.at_hand(history.anchor))
+        seed = len(history.rebuilds)
+        job = self._measurer.trial_job(entry.route, against, self.time_limit, usual_ms=self.usual_ms, seed=seed)
+        result = self._run_unrecorded(job)
+        ratio = None
+        if result.timing and result.accuracy and history.gate.passes(result.accuracy.overall):
+            ratio = result.timing.ratio
+        append(history, Rebuild(of=entry.trial.iter, ratio=ratio))
+
     def check_health(self) -> None:
         """After a run of failures, find out whether the routes or the machine are to blame."""
         assert self.history.anchor is not None
-        self.measurer.progress.begin("Trying the default again, after a run of failures")
-        outcome = self.measurer.run(self.measurer.trial_job(self.history.anchor, None, self.time_limit))
-        self.measurer.executor.discard(outcome)
-        result = self.measurer.trial_result(outcome)
+        self._progress.begin("Trying the default again, after a run of failures")
+        result = self._run_unrecorded(self._measurer.trial_job(self.history.anchor, None, self.time_limit))
         if result.failure:
             raise self.sick(result.error)
         append(self.history, HealthCheck(passed=True))
@@ -169,51 +215,93 @@ class Trials:
     def sick(self, reason: str | None) -> TunerError:
         """The error that stops a sweep on a sick machine. The latest failures are struck out first."""
         blamed = len(self.history.failures_in_a_row)
+        again = ""
         if blamed:
             append(self.history, HealthCheck(passed=False))
-        again = f", and the {blamed} route{'s' * (blamed > 1)} that just failed will run again" if blamed else ""
+            again = f", and the {blamed} route{'s' * (blamed > 1)} that just failed will run again"
         return TunerError(
             f"The default worked before and now fails: {reason}. "
             f"That points to the machine, not the routes. Once it is mended, --continue{again}."
         )
 
+    def prune(self) -> None:
+        """Delete the engines that can no longer be of use."""
+        current = [entry for entry in self._kept if self._is_current(entry)]
+        wanted = worth_keeping(self.history, current)
+        needed = self._needed_routes()
+        self._kept = [entry for entry in current if entry in wanted or entry.route in needed]
+        self._folder.keep_only([entry.trial.iter for entry in self._kept])
+
+    def _found_in_folder(self) -> list[Entry]:
+        found = []
+        for number in self._folder.numbers():
+            entry = self.history.by_iter.get(number)
+            if entry and self._is_current(entry) and self._folder.holds(entry.trial):
+                found.append(entry)
+        return found
+
+    def _is_current(self, entry: Entry) -> bool:
+        return self.history.entries.get(entry.route) is entry
+
+    def _is_sound(self, entry: Entry) -> bool:
+        """Whether this invocation has built or checked the engine. Files beside a cache may be anyone's."""
+        is_own = entry.trial.iter >= self._first_own and entry.trial.twin is None  # a duplicate's file has not been run
+        return is_own or entry in self._checked
+
+    def _anchor(self) -> Entry | None:
+        if self.history.anchor is None:
+            return None
+        return self.history.entries.get(self.history.anchor)
+
+    def _engine_to_time_beside(self, route: Route) -> EngineFiles | None:
+        anchor = self.history.anchor
+        if anchor is None or route == anchor:
+            return None
+        return self.engine(self.at_hand(anchor))
+
+    def _needed_routes(self) -> list[Route | None]:
+        """Those whose engines are kept however they rank."""
+        routes = [self.history.anchor, self.history.baseline]
+        winner = self.standing_winner
+        if winner:
+            routes.append(winner.route)
+        return routes
+
+    def _run_unrecorded(self, job: Job) -> TrialResult:
+        outcome = self._measurer.run(job)
+        self._measurer.executor.discard(outcome)
+        return self._measurer.trial_result(outcome)
+
     def _check_reference(self, route: Route) -> None:
         """Where the default supplies the references and has failed, a route has been compared only with itself."""
         history = self.history
-        if DEFAULT_ROUTE in self.measurer.prepared.plan.reference and history.baseline not in (route, history.anchor):
+        if DEFAULT_ROUTE in self._measurer.prepared.plan.reference and history.baseline not in (route, history.anchor):
             raise TunerError(
                 f"{describe(route)} runs, but nothing can check its outputs: the default route fails, and ONNX Runtime "
                 "cannot run the model. Start afresh with --loadRefOutputs and --overwrite, or mend the default and "
                 "--continue --retryFailed."
             )
 
-    def _store_engine(self, entry: Entry, outcome: Outcome) -> bool:
-        history, settings = self.history, self.measurer.settings
+    def _is_worth_storing(self, entry: Entry) -> bool:
         if entry.failed:
             return False
-        is_reference = history.anchor is None or entry.route in (history.anchor, history.baseline)
+        if self._settings.save_all_engines or self.history.anchor is None or entry.route in self._needed_routes():
+            return True
         others = [kept for kept in self._kept if kept.route != entry.route]
-        if not (is_reference or settings.save_all_engines or entry in worth_keeping(history, [*others, entry])):
+        return entry in worth_keeping(self.history, [*others, entry])
+
+    def _store_engine(self, entry: Entry, outcome: Outcome) -> bool:
+        if not self._is_worth_storing(entry):
             return False
-        folder = self.folder.make_room(entry.trial)
-        self.measurer.executor.fetch(outcome, folder)
+        folder = self._folder.make_room(entry.trial)
+        self._measurer.executor.fetch(outcome, folder)
         sync(folder)
-        sync(self.folder.path)
+        sync(self._folder.path)
+        settings = self._settings
         if settings.save_all_engines and settings.save_engine:
             name = f"{settings.save_engine.name}.iter{entry.trial.iter}"
             deliver(self.engine(entry), settings.save_engine.with_name(name))
         return True
-
-    def _is_current(self, entry: Entry) -> bool:
-        return self.history.entries.get(entry.route) is entry
-
-    def prune(self) -> None:
-        history = self.history
-        self._kept = [entry for entry in self._kept if self._is_current(entry)]
-        wanted = worth_keeping(history, self._kept)
-        needed = (history.anchor, history.baseline)
-        self._kept = [entry for entry in self._kept if entry in wanted or entry.route in needed]
-        self.folder.keep_only([entry.trial.iter for entry in self._kept])
 
 
 def _stale(history: History, regions: Sequence[Region]) -> list[Route]:

@@ -3,119 +3,199 @@
 from msgspec.structs import replace
 
 from tuner.core.errors import OutOfTimeError, TunerError
-from tuner.core.progress import SweepState
+from tuner.core.files import sha256
 from tuner.measure.messages import was_killed
 from tuner.store.history import Entry
+from tuner.store.remarks import BlockStopped, DefaultKilled, OutOfTime, Remark, RouteNotCredited
 from tuner.store.rows import Result, Verdict
-from tuner.sweep.confirming import Confirmation, DisqualifiedError, StoppedError
-from tuner.sweep.rebuilding import is_faster_rebuilt
-from tuner.sweep.searching import trial_line
-from tuner.sweep.shortlist import replayed_shortlist
-from tuner.sweep.trials import Trials
-from tuner.sweep.trimming import trim_confirmed
-
-_LUCK = (
-    "The gain belongs to this file alone: built again, its route was not reliably faster than the default built again. "
-    "Ship the file. No knob is credited, and a saved route is the default."
-)
+from tuner.store.writing import append
+from tuner.sweep.blocks import DisqualifiedError, StoppedError
+from tuner.sweep.confirmation import Confirmation
+from tuner.sweep.lineup import line_up
+from tuner.sweep.rebuilds import is_faster_rebuilt
+from tuner.sweep.rules.finalists import replayed_shortlist
+from tuner.sweep.rules.standing import displaces, is_open, moved_to, upheld
+from tuner.sweep.state import Sweep
+from tuner.sweep.trim import is_untrimmed, trim_confirmed
 
 
-def decide_single(trials: Trials) -> Result:
-    history = trials.history
-    if history.passing_default is None or not history.passes(built := trials.at_hand(history.baseline)):
+def needs_verdict(sweep: Sweep) -> bool:
+    """False where the cache ends in a settled verdict, whose engine is at hand and passes on this machine."""
+    history, trials = sweep.history, sweep.trials
+    result = history.result
+    if result is None or is_open(result) or result.verdict == "loaded":
+        return True
+    if result.winner is None:
+        return False
+    winner = history.by_iter[result.winner]
+    trials.verify(winner)
+    if history.result is None:  # the default had to be built again for that
+        return True
+    return not trials.can_deliver(winner) or not history.passes(winner)
+
+
+def decide_single(sweep: Sweep) -> Result:
+    """For one route that the user named, or an engine that they gave."""
+    history = sweep.history
+    if history.passing_default is None:
         return Result(verdict="failed")
-    verdict: Verdict = "loaded" if trials.measurer.settings.load_engine else "built"
+    built = sweep.trials.at_hand(history.baseline)
+    if not history.passes(built):
+        return Result(verdict="failed")
+    verdict: Verdict = "loaded" if sweep.settings.load_engine else "built"
     return Result(verdict=verdict, winner=built.trial.iter, time_ms=built.trial.gpu_time, method=built.trial.method)
 
 
-def decide(trials: Trials) -> Result:
+def decide(sweep: Sweep, search_is_complete: bool) -> Result:
     try:
-        result = _judge(trials)
-        if result.confirmed and result.reproducible and _loses_changes(trials, result.confirmed.iter):
-            result = _judge(trials)
-    except OutOfTimeError:
-        return _unconfirmed(trials, "--tuningTimeOut ran out before the finalists had been timed afresh.")
+        result = _confirmed_result(sweep, search_is_complete)
+    except OutOfTimeError as error:
+        result = _cut_short(sweep, OutOfTime(), error)
     except StoppedError as error:
-        return _unconfirmed(trials, f"Timing the finalists afresh was cut short each time: a worker {error}.")
-    return _with_layers(trials, result) if result.confirmed else result
+        result = _cut_short(sweep, BlockStopped(str(error)), error)
+    return replace(result, complete=search_is_complete and result.complete)
 
 
-def _judge(trials: Trials) -> Result:
-    result = _confirm(trials)
-    may_be_luck = result.verdict == "faster" and trials.measurer.settings.traits.builds_vary
-    return _allow_for_luck(trials, result) if may_be_luck else result
+def is_saved(sweep: Sweep, winner: Entry) -> bool:
+    """Whether the file that --saveEngine names is that trial's engine already."""
+    saved = sweep.settings.save_engine
+    return saved is not None and saved.is_file() and sha256(saved) == winner.trial.engine_hash
 
 
-def _loses_changes(trials: Trials, winner: int) -> bool:
-    history = trials.history
+def _confirmed_result(sweep: Sweep, search_is_complete: bool) -> Result:
+    result = _judge(sweep)
+    standing = _standing_against(sweep, result)
+    if standing:
+        return standing
+    if result.confirmed is None:
+        return result
+    winner = sweep.history.by_iter[result.confirmed.iter]
+    if result.reproducible and is_untrimmed(sweep, winner):
+        # Recorded first, so that the winner stands if what follows is cut short.
+        append(sweep.history, replace(result, complete=search_is_complete))
+        if trim_confirmed(sweep, winner):
+            result = _judge(sweep)
+        if result.confirmed is None or not result.reproducible:
+            return _standing_against(sweep, result) or result
+    return _with_layers(sweep, result)
 
-    def say_finished(entry: Entry) -> None:
-        best = history.by_iter[winner]
-        state = SweepState(len(history.entries), trials.max_routes or 0, 0.0, trial_line(history, best))
-        trials.measurer.progress.finished(trial_line(history, entry, best), state)
 
-    return trim_confirmed(trials, history.by_iter[winner], say_finished)
+def _judge(sweep: Sweep) -> Result:
+    result = _confirm(sweep)
+    if result.verdict == "faster" and sweep.settings.traits.builds_vary:
+        return _allow_for_luck(sweep, result)
+    return result
 
 
-def _confirm(trials: Trials) -> Result:
-    history = trials.history
-    if history.default and history.anchor is not None and was_killed(history.default.trial.error_message):
-        trials.run(history.baseline)
-    while any(history.passes(entry) for entry in history.entries.values()):
+def _confirm(sweep: Sweep) -> Result:
+    history = sweep.history
+    if history.anchor is not None and _default_killed(sweep):
+        sweep.trials.run(history.baseline)
+    while _any_route_passes(sweep):
         try:
-            result = Confirmation(trials).run()
+            result = Confirmation(sweep, line_up(sweep)).run()
         except DisqualifiedError:
             continue
-        if history.default and was_killed(reason := history.default.trial.error_message):
-            note = f"Nothing is known of the default, whose worker was {reason}, each time. Free some memory."
-            return replace(result, verdict="unconfirmed", notes=(note,))
+        killed = _default_killed(sweep)
+        if killed:
+            return replace(result, verdict="unconfirmed", remarks=(killed,))
         return result
     return Result(verdict="failed")
 
 
-def _unconfirmed(trials: Trials, reason: str) -> Result:
-    """The default stands. Where it cannot, the best route that passed its own trial does."""
-    history = trials.history
-    if not any(map(history.passes, history.entries.values())):
-        return Result(verdict="failed")
-    for entry in filter(None, [history.passing_default, *trials.finalists]):
-        if trials.has_engine(entry) and trials.is_sound(entry):
-            if entry is history.default and not replayed_shortlist(history):
-                time_ms, method = entry.trial.gpu_time, entry.trial.method
-                return Result(
-                    verdict="keep-default",
-                    winner=entry.trial.iter,
-                    time_ms=time_ms,
-                    default_time_ms=time_ms,
-                    method=method,
-                )
-            return Result(verdict="unconfirmed", winner=entry.trial.iter, notes=(reason,))
-    raise TunerError(f"{reason} No engine has been checked on this machine yet. Use --continue.")
-
-
-def _allow_for_luck(trials: Trials, result: Result) -> Result:
-    history = trials.history
+def _allow_for_luck(sweep: Sweep, result: Result) -> Result:
+    """The file has been confirmed. Its route is credited only if further builds of it are faster too."""
+    history = sweep.history
     assert history.default and result.winner is not None
     try:
-        if (is_faster := is_faster_rebuilt(trials, history.by_iter[result.winner], history.default)) is not None:
-            return result if is_faster else replace(result, reproducible=False, notes=(*result.notes, _LUCK))
-        reason = "one of those builds failed or missed ε"
+        is_faster = is_faster_rebuilt(sweep, history.by_iter[result.winner], history.default)
     except OutOfTimeError:
-        reason = "--tuningTimeOut ran out; --continue goes on"
-    note = (
-        f"The file is faster, but its route could not be confirmed by building it and the default again: {reason}. "
-        "No knob is credited, and a saved route is the default."
-    )
-    return replace(result, reproducible=False, complete="--continue" not in reason, notes=(*result.notes, note))
+        return replace(_not_credited(result, RouteNotCredited("out-of-time")), complete=False)
+    if is_faster is None:
+        return _not_credited(result, RouteNotCredited("build-failed"))
+    if not is_faster:
+        return _not_credited(result, RouteNotCredited("luck"))
+    return result
 
 
-def _with_layers(trials: Trials, result: Result) -> Result:
-    history = trials.history
-    assert history.default and result.winner is not None
-    trials.measurer.progress.begin("Comparing the winner's layers with the default's")
-    default, winner = trials.engine(history.default), trials.engine(history.by_iter[result.winner])
-    try:
-        return replace(result, layers=trials.measurer.compare_layers(default, winner, trials.time_limit))
-    except TunerError as error:  # the verdict does not rest on this
-        trials.measurer.progress.note(f"The winner's layers are not shown. {error}")
+def _not_credited(result: Result, remark: RouteNotCredited) -> Result:
+    return replace(result, reproducible=False, remarks=(*result.remarks, remark))
+
+
+def _standing_against(sweep: Sweep, later: Result) -> Result | None:
+    """The earlier verdict, unless the later one displaces it."""
+    standing = _standing(sweep)
+    if standing is None or displaces(sweep.history, later, standing):
+        return None
+    assert standing.winner is not None
+    winner = sweep.history.by_iter[standing.winner]
+    if is_open(later):
+        reasons = later.remarks if later.verdict == "unconfirmed" else ()
+        return upheld(standing, is_settled=False, reasons=reasons)
+    if sweep.trials.can_deliver(winner) or is_saved(sweep, winner):
+        return upheld(standing, is_settled=True)
+    return None  # its file is gone for good, and another build of its route has had a fair trial
+
+
+def _standing(sweep: Sweep) -> Result | None:
+    """Where the winner's engine was lost and has come out the same again, the verdict holds for the new file."""
+    result, winner = sweep.trials.standing_result, sweep.trials.standing_winner
+    if result is None or winner is None:
+        return None
+    latest = sweep.history.entries.get(winner.route)
+    if latest is None or not sweep.trials.has_engine(latest):
         return result
+    if latest.trial.identity and latest.trial.identity == winner.trial.identity:
+        return moved_to(result, latest)
+    return result
+
+
+def _cut_short(sweep: Sweep, reason: Remark, error: Exception) -> Result:
+    """An earlier winner stands, or else the default. Where neither can, the best route that passed its trial does."""
+    history, trials = sweep.history, sweep.trials
+    standing = _standing(sweep)
+    if standing:
+        return upheld(standing, is_settled=False, reasons=(reason,))
+    if not _any_route_passes(sweep):
+        return Result(verdict="failed")
+    default = history.passing_default
+    if default and trials.can_deliver(default) and not replayed_shortlist(history):
+        trial = default.trial
+        return Result(
+            verdict="keep-default",
+            winner=trial.iter,
+            time_ms=trial.gpu_time,
+            default_time_ms=trial.gpu_time,
+            method=trial.method,
+        )
+    for entry in [default, *trials.finalists]:
+        if entry and trials.can_deliver(entry):
+            return Result(verdict="unconfirmed", winner=entry.trial.iter, remarks=(reason,))
+    cause = str(error).rstrip(".")
+    raise TunerError(
+        f"Confirming was cut short: {cause}. No engine has been checked on this machine yet. Use --continue."
+    )
+
+
+def _with_layers(sweep: Sweep, result: Result) -> Result:
+    history, trials = sweep.history, sweep.trials
+    assert history.default and result.winner is not None
+    sweep.progress.begin("Comparing the winner's layers with the default's")
+    default = trials.engine(history.default)
+    winner = trials.engine(history.by_iter[result.winner])
+    try:
+        return replace(result, layers=sweep.measurer.compare_layers(default, winner, trials.time_limit))
+    except TunerError as error:  # the verdict does not rest on this
+        sweep.progress.note(f"The winner's layers are not shown. {error}")
+        return result
+
+
+def _default_killed(sweep: Sweep) -> DefaultKilled | None:
+    default = sweep.history.default
+    if default and was_killed(default.trial.error_message):
+        return DefaultKilled(default.trial.error_message)
+    return None
+
+
+def _any_route_passes(sweep: Sweep) -> bool:
+    return any(map(sweep.history.passes, sweep.history.entries.values()))

@@ -6,9 +6,10 @@ import pytest
 
 from tests.standins.noisy_machine import BASE_MS, EFFORT, Machine, count_verdicts, simulate_varying_builds
 from tuner.measure.objectives import OBJECTIVES
-from tuner.measure.timing.confirm import Finalist, confirm, summarise
+from tuner.measure.timing.confirm import summarise
 from tuner.measure.timing.estimate import estimate
 from tuner.measure.timing.pairing import screen
+from tuner.sweep.rules.winner import Finalist, confirm
 
 
 def test_equal_routes_are_hardly_ever_called_faster_and_one_that_is_5_percent_faster_is_found():
@@ -58,16 +59,11 @@ def test_a_spell_in_which_the_default_is_slow_makes_no_winner(slow_blocks, verdi
         machine, factor = (Machine(block, 3.5 * BASE_MS), 0.5) if block < slow_blocks else (Machine(block), 1.8)
         return machine.paired(factor).take(20)
 
-    assert confirm([Finalist(2.0, 1)], time_block, BASE_MS).verdict == verdict
+    assert confirm([Finalist(2.0, {})], time_block, BASE_MS).verdict == verdict
 
 
 def test_blocks_that_disagree_are_unconfirmed():
     decision = confirm(
-        [Finalist(1.5, 1)], lambda block, _: Machine(block).paired(0.6 + 0.5 * (block % 2)).take(20), None
+        [Finalist(1.5, {})], lambda block, _: Machine(block).paired(0.6 + 0.5 * (block % 2)).take(20), None
     )
-    assert (decision.verdict, "at odds" in decision.doubt) == ("unconfirmed", True)
-
-
-def test_of_two_finalists_as_fast_as_each_other_the_simpler_wins():
-    decision = confirm([Finalist(2, 9), Finalist(2, 1)], lambda _, at: [(10.0, 5.0 + at / 50)] * 20, None)
-    assert (decision.verdict, decision.pick) == ("faster", 1)
+    assert (decision.verdict, decision.doubt.is_steady) == ("unconfirmed", False)

@@ -104,7 +104,7 @@ def test_a_cache_that_no_sweep_could_have_left_is_refused_or_decided_again(swept
 def test_the_printed_command_resumes_over_a_file_that_the_user_chose_to_replace(rig, cli, monkeypatch):
     Path("old.onnx").write_text("no engine")
     with monkeypatch.context() as patch:
-        patch.setattr("tuner.sweep.run.decide", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("tuner.sweep.pipeline.decide", Mock(side_effect=KeyboardInterrupt))
         said = cli(*rig.sweep(TWO, "--saveEngine=old.onnx")).err
     assert cli(*shlex.split(said.split("To resume: tuner ")[1])).code == 0
     assert Path("old.onnx").read_text() != "no engine"

@@ -13,7 +13,7 @@ def test_adaptive_plans_for_the_builds_that_a_time_limit_allows(rig, cli, monkey
     rig.script(on("-k7", time=0.5), knobs={f"-k{n}": ["off", "on"] for n in range(60)})
     start = time.monotonic()
     clock = SimpleNamespace(monotonic=lambda: start + 1000 * len(rig.rows("trial")))
-    monkeypatch.setattr("tuner.sweep.searching.time", clock)
+    monkeypatch.setattr("tuner.sweep.search_clock.time", clock)
     summary = cli(*rig.sweep("--tuningTimeOut=14500", "--json")).json
     assert (summary["changes"], summary["complete"]) == ({"-k7": "on"}, False)
     assert rig.rows().index(rig.rows("trimming")[0]) < 12
@@ -23,7 +23,7 @@ def test_time_that_trimming_has_no_use_for_goes_back_to_the_search(rig, cli, mon
     rig.script(knobs={f"-k{n}": ["off", "on"] for n in range(60)})
     start = time.monotonic()
     clock = SimpleNamespace(monotonic=lambda: start + 1000 * len(rig.rows("trial")))
-    monkeypatch.setattr("tuner.sweep.searching.time", clock)
+    monkeypatch.setattr("tuner.sweep.search_clock.time", clock)
     cli(*rig.sweep("--tuningTimeOut=10500"))
     assert len(rig.rows("trial")) == 10
 
@@ -32,7 +32,7 @@ def test_a_time_limit_leaves_room_to_time_the_winner_at_other_shapes(rig, cli, m
     rig.script(knobs={f"-k{n}": ["off", "on"] for n in range(12)}, base_ms=10_000)
     start = time.monotonic()
     clock = SimpleNamespace(monotonic=lambda: start + 1000 * len(rig.rows("trial")))
-    monkeypatch.setattr("tuner.sweep.searching.time", clock)
+    monkeypatch.setattr("tuner.sweep.search_clock.time", clock)
     built = []
     for name, batches in {"alike": [1] * 9, "unlike": range(1, 10)}.items():
         cli(*rig.sweep("--tuningSearch=fast", "--tuningTimeOut=6000", save_samples(rig.folder / name, batches)))

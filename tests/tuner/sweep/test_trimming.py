@@ -14,9 +14,8 @@ from routes.route import Route
 from routes.searches.adaptive import Adaptive
 from tests.standins.rig import on
 from tuner.backends import BACKENDS
-from tuner.measure.timing import confirm
 from tuner.subject.sections import REST, partition
-from tuner.sweep.searching import trial_line
+from tuner.sweep.progress_lines import trial_line
 
 KNOBS = {f"-k{n}": ["off", "on"] for n in range(16)}
 GAINS = on("-k3", time=0.5), on("-k11", time=0.8)
@@ -61,12 +60,6 @@ def test_a_change_that_cannot_be_told_from_noise_is_said_to_be_so(rig, cli):
     assert re.search(r"-a=on +gives 2.00× \(1.9\d to 2.0\d\)\n +-b=on .*cannot be told from noise", said)
 
 
-def test_a_change_that_trimming_took_away_does_not_come_back_with_a_finalist(rig, cli):
-    rig.script(on("-a", time=0.5), on("-b", time=0.988), knobs={name: ["off", "on"] for name in ("-a", "-b")})
-    summary = cli(*rig.sweep("--tuningSearch=adaptive", "--json")).json
-    assert summary["changes"] == {"-a": "on"} and len(rig.rows("result")[0]["finalists"]) <= 2
-
-
 def test_a_regions_time_takes_in_the_light_nodes_between_its_operators():
     parts = partition(["conv1", "relu1", "conv2", "relu2", "conv3"], {"a": ["conv1", "conv2"], "b": ["conv3"]})
     assert list(parts.values()) == ["a", "a", "a", REST, "b"]
@@ -109,14 +102,6 @@ def test_a_gain_that_only_confirming_shows_is_trimmed_too(rig, cli):
     rig.script(on("-k3", time=0.989), knobs=KNOBS)
     summary = sweep_of(rig, cli, ["-k3 -k4 -k5"])
     assert (summary["verdict"], summary["changes"]) == ("faster", {"-k3": "on"})
-
-
-@pytest.mark.parametrize(("error", "changes"), [(0.02, ["-k3"]), (0.002, ["-k3", "-k4"])])
-def test_a_finalist_must_beat_itself_less_a_change_beyond_the_noise(rig, cli, monkeypatch, error, changes):
-    real = confirm.summarise
-    monkeypatch.setattr(confirm, "summarise", lambda *given: replace(real(*given), error=error))
-    rig.script(on("-k3", time=0.5), on("-k4", time=0.96), knobs=KNOBS)
-    assert list(sweep_of(rig, cli, ["-k3", "-k3 -k4"])["changes"]) == changes
 
 
 def test_the_minimal_route_is_not_built_again_for_its_engine(rig, cli):

@@ -1,20 +1,33 @@
-"""Timing the finalists afresh, and deciding whether one of them is truly faster."""
+"""The statistics of fresh timings: how many pairs a block has, and the interval that some blocks give."""
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from tuner.measure.timing.estimate import Pair, estimate, log_ratio
-from tuner.measure.timing.pairing import DISTURBED, MAX_PAIRS, READING_MS, TimingEffort
+from tuner.measure.timing.pairing import MAX_PAIRS, READING_MS, TimingEffort
 
 BLOCKS = 5
+"""Each has a process of its own. With fewer, Student's quantile widens fast: it is 2.8 for five, and 4.3 for three."""
 FASTER = 1.01
-"""The whole interval must lie above this."""
+"""The least gain that is claimed: twice the 0.5% by which one process is assumed to differ from the next."""
+SUSTAINED_PAIRS = 4
+TURN_DURATIONS = 2
+"""Under sustained load each engine runs for four turns of twice --duration, so that a power cap has time to act."""
 
-_MIN_PAIRS, _MIN_TRIMMED_PAIRS = 5, 10
-_SURPRISE = 1.3
+_TAIL_RISK = 0.025
+"""On each side of a 95% interval."""
+_MIN_PAIRS = 5
+"""The fewest from which a fifth can be trimmed at each end."""
+_MIN_TRIMMED_PAIRS = 10
+"""From here on, trimming a fifth removes more than one stall."""
+_BLOCK_SHARE = 0.25
+"""Of --duration, for which a block of a quick engine takes pairs."""
+_MAX_STEADY_RATIO = 3
+"""Of the error between blocks to that within them. By the F distribution, chance hardly ever gives more."""
+_MAX_LOG = 700
+"""Beyond this, `math.exp` overflows."""
 
 
 @dataclass(frozen=True)
@@ -30,31 +43,22 @@ class Speedup:
     is_steady: bool
     """False where the blocks differ far more than their own noise explains."""
 
-
-@dataclass(frozen=True)
-class Finalist:
-    """What the search knew of a route."""
-
-    screened_speedup: float
-    changes: int
-    is_minimal: bool = False
-    """Each of its changes has been seen to count."""
+    @property
+    def time_ms(self) -> float:
+        return self.default_ms / self.speedup
 
 
 @dataclass(frozen=True)
-class Decision:
-    """The verdict on a set of finalists."""
+class Sustained:
+    """The speed-up in a few long turns, and the top of its 95% interval."""
 
-    verdict: Literal["faster", "keep-default", "unconfirmed"]
-    pick: int
-    """The best finalist, whatever the verdict."""
-    findings: tuple[Speedup, ...]
-    doubt: str | None = None
+    speedup: float
+    high: float
 
 
 def pairs_per_block(effort: TimingEffort, reading_ms: float) -> int:
-    """Fixed before the first sample, since stopping on a good figure would bias it."""
-    affordable = int(effort.seconds * 1000 / 4 / (2 * max(reading_ms, READING_MS)))
+    """Fixed before the first reading, since stopping on a good figure would bias it."""
+    affordable = int(effort.seconds * 1000 * _BLOCK_SHARE / (2 * max(reading_ms, READING_MS)))
     return max(_MIN_PAIRS, effort.pairs, min(affordable, MAX_PAIRS))
 
 
@@ -70,7 +74,7 @@ def summarise(blocks: Sequence[Sequence[Pair]], rivals: int = 1) -> Speedup:
     The rivals share the risk by Bonferroni's rule. Blocks are batch means (Kalibera and Jones, "Rigorous benchmarking
     in reasonable time", ISMM 2013).
     """
-    probability = 1 - 0.025 / rivals
+    probability = 1 - _TAIL_RISK / rivals
     pooled = estimate([pair for block in blocks for pair in block])
     each = [estimate(block) for block in blocks]
     within = math.hypot(*(block.error for block in each)) / len(each)
@@ -80,74 +84,24 @@ def summarise(blocks: Sequence[Sequence[Pair]], rivals: int = 1) -> Speedup:
         between * student_quantile(probability, len(each) - 1),
     )
     gain = -pooled.log_ratio
-    low, high = math.exp(gain - reach), math.exp(min(gain + reach, 700))
-    return Speedup(math.exp(gain), low, high, max(pooled.error, between), pooled.default_ms, between <= 3 * within)
+    return Speedup(
+        speedup=math.exp(gain),
+        low=math.exp(gain - reach),
+        high=math.exp(min(gain + reach, _MAX_LOG)),
+        error=max(pooled.error, between),
+        default_ms=pooled.default_ms,
+        is_steady=between <= _MAX_STEADY_RATIO * within,
+    )
 
 
 def _centre(block: Sequence[Pair]) -> float:
-    """Trimming a short block removes one stall and no more, and a sample of p99 is long enough to meet many."""
+    """Trimming a short block removes one stall and no more, and a reading of p99 is long enough to meet many."""
     if len(block) >= _MIN_TRIMMED_PAIRS:
         return estimate(block).log_ratio
     return statistics.median(map(log_ratio, block))
 
 
-def confirm(
-    finalists: Sequence[Finalist], time_block: Callable[[int, int], list[Pair]], usual_ms: float | None
-) -> Decision:
-    """`time_block` takes a block's number and a finalist's. A round that is in doubt is repeated once."""
-    expected = [finalist.screened_speedup for finalist in finalists]
-    for first_block in (0, BLOCKS):
-        # Finalists take turns, which spreads each one's blocks over the whole round.
-        rounds = [[time_block(first_block + block, at) for at in range(len(finalists))] for block in range(BLOCKS)]
-        findings = tuple(summarise(blocks, len(finalists)) for blocks in zip(*rounds, strict=True))
-        pick = _pick(finalists, findings)
-        doubt = _doubt(findings[pick], expected[pick], usual_ms)
-        if doubt is None:
-            return Decision("faster" if findings[pick].low > FASTER else "keep-default", pick, findings)
-        expected = [max(old, new.speedup) for old, new in zip(expected, findings, strict=True)]
-    return Decision("unconfirmed", pick, findings, doubt)
-
-
-def second_choice(
-    finalists: Sequence[Finalist], decision: Decision, allowed: Iterable[int], usual_ms: float | None
-) -> Decision:
-    """The same timings with the best of the `allowed` finalists as the pick, if one is faster beyond doubt."""
-    found = decision.findings
-    sound = [
-        at
-        for at in allowed
-        if found[at].low > FASTER and not _doubt(found[at], finalists[at].screened_speedup, usual_ms)
-    ]
-    if not sound:
-        return decision
-    return Decision("faster", sound[_pick([finalists[at] for at in sound], [found[at] for at in sound])], found)
-
-
-def sustained_speedup(pairs: Sequence[Pair]) -> tuple[float, float]:
-    """The speed-up in a few long turns, and the top of its 95% interval."""
+def sustained_speedup(pairs: Sequence[Pair]) -> Sustained:
     found = estimate(pairs)
-    return 1 / found.ratio, math.exp(min(700, found.error * student_quantile(0.975, found.freedom) - found.log_ratio))
-
-
-def _pick(finalists: Sequence[Finalist], findings: Sequence[Speedup]) -> int:
-    """The fastest, confirmed ones first, or one with fewer changes that is within 1% of it.
-
-    A minimal route is close within the noise too, or a rival's idle changes would come back by chance.
-    """
-    everyone = range(len(findings))
-    field = [at for at in everyone if findings[at].low > FASTER] or list(everyone)
-    best = max((findings[at] for at in field), key=lambda found: found.speedup)
-    noise = {at: math.exp(math.hypot(findings[at].error, best.error) * finalists[at].is_minimal) for at in field}
-    close = [at for at in field if findings[at].speedup * max(FASTER, noise[at]) >= best.speedup]
-    return min(close, key=lambda at: (finalists[at].changes, -findings[at].speedup))
-
-
-def _doubt(finding: Speedup, expected: float, usual_ms: float | None) -> str | None:
-    if usual_ms is not None and finding.default_ms > DISTURBED * usual_ms:
-        return f"the default took {finding.default_ms:.3g} ms, against {usual_ms:.3g} ms during the search"
-    if finding.low > FASTER and finding.low > _SURPRISE * expected:
-        return f"the speed-up read {expected:.2f}× and then {finding.speedup:.2f}×"
-    if finding.low <= FASTER and finding.speedup > 1.05:
-        cause = "too noisy" if finding.is_steady else "at odds from block to block"
-        return f"the timings are {cause}, from {finding.low:.2f}× to {finding.high:.2f}×"
-    return None
+    reach = found.error * student_quantile(1 - _TAIL_RISK, found.freedom)
+    return Sustained(1 / found.ratio, math.exp(min(reach - found.log_ratio, _MAX_LOG)))

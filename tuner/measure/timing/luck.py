@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 from tuner.measure.timing.confirm import FASTER, student_quantile
 
-MIN_REBUILDS, MAX_REBUILDS = 2, 5
+MIN_REBUILDS = 2
+"""Of each route: the fewest that have a variance."""
+MAX_REBUILDS = 5
+"""Of each route. A build costs minutes, and at the usual spread five show a gain of about 4%."""
 BUILD_SPREAD = 0.015
-"""The standard deviation that is assumed of one route's builds, in log time."""
+"""The standard deviation of one route's builds, in log time, until it has been measured. It is an assumption."""
 CREDIT_RISK = 0.01
-"""Of crediting a route that does nothing."""
+"""Of crediting a route that does nothing. It is low because a saved route is built again for months."""
 _LOOKS = MAX_REBUILDS - MIN_REBUILDS + 1
 
 
@@ -18,11 +21,15 @@ def route_is_faster(default: Sequence[float], route: Sequence[float], risk: floa
     """From as many fresh builds of each, by Student's two-sample test on log times. None asks for one more of each."""
     if len(route) < MIN_REBUILDS:
         return None
-    logs = [list(map(math.log, side)) for side in (default, route)]
-    gain = statistics.fmean(logs[0]) - statistics.fmean(logs[1])
-    error = math.sqrt(sum(statistics.variance(side) / len(side) for side in logs))
+    default_logs = list(map(math.log, default))
+    route_logs = list(map(math.log, route))
+    gain = statistics.fmean(default_logs) - statistics.fmean(route_logs)
+    error = math.sqrt(statistics.variance(default_logs) / len(default) + statistics.variance(route_logs) / len(route))
     freedom = len(default) + len(route) - 2
-    if gain > max(math.log(FASTER), error * student_quantile(1 - risk / _LOOKS, freedom)):
+    least_gain = math.log(FASTER)
+    if gain > max(least_gain, error * student_quantile(1 - risk / _LOOKS, freedom)):
         return True
-    is_hopeless = gain + error < math.log(FASTER)
-    return False if is_hopeless or len(route) >= MAX_REBUILDS else None
+    is_hopeless = gain + error < least_gain
+    if is_hopeless or len(route) >= MAX_REBUILDS:
+        return False
+    return None

@@ -1,0 +1,123 @@
+"""The jobs that time a finalist afresh, and what becomes of one that fails."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from tuner.backends.families import describe
+from tuner.measure.messages import BlockResult
+from tuner.measure.timing.confirm import (
+    BLOCKS,
+    SUSTAINED_PAIRS,
+    TURN_DURATIONS,
+    Sustained,
+    pairs_per_block,
+    sustained_speedup,
+)
+from tuner.measure.timing.estimate import Estimate, Pair, estimate
+from tuner.store.history import Entry
+from tuner.store.rows import Trial
+from tuner.sweep.budget import other_shapes
+from tuner.sweep.state import Sweep
+from tuner.sweep.trial_row import failed, judged
+
+
+class DisqualifiedError(Exception):
+    """A finalist has failed on a second look. The cache says so, and the finalists are chosen again."""
+
+
+class StoppedError(Exception):
+    """A block was cut short twice, for a reason that says nothing of the engines. Its text is the worker's fate."""
+
+
+class Blocks:
+    """Times engines beside one `against`, each block in a new process. It decides nothing."""
+
+    def __init__(self, sweep: Sweep, against: Entry) -> None:
+        self._sweep = sweep
+        self._against = against
+        default_ms = sweep.trials.usual_ms or against.trial.gpu_time or 0.0
+        self._pairs = pairs_per_block(sweep.settings.effort, sweep.measurer.reading_ms(default_ms))
+        self.methods: dict[Entry, str | None] = {}
+        """How each engine was timed."""
+
+    def paired(self, entry: Entry, number: int) -> list[Pair]:
+        """An engine's first block checks its outputs too."""
+        self._sweep.progress.begin(f"Confirming, block {number % BLOCKS + 1} of {BLOCKS}: {describe(entry.route)}")
+        result = self._run(entry, self._against, check=number == 0, seed=number)
+        return list(result.pairs[0])
+
+    def alone(self, entry: Entry) -> list[float]:
+        """Check an engine that has nothing to be compared with, and give its times."""
+        self._sweep.progress.begin(f"Confirming {describe(entry.route)}")
+        result = self._run(entry, None, check=True)
+        return [time_ms for _, time_ms in result.pairs[0]]
+
+    def sustained(self, entry: Entry) -> Sustained:
+        self._sweep.progress.begin(f"Timing under sustained load: {describe(entry.route)}")
+        result = self._run(entry, self._against, turn_seconds=TURN_DURATIONS * self._sweep.settings.duration)
+        return sustained_speedup(result.pairs[0])
+
+    def by_shapes(self, entry: Entry) -> dict[str, Estimate]:
+        samples = other_shapes(self._sweep.measurer)
+        if not samples:
+            return {}
+        self._sweep.progress.begin("Timing the winner at the other shapes")
+        result = self._run(entry, self._against, samples=samples)
+        plan = self._sweep.measurer.prepared.plan
+        timings = {}
+        for sample, pairs in zip(samples, result.pairs, strict=True):
+            timings[plan.samples[sample].shapes] = estimate(pairs)
+        return timings
+
+    def _run(
+        self,
+        entry: Entry,
+        against: Entry | None,
+        *,
+        check: bool = False,
+        seed: int = 0,
+        samples: Sequence[int] = (),
+        turn_seconds: float | None = None,
+    ) -> BlockResult:
+        trials = self._sweep.trials
+        pairs = self._pairs if turn_seconds is None else SUSTAINED_PAIRS
+        limit = trials.time_limit
+        if limit:
+            limit = limit * (1 + len(samples)) + 2 * SUSTAINED_PAIRS * (turn_seconds or 0)
+        for _ in range(2):
+            result = self._sweep.measurer.block(
+                trials.engine(entry),
+                trials.engine(against) if against else None,
+                pairs,
+                limit,
+                mixes=[((sample, 1.0),) for sample in samples],
+                check=check,
+                seed=seed,
+                turn_seconds=turn_seconds,
+            )
+            if not result.was_stopped:
+                break
+        else:
+            raise StoppedError(result.error)
+        self._disqualify_if_unsound(entry, result)
+        self.methods[entry] = result.method
+        if check:
+            trials.mark_checked(entry)
+        return result
+
+    def _disqualify_if_unsound(self, entry: Entry, result: BlockResult) -> None:
+        history = self._sweep.history
+        row = replace(entry.trial, iter=history.next_iter, build_route=str(entry.route), twin=None)
+        if result.error:
+            if entry is self._against:
+                raise self._sweep.trials.sick(result.error)
+            self._run(self._against, None)  # stops the sweep if the machine is to blame
+            raise self._strike_out(entry, failed(row, "crashed", f"on confirming: {result.error}"))
+        if result.accuracy and not history.gate.passes(result.accuracy.overall):
+            raise self._strike_out(entry, judged(history, entry.route, row, result.accuracy))
+
+    def _strike_out(self, entry: Entry, row: Trial) -> DisqualifiedError:
+        self._sweep.progress.note(f"Trial {entry.trial.iter} failed on a second look: {row.error_message}")
+        self._sweep.trials.replace(row)
+        return DisqualifiedError()

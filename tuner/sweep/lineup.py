@@ -1,0 +1,79 @@
+"""The engines that a confirmation needs: the default's, and those of as many finalists as there is time for."""
+
+from tuner.store.history import Entry
+from tuner.sweep.rules.finalists import (
+    FINALISTS,
+    by_ratio,
+    replayed_shortlist,
+    without_least_likely,
+    worth_rebuilding,
+)
+from tuner.sweep.state import Sweep
+
+_MAX_REBUILDS = 2 * FINALISTS
+"""A rebuilt route is timed anew, which can bring another lost one onto the shortlist, and so on without end."""
+
+
+def line_up(sweep: Sweep) -> list[Entry]:
+    """The finalists, fastest first, each with its engine at hand. The standing winner defends its place."""
+    _restore_default(sweep)
+    _restore_standing_winner(sweep)
+    _restore_finalists(sweep)
+    finalists = sweep.trials.finalists
+    holder = _standing_at_hand(sweep)
+    if holder and holder not in finalists:
+        finalists = by_ratio([*finalists, holder])
+    # Better one finalist confirmed than three that the deadline cuts short.
+    while len(finalists) > 1 and sweep.budget.seconds_to_confirm(len(finalists)) > sweep.budget.seconds_left():
+        finalists = without_least_likely(sweep.history, finalists)
+    return finalists
+
+
+def _restore_default(sweep: Sweep) -> None:
+    history, trials = sweep.history, sweep.trials
+    assert history.anchor is not None
+    trials.at_hand(history.anchor)
+    if history.passing_default:
+        trials.verify(history.passing_default)  # it is delivered where no finalist is confirmed
+        trials.at_hand(history.baseline)
+
+
+def _restore_standing_winner(sweep: Sweep) -> None:
+    sweep.trials.verify_standing_winner()
+    winner = sweep.trials.standing_winner
+    if winner and winner.route in sweep.history.entries:
+        sweep.trials.at_hand(winner.route)
+
+
+def _standing_at_hand(sweep: Sweep) -> Entry | None:
+    winner = sweep.trials.standing_winner
+    if winner is None:
+        return None
+    latest = sweep.history.entries.get(winner.route)
+    if latest and sweep.trials.has_engine(latest) and sweep.history.passes(latest):
+        return latest
+    return None
+
+
+def _restore_finalists(sweep: Sweep) -> None:
+    history, trials = sweep.history, sweep.trials
+    if not history.header.revision:
+        for entry in trials.finalists:
+            trials.verify(entry)  # a workload's inputs may have changed since the first release built it
+    rebuilds = 0
+    while True:
+        lost = _best_lost_finalist(sweep)
+        if lost is None:
+            return
+        if rebuilds >= _MAX_REBUILDS and (trials.finalists or history.passing_default):
+            return
+        trials.at_hand(lost.route)
+        rebuilds += 1
+
+
+def _best_lost_finalist(sweep: Sweep) -> Entry | None:
+    at_hand = sweep.trials.finalists
+    for entry in replayed_shortlist(sweep.history):
+        if not sweep.trials.has_engine(entry) and worth_rebuilding(sweep.history, entry, at_hand):
+            return entry
+    return None

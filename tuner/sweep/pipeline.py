@@ -1,0 +1,109 @@
+"""The steps of a sweep, in order.
+
+    share out the budget → the routes owed, then search.ask → [build → check → time] → cache.append → search.tell → …
+      → [trim the winner] → [confirm the finalists afresh] → the verdict's row → engine, route file
+
+`run.py` has prepared the subject and opened the cache. Each step finds in the history what it has done before, so the
+same steps start a sweep and resume one.
+"""
+
+from dataclasses import replace
+
+from routes.route import Route
+from routes.space import Space
+from tuner.core.errors import OutOfTimeError, TunerError
+from tuner.core.progress import Progress
+from tuner.measure.service import EngineFiles, Measurer
+from tuner.settings import Settings
+from tuner.store.history import Entry
+from tuner.store.route_file import save_route
+from tuner.store.writing import append
+from tuner.sweep.budget import Budget, share_builds
+from tuner.sweep.delivery import deliver
+from tuner.sweep.exports import run_and_export
+from tuner.sweep.search_loop import SearchLoop
+from tuner.sweep.space import is_single
+from tuner.sweep.state import Sweep
+from tuner.sweep.trials import Trials
+from tuner.sweep.trim import trim
+from tuner.sweep.verdict import decide, decide_single, is_saved, needs_verdict
+
+
+def plan(settings: Settings, space: Space, trials: Trials, measurer: Measurer[Settings], progress: Progress) -> Sweep:
+    """Share out the builds and the time."""
+    history = trials.history
+    # Routes that share a baseline compare and hash without being spelled out.
+    space = replace(space, baseline=history.baseline)
+    builds = share_builds(history.header.searching_algorithm, space, settings.max_trials)
+    budget = Budget(builds, settings, trials, measurer)
+    return Sweep(settings, space, history, trials, budget, measurer, progress)
+
+
+def explore(sweep: Sweep) -> bool:
+    """Search, then trim the winner. False where a budget ended that early."""
+    history = sweep.history
+    owed = _routes_owed(sweep)
+    if owed:
+        history.search_ended = False
+    if history.search_ended and history.result:
+        return True
+    search = SearchLoop(sweep, owed)
+    try:
+        if not history.search_ended:
+            sweep.trials.verify_standing_winner()  # while there is time, as it may be all there is to deliver
+            search.run()
+        trim(sweep)
+    except OutOfTimeError:
+        if not history.entries:
+            raise
+        return False
+    return search.is_complete()
+
+
+def conclude(sweep: Sweep, search_is_complete: bool) -> None:
+    """Confirm the finalists, and record the verdict."""
+    if not needs_verdict(sweep):
+        return
+    if is_single(sweep.settings):
+        append(sweep.history, decide_single(sweep))
+    else:
+        append(sweep.history, decide(sweep, search_is_complete))
+
+
+def write_results(sweep: Sweep) -> None:
+    settings, history = sweep.settings, sweep.history
+    assert history.result
+    if history.result.winner is None:
+        return
+    winner = history.by_iter[history.result.winner]
+    sweep.progress.begin("Writing the results")
+    if settings.save_engine and (sweep.trials.can_deliver(winner) or not is_saved(sweep, winner)):
+        deliver(_checked_engine(sweep, winner), settings.save_engine)
+    if settings.save_model:
+        deliver(sweep.measurer.export(winner.route), settings.save_model)
+    if settings.save_route:
+        save_route(history, sweep.space, sweep.measurer.prepared.regions, settings.save_route)
+    if settings.asks_about_engine or settings.load_engine:
+        history.engine_run = run_and_export(sweep.measurer, _checked_engine(sweep, winner), sweep.trials.time_limit)
+
+
+def _routes_owed(sweep: Sweep) -> list[Route]:
+    """Those that are built before the search is asked for any."""
+    history = sweep.history
+    routes = []
+    if history.default is None:
+        routes.append(history.baseline)
+    routes += sweep.trials.stale
+    if sweep.settings.retry_failed:
+        routes += [entry.route for entry in history.entries.values() if entry.failed]
+    return routes
+
+
+def _checked_engine(sweep: Sweep, winner: Entry) -> EngineFiles:
+    """Only an earlier run's winner can lack one."""
+    if not sweep.trials.can_deliver(winner):
+        raise TunerError(
+            f"Trial {winner.trial.iter} is still the winner, but this run was cut short before it could restore and "
+            "check that engine. No other engine was saved in its place. Use --continue."
+        )
+    return sweep.trials.engine(winner)
