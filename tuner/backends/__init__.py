@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.backends.options import BACKEND_NAMES, BackendOptions
-from tuner.backends.ort.options import THREADING
+from tuner.backends.ort.options import ORT, THREADING
 from tuner.backends.ort.usage import snippet
 from tuner.backends.protocol import Backend
 from tuner.backends.reference import use_custom_ops
 from tuner.core.files import starts_with
 from tuner.graph.sniffing import is_onnx_file
+
+BUILDER = "-builder:"
+"""The prefix of the knobs that set TensorRT's builder configuration."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Registration:
     """The class, as module:name."""
     preload: tuple[str, ...] = ()
     """Modules worth importing once for all workers. None of them may start threads or touch a device."""
+    knob_prefixes: tuple[str, ...] = ()
+    """How the names of its knobs start, in lower case. Only TensorRT's native knobs have no prefix."""
     on_cpu: bool = False
     """Its device is the cores that a process may use, where other programs disturb timings. Otherwise it is a GPU."""
     gives_references: bool = False
@@ -34,6 +39,8 @@ class Registration:
     """Gives the code that opens an engine of a route without this package."""
     is_engine: Callable[[Path], bool] = lambda path: False
     """Whether a file is one of its engines, which alone a path from a cache may replace."""
+    opens: Callable[[Path], bool] | None = None
+    """Whether a file is its to load, where that holds of more files than its own engines."""
 
     def open(self, settings: BackendOptions) -> Backend:
         use_custom_ops(settings.custom_ops)  # references need them, whatever builds the engines
@@ -51,6 +58,19 @@ def _is_plan(path: Path) -> bool:
     return starts_with(path, b"ftrt", b"ptrt", b"vtrt")
 
 
+def _is_rtx_plan(path: Path) -> bool:
+    return starts_with(path, b"vtrt")
+
+
+def _is_tensorrt_plan(path: Path) -> bool:
+    return starts_with(path, b"ftrt", b"ptrt")
+
+
+def _is_model(path: Path) -> bool:
+    """One that starts with its IR version counts even if it is cut short, so that the runtime says what is wrong."""
+    return starts_with(path, b"\x08") or is_onnx_file(path)
+
+
 def _is_tuned_graph(path: Path) -> bool:
     """A model of the user's own is not an engine. An engine ends with its route, as metadata."""
     with path.open("rb") as file:
@@ -60,16 +80,26 @@ def _is_tuned_graph(path: Path) -> bool:
 
 _ORT, _TRT = "tuner.backends.ort.backend", "tuner.backends.trt.backend"
 BACKENDS = {
-    "tensorrt": Registration(f"{_TRT}:TensorRtBackend", builds_vary=True, is_engine=_is_plan),
-    "tensorrt-rtx": Registration(f"{_TRT}:TensorRtRtxBackend", is_engine=_is_plan),
+    "tensorrt": Registration(
+        f"{_TRT}:TensorRtBackend",
+        knob_prefixes=(BUILDER,),
+        builds_vary=True,
+        is_engine=_is_plan,
+        opens=_is_tensorrt_plan,
+    ),
+    "tensorrt-rtx": Registration(
+        f"{_TRT}:TensorRtRtxBackend", knob_prefixes=(BUILDER,), is_engine=_is_plan, opens=_is_rtx_plan
+    ),
     "onnxruntime": Registration(
         f"{_ORT}:OnnxRuntimeBackend",
         (_ORT,),
+        knob_prefixes=(ORT,),
         on_cpu=True,
         gives_references=True,
         load_knobs=THREADING,
         usage=snippet,
         is_engine=_is_tuned_graph,
+        opens=_is_model,
     ),
 }
 BACKEND_NAMES.maps.insert(0, BACKENDS)

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from routes import Knobs
 from routes.expression import literal_names, named_knobs
-from tuner.backends.families import BUILDER, ORT, is_native
+from tuner.backends import BACKENDS, BUILDER
+from tuner.backends.families import is_native
 from tuner.backends.options import BackendOptions
 from tuner.core.errors import TunerError
 
 TRTEXEC_BACKEND = "tensorrt"
-_ENGINE_STARTS = {b"ftrt": "tensorrt", b"ptrt": "tensorrt", b"vtrt": "tensorrt-rtx"}
-_ENGINE_SUFFIXES = (".plan", ".engine", ".trt")
+_PLAN_SUFFIXES = (".plan", ".engine", ".trt")
 INSTALL_TENSORRT = "Install it with the `tensorrt` or `tensorrt-cu12` extra, on a machine with an NVIDIA GPU."
 
 
@@ -23,13 +23,13 @@ def choose_backend(settings: BackendOptions, tensorrt_flag: str | None = None) -
     if settings.backend != "auto":
         return settings.backend, f"Back end: {settings.backend}."
     if is_tensorrt_installed():
-        if any(name.lower().startswith(ORT) for name in _names(settings)):
-            raise TunerError("-ort: knobs are ONNX Runtime's, but TensorRT is installed. Add --backend onnxruntime.")
+        _refuse_knobs_of_others(settings, "tensorrt", "TensorRT is installed")
         return "tensorrt", "Back end: TensorRT, which is installed."
     if need and settings.dry_run:
         return "tensorrt", f"Back end: TensorRT, for {need[0].lower()}{need[1:]}."
     if need:
         raise TunerError(f"{need} needs TensorRT, which is not installed. {INSTALL_TENSORRT}")
+    _refuse_knobs_of_others(settings, "onnxruntime", "ONNX Runtime is the default")
     return "onnxruntime", "Back end: ONNX Runtime on the CPU, as TensorRT is not installed."
 
 
@@ -43,10 +43,21 @@ def _names(settings: BackendOptions) -> list[str]:
     return literal_names(settings.expression)
 
 
+def _refuse_knobs_of_others(settings: BackendOptions, chosen: str, why: str) -> None:
+    """Name the back end to ask for, where the expression has knobs that `auto`'s choice lacks."""
+    names = [name.lower() for name in _names(settings)]
+    for backend, declared in BACKENDS.items():
+        for prefix in declared.knob_prefixes:
+            if prefix in BACKENDS[chosen].knob_prefixes:
+                continue
+            if any(name.startswith(prefix) for name in names):
+                raise TunerError(f"{prefix} knobs belong to another back end, and {why}. Add --backend {backend}.")
+
+
 def _need_for_tensorrt(settings: BackendOptions) -> str | None:
     if settings.knob_file and not settings.dry_run:
         return "--knobFile"
-    if settings.save_engine and settings.save_engine.suffix.lower() in _ENGINE_SUFFIXES:
+    if settings.save_engine and settings.save_engine.suffix.lower() in _PLAN_SUFFIXES:
         return f"A {settings.save_engine.suffix} file (ONNX Runtime's engines end in .onnx)"
     # A pattern that starts with a wildcard suits any back end.
     names = [name for name in _names(settings) if name[1].isalnum()]
@@ -59,14 +70,22 @@ def _need_for_tensorrt(settings: BackendOptions) -> str | None:
 
 
 def backend_of(engine: Path) -> str:
-    """The back end that wrote an engine."""
+    """The back end that declares a file to be its own."""
     try:
-        with engine.open("rb") as file:
-            start = file.read(4)
+        engine.open("rb").close()
+        for name, declared in BACKENDS.items():
+            opens = declared.opens or declared.is_engine
+            if opens(engine):
+                return name
     except OSError as error:
         raise TunerError(f"Cannot read the engine {engine}: {error.strerror}. Check the path.") from None
-    is_plan = engine.suffix in _ENGINE_SUFFIXES and not start.startswith(b"\x08")  # as ONNX files do
-    return _ENGINE_STARTS.get(start, "tensorrt" if is_plan else "onnxruntime")
+    # A plan's first bytes are not documented, so its name counts too.
+    if engine.suffix in _PLAN_SUFFIXES:
+        return "tensorrt"
+    raise TunerError(
+        f"{engine} is not an engine of any back end ({', '.join(BACKENDS)}). "
+        "Check the file, or name its back end with --backend."
+    )
 
 
 def trtexec_knobs() -> Knobs:

@@ -1,5 +1,6 @@
 """Telling an ONNX file from any other, without loading `onnx` or the weights."""
 
+import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import BinaryIO
 _VARINT, _SIZED = 0, 2
 _IR_VERSION, _GRAPH, _OPSET_IMPORT = 1, 7, 8
 _MAX_FIELDS = 100_000
+_LOCATION_KEY = b"\x0a\x08location"
+"""How protobuf writes the key that names an external tensor's file."""
 
 
 def is_onnx_file(path: Path) -> bool:
@@ -23,6 +26,14 @@ def is_onnx_file(path: Path) -> bool:
             seen.add(tag >> 3)
             file.seek(min(number, size) if tag & 7 == _SIZED else 0, os.SEEK_CUR)
         return file.tell() == size and seen >= {_IR_VERSION, _GRAPH, _OPSET_IMPORT}
+
+
+def may_have_weight_files(model: Path) -> bool:
+    """False only where it surely has none."""
+    if not model.stat().st_size:
+        return False
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(_LOCATION_KEY) >= 0
 
 
 def fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int, int]]:

@@ -9,7 +9,7 @@ import onnx
 import onnxruntime as ort
 
 from tuner.backends.options import BackendOptions
-from tuner.backends.ort import cpu, engine_file, metadata, profiling, usage
+from tuner.backends.ort import cpu, engine_file, layout, metadata, optimised_graph, profiling, usage
 from tuner.backends.ort.knobs import list_knobs
 from tuner.backends.ort.options import LIBRARIES, POOL_VARIABLES, UNOPTIMISED, Options
 from tuner.backends.ort.precision import precision_traits
@@ -37,7 +37,7 @@ _QUANTISING = ("Quantize", "DynamicQuantize", "QLinear", "MatMulInteger", "ConvI
 
 
 class OnnxRuntimeBackend:
-    """ONNX Runtime's CPU provider. An engine is the graph as the runtime optimised it."""
+    """ONNX Runtime's CPU provider. An engine is an ONNX model, which the runtime optimises on opening."""
 
     engine_suffix = ".onnx"
 
@@ -59,6 +59,7 @@ class OnnxRuntimeBackend:
             if _UNKNOWN_OPERATOR in str(error):
                 fix = "Give the operator's library with --customOps"
             raise TunerError(f"{error} {fix}, or choose another --backend.") from None
+        layout.refuse_blocked_model(model)
         return Inspection(interface, _computes_in_less_than_float32(model))
 
     def knobs(self, models: Sequence[Path]) -> KnobList:
@@ -67,6 +68,7 @@ class OnnxRuntimeBackend:
 
     def build(self, model: Path, route: Mapping[str, str], profiles: Sequence[Profile], folder: Path) -> Built:
         try:
+            layout.refuse_blocked_model(model)
             return engine_file.write(model, route, folder, self._common)
         except (TunerError, OSError) as error:
             raise BuildError(str(error)) from None
@@ -84,13 +86,13 @@ class OnnxRuntimeBackend:
         return read_interface(engine), ()
 
     def profile(self, engine: Path, model: Path | None, inputs: Tensors, runs: int) -> list[Layer]:
-        if engine_file.stored_options(engine):
-            return profiling.layers(engine, model or engine, self._run_options(engine), inputs, runs)
-        # `load` optimises a plain model, so its layers are those of the default route.
+        options = self._run_options(engine)
+        if UNOPTIMISED.items() <= options.items():
+            return profiling.layers(engine, model or engine, options, inputs, runs)
         with tempfile.TemporaryDirectory() as folder:
-            return self.profile(
-                engine_file.write(engine, {}, Path(folder), self._common).engine, model or engine, inputs, runs
-            )
+            as_run = Path(folder) / "as_run.onnx"
+            optimised_graph.save(engine, options, as_run)
+            return profiling.layers(as_run, model or engine, options | UNOPTIMISED, inputs, runs)
 
     def device_state(self) -> None:
         return None

@@ -1,4 +1,4 @@
-"""What this CPU is, as far as it changes a saved graph or its speed, and how much of it this process may use."""
+"""What this CPU is, as far as it changes an engine's speed, and how much of it this process may use."""
 
 import math
 import os
@@ -37,12 +37,6 @@ def description() -> str:
     cores = core_count()
     parts = [f"{cores} core{'s' * (cores > 1)}", _best(_VECTOR_FLAGS), _best(_INT8_FLAGS)]
     return f"{name} ({', '.join(filter(None, parts))})"
-
-
-def layout_family() -> str:
-    """CPUs of one family lay out blocked convolution weights alike: in sixteens with AVX-512, else in eights."""
-    machine = platform.machine().lower().replace("amd64", "x86_64")
-    return f"{machine} {'with' if _best(_VECTOR_FLAGS) == 'AVX-512' else 'without'} AVX-512" if _facts() else machine
 
 
 def _allowed() -> set[int]:

@@ -10,13 +10,22 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from onnx import ModelProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, helper
 
 from tuner.backends.ort.placeholders import Placeholders
 from tuner.core.errors import BuildError, TunerError
 from tuner.core.text import shorten
 from tuner.graph.model import read_as_written
-from tuner.graph.onnx_files import all_nodes, all_tensors, append_tensor, embed, is_external, keep_only, name_nodes
+from tuner.graph.onnx_files import (
+    all_graphs,
+    all_nodes,
+    all_tensors,
+    append_tensor,
+    embed,
+    is_external,
+    keep_only,
+    name_nodes,
+)
 from tuner.graph.outline import read_outline
 
 MAX_NODES = 10_000
@@ -52,6 +61,7 @@ def apply(model: Path, folder: Path) -> Path:
     had_weight_files = any(map(is_external, all_tensors(parsed)))
     if not _fuse(parsed, model.parent):
         return model
+    _drop_unread_weights(parsed.graph)
     for tensor in all_tensors(parsed) if had_weight_files else ():
         if len(data := tensor.raw_data) > 8 * _MAX_SMALL_ELEMENTS:
             append_tensor(tensor, data, folder / "fused.weights")
@@ -66,7 +76,13 @@ def _cut(model: ModelProto, start: int, end: int) -> None:
     graph.ClearField("output")
     graph.output.add(name=graph.node[last].input[0] if last else graph.node[end].output[0])
     del graph.node[last or end + 1 :]
+    _drop_unread_weights(graph)
+
+
+def _drop_unread_weights(graph: GraphProto) -> None:
     read = {name for node in all_nodes(graph.node) for name in node.input}
+    for each in all_graphs(graph):
+        read.update(value.name for value in (*each.input, *each.output))
     keep_only(graph.initializer, lambda tensor: tensor.name in read)
 
 

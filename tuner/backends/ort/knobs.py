@@ -15,19 +15,6 @@ _SWITCH = ("on", "off")
 # Spinning pays between runs, which timing in pairs cannot see, and giving up the arena only adds allocations.
 _NOT_SEARCHED = {names.SPINNING, names.MEMORY_ARENA}
 _NEED_CORES = {names.PARALLEL, names.BLOCK_BASE}
-# These only delete work, so an engine is never faster without them.
-_ONLY_DELETE_WORK = {
-    f"{names.OPTIMIZER}{name}"
-    for name in (
-        "CommonSubexpressionElimination",
-        "ConstantFolding",
-        "ConstantSharing",
-        "DoubleQDQPairsRemover",
-        "Level1_RuleBasedTransformer",
-        "Level2_RuleBasedTransformer",
-        "ReshapeFusion",
-    )
-}
 _SLOWDOWNS = {
     names.LEVEL: {"none": 0.2, "basic": 0.1, "extended": 0.02},
     names.PARALLEL: {"on": 0.1},
@@ -42,7 +29,8 @@ _FEW_THREADS = 4
 
 def list_knobs(models: Sequence[Path], common: names.Options) -> KnobList:
     """`common` holds the options of every session."""
-    firing = optimizers.firing(models, common)
+    survey = optimizers.survey(models, common)
+    firing = sorted(survey.fired)
     knobs = [Knob(names.LEVEL, tuple(reversed(names.LEVELS)), "all", "How far the graph is optimised.")]
     knobs += [
         Knob(f"{names.OPTIMIZER}{name}", _SWITCH, "on", f"Run the graph optimiser {name}.")
@@ -62,11 +50,23 @@ def list_knobs(models: Sequence[Path], common: names.Options) -> KnobList:
         Knob(names.MEMORY_PATTERN, _SWITCH, "on", "Allocate all of a run's tensors as one block."),
         Knob(names.MEMORY_ARENA, _SWITCH, "on", "Keep freed memory for the next run."),
     ]
-    skipped = _NOT_SEARCHED | _ONLY_DELETE_WORK | (_NEED_CORES if cpu.core_count() == 1 else set())
-    # A quota limits time, not threads, so more threads than it has cores can still answer sooner.
-    skipped |= {names.THREADS} if os.cpu_count() == 1 else set()
+    skipped = _not_searched(survey)
     searched = tuple(knob.name for knob in knobs if knob.name not in skipped)
     return KnobList(Knobs(knobs, f"onnxruntime {ort.__version__}"), searched, slowdowns=_slowdowns(firing))
+
+
+def _not_searched(survey: optimizers.Survey) -> set[str]:
+    skipped = set(_NOT_SEARCHED)
+    # A plain session runs every optimiser, so it would not run what was checked. If one breaks the model, it raises.
+    if not survey.breaks_a_model:
+        skipped.add(names.LEVEL)
+        skipped.update(f"{names.OPTIMIZER}{name}" for name in survey.fired)
+    if cpu.core_count() == 1:
+        skipped |= _NEED_CORES
+    # A quota limits time, not threads, so more threads than it has cores can still answer sooner.
+    if os.cpu_count() == 1:
+        skipped.add(names.THREADS)
+    return skipped
 
 
 def _slowdowns(firing: Sequence[str]) -> dict[str, dict[str, float]]:

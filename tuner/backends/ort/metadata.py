@@ -3,9 +3,11 @@
 A model is a run of protobuf fields, so the graph can be stepped over, and an entry can be added at the end.
 """
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tuner.graph.sniffing import fields
 
@@ -31,6 +33,15 @@ def read(model: Path) -> dict[str, str]:
                 key, value = (texts.get(part, b"").decode(errors="replace") for part in (_KEY_TAG, _VALUE_TAG))
                 entries[key] = value
     return entries
+
+
+def options(entries: Mapping[str, str]) -> dict[str, Any] | None:
+    """The session options among an engine's entries. None where they are missing or damaged."""
+    try:
+        stored = json.loads(entries.get(OPTIONS, ""))
+    except (ValueError, RecursionError):
+        return None
+    return stored if isinstance(stored, dict) else None
 
 
 def ir_version(model: Path) -> int:

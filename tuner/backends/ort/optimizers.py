@@ -4,13 +4,14 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from onnx import TensorProto, helper
 
 from tuner.backends.ort.excerpts import excerpts
-from tuner.backends.ort.options import GELU_APPROXIMATION, Options, build_options
+from tuner.backends.ort.options import OPTIMISED, WITH_GELU_APPROXIMATION, Options
 from tuner.backends.ort.session import INFORMATION, NEVER_RUN, from_memory, open_session
 from tuner.core.errors import EngineError
 from tuner.graph.outline import read_outline
@@ -19,7 +20,7 @@ GELU_OPTIMIZER = "GeluApproximation"
 MAX_WHOLE_NODES = 2_000
 """A larger graph is judged by excerpts."""
 
-_EVERY_OPTIMIZER = build_options({GELU_APPROXIMATION: "on"})
+_EVERY_OPTIMIZER = OPTIMISED | WITH_GELU_APPROXIMATION
 _REPORT = re.compile(r"GraphTransformer (\w+) modified: ([01])")
 # The runtime needs these, and runs them even when told not to.
 COMPULSORY = {
@@ -30,25 +31,40 @@ COMPULSORY = {
 }
 
 
-def firing(models: Sequence[Path], common: Options) -> list[str]:
-    """The optimisers that change any of the models or, given none, all that the runtime has."""
+@dataclass
+class Survey:
+    """What the optimisers do to some models."""
+
+    ran: set[str] = field(default_factory=set)
+    fired: set[str] = field(default_factory=set)
+    """Those that changed a model."""
+    breaks_a_model: bool = False
+    """Whether the runtime fails to open one with every optimiser on."""
+
+
+def survey(models: Sequence[Path], common: Options) -> Survey:
+    """Given no model, all the optimisers that the runtime has count as firing."""
+    found = Survey()
+    for model in models:
+        _survey_file(model, common, found)
     if not models:
-        return sorted({name for name, _ in _reports(_smallest_model(), common)} - COMPULSORY)
-    reports = (report for model in models for report in _reports_on_file(model, common))
-    return sorted({name for name, fired in reports if fired == "1"} - COMPULSORY)
+        _survey(_smallest_model(), common, found)
+        found.fired = set(found.ran)
+    found.fired -= COMPULSORY
+    return found
 
 
-def _reports_on_file(model: Path, common: Options) -> Iterator[tuple[str, str]]:
+def _survey_file(model: Path, common: Options, found: Survey) -> None:
     outline = read_outline(model)
     if len(outline.graph.node) <= MAX_WHOLE_NODES:
-        yield from _reports(model, common)
+        _survey(model, common, found)
         return
     for excerpt in excerpts(outline, model):
         data, weights = from_memory(excerpt, model.parent)
-        yield from _reports(data, common | weights)
+        _survey(data, common | weights, found)
 
 
-def _reports(model: Path | bytes, common: Options) -> list[tuple[str, str]]:
+def _survey(model: Path | bytes, common: Options, found: Survey) -> None:
     sys.stderr.flush()
     with tempfile.TemporaryFile() as log:
         standard_error = os.dup(2)
@@ -57,12 +73,16 @@ def _reports(model: Path | bytes, common: Options) -> list[tuple[str, str]]:
             open_session(model, common | _EVERY_OPTIMIZER | NEVER_RUN | {"log_severity_level": INFORMATION})
         except EngineError:
             # Where an optimiser breaks the model, the ones that fired before it are the knobs that can repair it.
-            pass
+            found.breaks_a_model = True
         finally:
             os.dup2(standard_error, 2)
             os.close(standard_error)
         log.seek(0)
-        return _REPORT.findall(log.read().replace(b"\0", b"").decode(errors="replace"))
+        text = log.read().replace(b"\0", b"").decode(errors="replace")
+    for name, modified in _REPORT.findall(text):
+        found.ran.add(name)
+        if modified == "1":
+            found.fired.add(name)
 
 
 def _smallest_model() -> bytes:

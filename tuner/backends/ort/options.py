@@ -8,11 +8,11 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tuner.backends.families import ORT
 from tuner.backends.ort import cpu
 
 Options = dict[str, Any]
 
+ORT = "-ort:"
 LEVEL = f"{ORT}level"
 OPTIMIZER = f"{ORT}optimizer:"
 FUSIONS = f"{ORT}fusions"
@@ -42,6 +42,10 @@ POOL_VARIABLES = {
 }
 """The environment variable that sizes each pool where its option does not."""
 UNOPTIMISED: Options = {"graph_optimization_level": LEVELS["none"]}
+OPTIMISED: Options = {"graph_optimization_level": LEVELS["all"]}
+"""As in a plain session."""
+WITH_GELU_APPROXIMATION: Options = {"optimization.enable_gelu_approximation": "1"}
+_DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 
 _RUN_SWITCHES: dict[tuple[str, str], Options] = {
     (PARALLEL, "on"): {"execution_mode": "ORT_PARALLEL"},
@@ -50,23 +54,34 @@ _RUN_SWITCHES: dict[tuple[str, str], Options] = {
     (MEMORY_PATTERN, "off"): {"enable_mem_pattern": False},
     (MEMORY_ARENA, "off"): {"enable_cpu_mem_arena": False},
 }
-RUN_OPTION_NAMES = frozenset({"intra_op_num_threads", "session.dynamic_block_base"}.union(*_RUN_SWITCHES.values()))
+STORED_OPTION_NAMES = frozenset(
+    {"graph_optimization_level", _DISABLED_OPTIMIZERS, "intra_op_num_threads", "session.dynamic_block_base"}
+).union(*_RUN_SWITCHES.values())
+"""The options that an engine may ask to be opened with."""
 
 
-def build_options(route: Mapping[str, str]) -> Options:
-    """The options that shape the saved graph."""
+def graph_options(route: Mapping[str, str]) -> Options:
+    """The options that say which optimisers run when an engine is opened."""
     options: Options = {"graph_optimization_level": LEVELS[route.get(LEVEL, "all")]}
     disabled = [name.removeprefix(OPTIMIZER) for name in route if name.startswith(OPTIMIZER) and route[name] == "off"]
     if disabled:
         # With commas between the names, the runtime silently disables none of them.
-        options["optimization.disable_specified_optimizers"] = ";".join(disabled)
-    if route.get(GELU_APPROXIMATION) == "on":
-        options["optimization.enable_gelu_approximation"] = "1"
+        options[_DISABLED_OPTIMIZERS] = ";".join(disabled)
     return options
 
 
+def approximates_gelu(route: Mapping[str, str]) -> bool:
+    """The optimiser that does it belongs to the extended level."""
+    return route.get(GELU_APPROXIMATION) == "on" and route.get(LEVEL, "all") in ("extended", "all")
+
+
+def gelu_options(route: Mapping[str, str]) -> Options:
+    """The options that put the approximation into a saved graph. They stop short of the level that picks layouts."""
+    return graph_options({**route, LEVEL: "extended"}) | WITH_GELU_APPROXIMATION
+
+
 def run_options(route: Mapping[str, str]) -> Options:
-    """The options that a saved graph cannot hold, where they differ from the runtime's defaults."""
+    """The options for running a graph, where they differ from the runtime's defaults."""
     options: Options = {}
     if (threads := route.get(THREADS, "auto")) != "auto":
         options["intra_op_num_threads"] = int(threads)

@@ -52,7 +52,6 @@ class Placeholders:
             placeholder.CopyFrom(last)
             graph.node.extend(node for node in others if node.output[0] not in made)
             made.update(node.output[0] for node in others)
-        # The runtime drops the weights that nothing reads.
         present = {tensor.name for tensor in graph.initializer}
         graph.initializer.extend(tensor for name, tensor in self._kept.items() if name not in present)
 

@@ -6,15 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from tuner.backends.ort import cpu, metadata
-from tuner.backends.ort.options import ENUMS, UNOPTIMISED, run_options, within_limit
+from tuner.backends.ort.options import ENUMS, OPTIMISED, UNOPTIMISED, Options, graph_options, run_options, within_limit
 
 
 def snippet(engine: str, route: Mapping[str, str]) -> str:
-    """Python that leaves the open engine in `session`."""
+    """Python that opens the engine as it was timed. It leaves a `session`, unless a session would be unsafe."""
     entries = metadata.read(Path(engine))
-    tuned_with = entries.get(metadata.POOL_SIZE, "")
-    chosen = UNOPTIMISED | run_options(route)
-    limited = within_limit(chosen, int(tuned_with[:9]) if tuned_with.isdecimal() else cpu.pool_size())
+    if metadata.CPU_FAMILY in entries:
+        return (
+            "import tuner\n"
+            f"run = tuner.load_engine({engine!r})  # it is laid out for one kind of CPU, and this refuses any other"
+        )
+    chosen = _graph_options(route, entries) | run_options(route)
+    limited = within_limit(chosen, _pool_size(entries))
     lines = ["import onnxruntime as ort", "options = ort.SessionOptions()"]
     for name, value in limited.items():
         if "." in name:
@@ -27,6 +31,20 @@ def snippet(engine: str, route: Mapping[str, str]) -> str:
     lines += [f"options.register_custom_ops_library({library!r})" for library in libraries(entries)]
     lines.append(f"session = ort.InferenceSession({engine!r}, options, providers=['CPUExecutionProvider'])")
     return "\n".join(lines)
+
+
+def _graph_options(route: Mapping[str, str], entries: Mapping[str, str]) -> Options:
+    stored = metadata.options(entries)
+    # An engine that names no level was saved already optimised.
+    if stored is not None and "graph_optimization_level" not in stored:
+        return UNOPTIMISED
+    options = graph_options(route)
+    return {} if options == OPTIMISED else options
+
+
+def _pool_size(entries: Mapping[str, str]) -> int | None:
+    tuned_with = entries.get(metadata.POOL_SIZE, "")
+    return int(tuned_with[:9]) if tuned_with.isdecimal() else cpu.pool_size()
 
 
 def libraries(entries: Mapping[str, str]) -> list[str]:

@@ -39,14 +39,17 @@ def test_the_default_route_is_a_default_session(make, backend, build, tmp_path, 
     (expected,) = ort.InferenceSession(model).run(None, sample)
     np.testing.assert_array_equal(outputs["y"], expected)
     np.testing.assert_array_equal(backend.load(model).run(sample)["y"], expected)
-    np.testing.assert_allclose(ort.InferenceSession(engine).run(None, sample)[0], expected, atol=1e-5)
+    np.testing.assert_array_equal(ort.InferenceSession(engine).run(None, sample)[0], expected)
 
 
 def test_a_plain_session_sees_the_route_and_options(build, tmp_path):
     engine = build(models.chain(tmp_path / "m.onnx"), {"-ort:threads": "1", "-precision:a": "keep"}).engine
     entries = ort.InferenceSession(engine).get_modelmeta().custom_metadata_map
     assert entries["tuner.route"] == "-ort:threads=1 -precision:a=keep"
-    assert json.loads(entries["tuner.options"]) == {"intra_op_num_threads": 1}
+    assert json.loads(entries["tuner.options"]) == {
+        "graph_optimization_level": "ORT_ENABLE_ALL",
+        "intra_op_num_threads": 1,
+    }
 
 
 def test_tuning_an_engine_again_replaces_our_metadata_and_keeps_the_users(build, tmp_path):
@@ -55,7 +58,7 @@ def test_tuning_an_engine_again_replaces_our_metadata_and_keeps_the_users(build,
     again = build(build(model, {"-ort:threads": "1"}).engine).engine
     entries = [(entry.key, entry.value) for entry in onnx.load(again).metadata_props]
     assert len(entries) == len(dict(entries))
-    assert dict(entries).items() >= {("author", "é"), ("tuner.options", "{}")}
+    assert dict(entries).items() >= {("author", "é"), ("tuner.route", "")}
 
 
 def test_identity_covers_the_graph_weights_and_options_but_not_the_route(build, tmp_path):
@@ -115,7 +118,7 @@ def test_weights_behind_a_link_are_followed(linked, route, backend, build, new_f
     np.testing.assert_allclose(backend.load(engine).run(sample)["y"], expected, atol=1e-5)
 
 
-def test_loading_does_not_optimise_again(backend, build, tmp_path):
+def test_loading_optimises_only_as_far_as_the_route_says(backend, build, tmp_path):
     model = models.transformer(tmp_path / "m.onnx")
     (sample,) = models.samples(model, 1)
     engine = build(model, {"-ort:level": "none"}).engine
@@ -135,7 +138,7 @@ def test_the_snippet_opens_the_engine_as_we_do(route, backend, build, tmp_path):
     exec(snippet(str(engine), route), scope)
     np.testing.assert_array_equal(scope["session"].run(None, sample)[0], backend.load(engine).run(sample)["y"])
     options = scope["session"].get_session_options()
-    assert options.graph_optimization_level == ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    assert options.graph_optimization_level.name == ("ORT_ENABLE_BASIC" if route else "ORT_ENABLE_ALL")
     assert (options.intra_op_num_threads, options.enable_cpu_mem_arena) == ((2, False) if route else (0, True))
     assert not route or options.get_session_config_entry("session.disable_prepacking") == "1"
 
@@ -183,18 +186,6 @@ def test_ir_3_models_whose_weights_are_inputs(name, backend, build):
     (given,) = ort.InferenceSession(engine).get_inputs()
     (output,) = backend.load(engine).run({given.name: np.ones(given.shape, np.float32)}).values()
     assert output.size == 1000
-
-
-def test_blocked_convolutions_are_refused_on_another_kind_of_cpu(backend, build, tmp_path, monkeypatch):
-    model = models.residual(tmp_path / "m.onnx")
-    blocked, portable = build(model), build(model, {"-ort:level": "extended"})
-    if "ReorderOutput" not in models.operators(blocked.engine):
-        pytest.skip("this CPU has no blocked layout")
-    assert blocked.notes and not portable.notes
-    monkeypatch.setattr(cpu, "layout_family", lambda: "another")
-    backend.load(portable.engine)
-    with pytest.raises(EngineError, match="Tune the model again"):
-        backend.load(blocked.engine)
 
 
 @pytest.mark.parametrize("options", ['{"optimized_model_filepath": "x"}', "[]", "{", '{"enable_mem_pattern": []}'])

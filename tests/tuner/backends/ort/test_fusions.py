@@ -8,7 +8,8 @@ from onnx import helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 
 from tests.tuner.backends.ort import models
-from tuner.backends.ort import fusions
+from tuner.backends.ort import fusions, optimised_graph
+from tuner.backends.ort.options import OPTIMISED
 from tuner.backends.reference import reference_runner
 from tuner.core.errors import BuildError
 
@@ -62,7 +63,9 @@ def test_attention_fuses_around_quantised_products(quantise, roles, attention, b
     names = [f"/layer.{layer}/{role}/MatMul" for layer in (0, 1) for role in roles.split()]
     quantise(model, names)
     engine = build(model, ON).engine
-    kinds = Counter(models.operators(engine))
+    optimised_graph.save(engine, OPTIMISED, tmp_path / "as_run.onnx")
+    kinds = Counter(models.operators(tmp_path / "as_run.onnx"))
+    assert b"placeholder/" not in engine.read_bytes()
     assert (kinds[attention], kinds["Softmax"]) == (2, 0)
     quantised = ("MatMulNBits", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul")
     assert sum(kinds[kind] for kind in quantised) == len(names)

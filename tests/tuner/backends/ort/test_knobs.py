@@ -11,8 +11,9 @@ from routes import Knobs
 from tests.tuner.backends.ort import models
 from tuner.backends.ort import optimizers
 from tuner.backends.ort.excerpts import excerpts
-from tuner.backends.ort.options import OPTIMIZER, build_options, run_options
+from tuner.backends.ort.options import OPTIMIZER, graph_options, run_options
 from tuner.backends.ort.session import INFORMATION, open_session
+from tuner.core.errors import EngineError
 from tuner.graph.outline import read_outline
 
 
@@ -25,7 +26,7 @@ def model(tmp_path):
 def log_of(model, capfd):
     def opened(route):
         capfd.readouterr()
-        open_session(model, build_options(route) | run_options(route) | {"log_severity_level": INFORMATION})
+        open_session(model, graph_options(route) | run_options(route) | {"log_severity_level": INFORMATION})
         return capfd.readouterr().err
 
     return opened
@@ -34,7 +35,7 @@ def log_of(model, capfd):
 def test_only_optimisers_that_fire_are_knobs(backend, model, tmp_path, capfd):
     listed = backend.knobs([model])
     assert capfd.readouterr() == ("", "")
-    assert {f"{OPTIMIZER}BiasGeluFusion", "-ort:gelu_approximation", "-ort:level"} <= set(listed.searched)
+    assert {f"{OPTIMIZER}BiasGeluFusion", "-ort:gelu_approximation", "-ort:level"} <= set(listed.knobs)
     assert f"{OPTIMIZER}ConvActivationFusion" not in listed.knobs
     both = backend.knobs([model, models.residual(tmp_path / "other.onnx")]).knobs
     assert (
@@ -63,6 +64,19 @@ def test_knobs_that_cannot_gain_or_be_timed_in_pairs_are_listed_but_not_searched
     listed = backend.knobs([model])
     assert set(listed.knobs) - set(listed.searched) >= {"-ort:spinning", f"{OPTIMIZER}ConstantSharing"}
     assert dict(Knobs.from_json(listed.knobs.to_json())) == dict(listed.knobs)
+
+
+def test_knobs_that_a_plain_session_would_undo_are_searched_only_to_repair_a_model(backend, model, monkeypatch):
+    undone = {"-ort:level", f"{OPTIMIZER}BiasGeluFusion"}
+    searched = set(backend.knobs([model]).searched)
+    assert "-ort:gelu_approximation" in searched and not undone & searched
+
+    def break_after_optimising(*arguments):
+        open_session(*arguments)
+        raise EngineError("An optimiser left the graph invalid.")
+
+    monkeypatch.setattr(optimizers, "open_session", break_after_optimising)
+    assert undone <= set(backend.knobs([model]).searched)
 
 
 def test_defaults_change_nothing_and_every_other_value_changes_the_engine(backend, build, model):

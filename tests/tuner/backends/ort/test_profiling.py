@@ -6,6 +6,8 @@ import pytest
 
 import tuner
 from tests.tuner.backends.ort import models
+from tuner.backends.ort import optimised_graph
+from tuner.backends.ort.options import graph_options
 from tuner.backends.ort.profiling import _Event, _own_times
 from tuner.graph.onnx_files import name_nodes
 
@@ -39,7 +41,8 @@ def test_every_node_belongs_to_one_layer(make, level, backend, build, tmp_path):
     model = make(tmp_path / "m.onnx", **models.EXTERNAL)
     engine = build(model, {"-ort:level": level}).engine
     layers = backend.profile(engine, model, models.samples(model, 1)[0], 3)
-    assert [layer.kind for layer in layers] == models.operators(engine)
+    optimised_graph.save(model, graph_options({"-ort:level": level}), tmp_path / "as_run.onnx")
+    assert sorted(layer.kind for layer in layers) == sorted(models.operators(tmp_path / "as_run.onnx"))
     assert Counter(name for layer in layers for name in layer.nodes) == Counter(list(kinds_by_name(model)))
     assert sum(layer.time_ms for layer in layers) > 0
 
