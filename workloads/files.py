@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-import webencodings
-
+from routes.text import decode
 from workloads.errors import WorkloadError
 
 MAX_FILE_BYTES = 2**30
@@ -50,8 +49,9 @@ def read_text(path: Path) -> str:
     try:
         with path.open("rb") as opened:
             file = _within_limit(path, opened)
+            chunks = iter(lambda: file.read(_CHUNK_BYTES), b"")
             # Only comments can hold other encodings' letters, so replacing them loses nothing.
-            for piece in webencodings.iter_decode(iter(lambda: file.read(_CHUNK_BYTES), b""), "utf-8", "replace")[0]:
+            for piece in decode(chunks, errors="replace"):
                 if "\0" in piece:
                     raise WorkloadError(f"{path} is not a text file. Save it as plain UTF-8 text.")
                 pieces.append(piece)
