@@ -9,6 +9,7 @@ from typing import Any
 
 from tuner.core.errors import TunerError
 from tuner.core.own_packages import own_packages
+from tuner.core.system import require_posix
 
 StrPath = str | os.PathLike[str]
 
@@ -29,6 +30,7 @@ def tune(model: StrPath | None = None, **settings: Any) -> dict[str, Any]:
     The settings are the flags' names, as they are (`maxTrials`) or in snake case (`max_trials`); `--continue` is
     `resume`. Bad input raises TunerError. A sweep in which no route passes returns the verdict `failed`.
     """
+    require_posix()
     with own_packages():
         from routes import RouteError
         from tuner.core.progress import Progress
@@ -65,6 +67,7 @@ def load_engine(
 
     Where the model has them, a sequence is a list, a map is a dict, and an absent optional value is None.
     """
+    require_posix()
     with own_packages():
         from tuner.backends import BACKENDS
         from tuner.backends.choice import backend_of

@@ -10,6 +10,7 @@ import click
 
 from tuner.core.errors import TunerError
 from tuner.core.own_packages import own_packages
+from tuner.core.system import require_posix
 from tuner.core.text import printable
 
 COMMANDS = {
@@ -65,6 +66,10 @@ def execute(arguments: list[str]) -> int:
         message = str(error)
     except OSError as error:
         message = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}."
+    return _fail(message)
+
+
+def _fail(message: str) -> int:
     click.echo("error: " + printable(message), err=True)
     return BAD_INPUT
 
@@ -85,22 +90,45 @@ def _stop_on_signals() -> None:
 
 
 class _Output(io.FileIO):
-    """Standard output. A reader that has gone, as `head` does, changes neither the work nor the exit code."""
+    """A standard stream whose failure does not stop the work. What follows the failure is dropped."""
+
+    failure: OSError | None = None
 
     def write(self, data: Any) -> int:
-        try:
-            return super().write(data)
-        except BrokenPipeError:
-            return len(data)
+        if self.failure is None:
+            try:
+                return super().write(data)
+            except OSError as error:
+                self.failure = error
+        return len(data)
+
+
+def _reopen(name: str, descriptor: int) -> _Output | None:
+    """Put an `_Output` under `sys.stdout` or `sys.stderr`, unless that was closed."""
+    stream = getattr(sys, name)
+    if stream is None:
+        return None
+    output = _Output(descriptor, "w", closefd=False)
+    # A terminal that cannot show ε must not cost the user a result.
+    text = io.TextIOWrapper(io.BufferedWriter(output), stream.encoding, "backslashreplace", line_buffering=True)
+    setattr(sys, name, text)
+    return output
 
 
 def main() -> None:
-    if sys.stdout is not None:
-        sys.stdout = io.TextIOWrapper(io.BufferedWriter(_Output(1, "w", closefd=False)), sys.stdout.encoding)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            # A terminal that cannot show ε must not cost the user a result.
-            stream.reconfigure(errors="backslashreplace")
+    try:
+        require_posix()
+    except TunerError as error:
+        sys.exit(_fail(str(error)))
+    results = _reopen("stdout", 1)
+    _reopen("stderr", 2)
     _stop_on_signals()
     with own_packages():
-        sys.exit(execute(sys.argv[1:]))
+        code = execute(sys.argv[1:])
+    if results:
+        sys.stdout.flush()
+        # A reader that has gone, as `head` does, has what it wanted.
+        if results.failure and not isinstance(results.failure, BrokenPipeError):
+            _fail(f"Cannot write to standard output: {results.failure.strerror}. Free some space, or redirect it.")
+            code = code or BAD_INPUT
+    sys.exit(code)
