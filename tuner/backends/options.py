@@ -28,6 +28,8 @@ class RunOptions:
     """What to tune, with which routes and budget, and where the results go."""
 
     model: Path | None = flag("model", _FILE, "The ONNX model to tune.")
+    config: Path | None = flag("config", _FILE, "A YAML file with these flags as its keys. Flags override it.",
+                               role=_ONCE)
     workload: str | None = flag("workload", Joined("NAME"), "A bundled workload to tune in place of a model.")
     size: str | None = flag("size", Joined("NAME"), "The size of the workload's seeded data.")
     data: Path | None = flag("data", _FILE, "Your own instance for the workload.")
@@ -52,15 +54,19 @@ class RunOptions:
     trial_time_out: float | None = flag("trialTimeOut", Number("SECONDS", least=0.001, most=float("inf"), off=True),
                                         "Time for one route. Default: from the default route's.", role=_ADJUST)
 
-    tuning_cache_file: Path | None = flag("tuningCacheFile", _FILE, "Default: <model>.tuning.jsonl.", role=_ONCE)
+    tuning_cache_file: Path | None = flag("tuningCacheFile", _FILE, "Default: <model>.tuning.jsonl.",
+                                          role=_ONCE, writes=True)
     resume: bool = flag("continue", _ON, "Start, resume or reprint the sweep in the cache.", role=_ONCE)
     overwrite: bool = flag("overwrite", _ON, "Start afresh, even over an unfinished cache.", role=_ONCE)
     retry_failed: bool = flag("retryFailed", _ON, "With --continue, try the failed routes again.", role=_ONCE)
 
-    save_engine: Path | None = flag("saveEngine", _FILE, "Write the winning engine here.", role=_ADJUST)
-    save_all_engines: bool = flag("saveAllEngines", _ON, "Also write each engine as <engine>.iter<N>.", role=_ADJUST)
-    save_model: Path | None = flag("saveModel", _FILE, "Write the winner's rewritten ONNX model.", role=_ADJUST)
-    save_route: Path | None = flag("saveRoute", _FILE, "Write a route file for `tuner check`.", role=_ADJUST)
+    save_engine: Path | None = flag("saveEngine", _FILE, "Write the winning engine here.", role=_ADJUST, writes=True)
+    save_all_engines: bool = flag("saveAllEngines", _ON, "Also write each engine as <engine>.iter<N>.",
+                                  role=_ADJUST, writes=True)
+    save_model: Path | None = flag("saveModel", _FILE, "Write the winner's rewritten ONNX model.",
+                                   role=_ADJUST, writes=True)
+    save_route: Path | None = flag("saveRoute", _FILE, "Write a route file for `tuner check`.",
+                                   role=_ADJUST, writes=True)
     json: bool = flag("json", _ON, "Print one JSON document in place of the summary.", role=_ONCE)
     verbose: bool = flag("verbose", _ON, "Show what the back end prints.", role=_ONCE)
 # fmt: on

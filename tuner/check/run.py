@@ -17,8 +17,9 @@ from tuner.check.retune import retune
 from tuner.check.route_check import RouteCheck
 from tuner.check.timing_reasons import allow_for_load
 from tuner.core.errors import TunerError
-from tuner.core.files import OverwriteGuard, sha256
+from tuner.core.files import sha256
 from tuner.core.progress import Progress
+from tuner.core.write_gate import WriteGate
 from tuner.data.samples.plan import DEFAULT_ROUTE
 from tuner.execution.protocol import FileSet
 from tuner.measure import fingerprint
@@ -28,7 +29,8 @@ from tuner.settings.forms import Given
 from tuner.settings.gathering import resolve_backend
 from tuner.settings.paths import code_to_load
 from tuner.store.route_file import RouteFile, read_route, with_driver
-from tuner.sweep.delivery import deliver
+from tuner.sweep.delivery import deliver, protect_surveyed
+from tuner.sweep.file_kinds import engine_of
 
 
 @dataclass(frozen=True)
@@ -92,12 +94,11 @@ def _examine(
         tempfile.TemporaryDirectory(prefix="tuner-") as work,
         open_measurer(replace(settings, backend=report.backend), Path(work).resolve(), progress) as measurer,
     ):
+        destination = None
         if save:
-            guard = OverwriteGuard()
-            guard.protect(
-                (Path(each.folder, name) for each in measurer.files.values() for name in each.hashes), "an input"
-            )
-            guard.claim("--saveEngine", save)
+            gate = WriteGate()
+            protect_surveyed(gate, measurer.files)
+            destination = gate.claim("--saveEngine", save, engine_of(report.backend))
         measurer.prepare()
         named = recorded.regions
         recorded, report.notes, gone = follow(recorded, measurer.prepared.regions)
@@ -123,8 +124,8 @@ def _examine(
             check.run(shipped, DEFAULT_ROUTE in measurer.prepared.plan.reference)
             report.cpu_load, knob = measurer.load, measurer.settings.traits.load_knob(current.route.changes)
             report.reasons = allow_for_load(report.reasons, knob, report.cpu_load)
-            if save and check.engine and exit_code([report], options.strict) == 0:
-                deliver(check.engine, save)
+            if destination and check.engine and exit_code([report], options.strict) == 0:
+                deliver(check.engine, destination)
                 report.engine = str(save)
         return recorded, measurer.knobs
 

@@ -9,8 +9,9 @@ import click
 
 from tuner.cli.run import open_progress
 from tuner.core.errors import TunerError
-from tuner.core.files import OverwriteGuard, check_writable, write_text
+from tuner.core.files import check_writable, write_text
 from tuner.core.text import printable
+from tuner.core.write_gate import Destination, WriteGate
 from tuner.settings.forms import read_given, relative_to
 
 _FILE = click.Path(path_type=Path, readable=False)
@@ -72,7 +73,7 @@ def command(
             raise TunerError(f"Give {flag} once for each route file, in their order: {len(files)}, not {len(paths)}.")
     overrides = read_given({name: value for name, value in flags.items() if value}, relative_to(Path.cwd()), "--")
     options = CheckOptions(tolerance, overrides, retune, update, strict)
-    _check_outputs({"--junit": junit, "--markdown": markdown}, files, against, save, update)
+    destinations = _claim_outputs({"--junit": junit, "--markdown": markdown}, files, against, save, update)
 
     with closing(open_progress()) as progress:
         reports = [check_file(*paths, options, progress) for paths in zip_longest(files, against, save)]
@@ -80,24 +81,29 @@ def command(
     for reason in (reason for report in reports for reason in report.reasons if reason.verdict == "error"):
         click.echo(f"error: {printable(reason.message)}", err=True)
     if junit:
-        write_text(junit, check_report.as_junit(reports, strict))
+        write_text(destinations["--junit"].approved(), check_report.as_junit(reports, strict))
     if markdown:
-        write_text(markdown, check_report.as_markdown(reports))
+        write_text(destinations["--markdown"].approved(), check_report.as_markdown(reports))
     return exit_code(reports, strict)
 
 
-def _check_outputs(
-    outputs: dict[str, Path | None], files: Sequence[Path], against: Sequence[Path], save: Sequence[Path], update: bool
-) -> None:
+def _claim_outputs(
+    reports: dict[str, Path | None], files: Sequence[Path], against: Sequence[Path], save: Sequence[Path], update: bool
+) -> dict[str, Destination]:
+    """For all the route files, before the first is checked. Returns where the reports go, by flag."""
     from tuner.check.run import files_read
-    from tuner.reports.destinations import check_reports
+    from tuner.sweep.file_kinds import ANY_ENGINE, REPORTS
 
-    guard = OverwriteGuard()
-    guard.protect([*against, *(path for file in files for path in files_read(file))], "an input")
-    for path in save:
-        guard.claim("--saveEngine", path)
-        check_writable(path, "--saveEngine")
-    check_reports({flag: path for flag, path in outputs.items() if path}, guard)
-    for file in files if update else ():
-        if file.is_file():
+    gate = WriteGate()
+    gate.protect(against)
+    for file in files:
+        gate.protect(files_read(file))
+        if update and file.is_file():
             check_writable(file, "--update")
+    for engine in save:
+        gate.claim("--saveEngine", engine, ANY_ENGINE)
+    destinations = {}
+    for flag, path in reports.items():
+        if path:
+            destinations[flag] = gate.claim(flag, path, REPORTS[flag])
+    return destinations

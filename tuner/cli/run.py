@@ -32,7 +32,6 @@ _SECTIONS = {
     "device": "TensorRT",
 }
 _AFTER = {
-    "model": ("--config FILE", "A YAML file with these flags as its keys. Flags override it."),
     "knobFile": ("--helpBuildRoute[=KNOB]", "Print the knobs as JSON."),
     "loadRefOutputs": ("--refPair N", "The two flags above, where they follow, are sample N."),
 }

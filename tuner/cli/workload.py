@@ -64,7 +64,7 @@ def export(
     workload = catalog.get(name)
     formulation = single_route(route, workload.knobs())
     refuse_occupied(out, overwrite)
-    flags = write_export(workload.problem(size, data, seed), formulation, out)
+    flags = write_export(workload.problem(size, data, seed), formulation, out, data)
     if as_json:
         click.echo(to_json({"folder": str(out), "config": str(out / CONFIG), "flags": flags}, indent=2))
         return

@@ -8,13 +8,20 @@ import yaml
 from onnx import GraphProto, helper
 
 from tuner.core.errors import TunerError
-from tuner.core.files import replacing, write_text
+from tuner.core.files import replacing, starts_with
+from tuner.core.write_gate import FileKind, WriteGate
+from tuner.graph.sniffing import is_onnx_file
 from workloads.protocol import Problem, Tensors
 
 MODEL, CONFIG = "model.onnx", "tuner.yaml"
 # trtexec fails a loss that equals its threshold, so integers, which must be equal, get one between 0 and 1.
 _EXACT = {"accuracyAlgorithm": "lInf", "accuracyThreshold": 0.5}
 _FLOAT_ERROR = 1e-4
+_KINDS = {
+    ".onnx": FileKind("an ONNX model", is_onnx_file),
+    ".yaml": FileKind("an export's settings", lambda path: starts_with(path, f"model: {MODEL}".encode())),
+    ".bin": FileKind("a tensor's bytes", lambda path: path.suffix == ".bin"),
+}
 
 
 def refuse_occupied(folder: Path, overwrite: bool) -> None:
@@ -24,8 +31,8 @@ def refuse_occupied(folder: Path, overwrite: bool) -> None:
         raise TunerError(f"--out {folder} is not empty. Choose another folder, or add --overwrite.")
 
 
-def write_export(problem: Problem, route: Mapping[str, str], folder: Path) -> list[str]:
-    """Returns the flags that name the files, relative to the folder."""
+def write_export(problem: Problem, route: Mapping[str, str], folder: Path, data: Path | None) -> list[str]:
+    """Returns the flags that name the files, relative to the folder. `problem` was read from `data`."""
     model, samples = problem.graph(route), problem.samples()
     types = {info.name: helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type) for info in model.graph.output}
     references = [
@@ -36,13 +43,14 @@ def write_export(problem: Problem, route: Mapping[str, str], folder: Path) -> li
     for info in [info for info in model.graph.input if info.name not in read]:
         model.graph.input.remove(info)
     samples = [{name: array for name, array in sample.items() if name in read} for sample in samples]
-    _write(folder / MODEL, model.SerializeToString())
+    contents = {MODEL: model.SerializeToString()}
     files = {
-        "loadInputs": [_write_raw(folder, f"input{number}", tensors) for number, tensors in enumerate(samples)],
-        "loadRefOutputs": [_write_raw(folder, f"output{number}", tensors) for number, tensors in enumerate(references)],
+        "loadInputs": [_add_raw(contents, f"input{number}", tensors) for number, tensors in enumerate(samples)],
+        "loadRefOutputs": [_add_raw(contents, f"output{number}", tensors) for number, tensors in enumerate(references)],
     }
     accuracy = _accuracy(references)
-    write_text(folder / CONFIG, yaml.safe_dump({"model": MODEL, **files, **accuracy}, sort_keys=False))
+    contents[CONFIG] = yaml.safe_dump({"model": MODEL, **files, **accuracy}, sort_keys=False).encode()
+    _write_all(contents, folder, data)
     flags = [f"--onnx={MODEL}"]
     for number in range(len(samples)):
         flags += [f"--refPair={number}"] if len(samples) > 1 else []  # trtexec refuses it for a single pair.
@@ -66,12 +74,20 @@ def _accuracy(references: list[Tensors]) -> Mapping[str, object]:
     return {"accuracyAlgorithm": "lInf", "accuracyThreshold": float(f"{_FLOAT_ERROR * largest:.1e}")}
 
 
-def _write_raw(folder: Path, stem: str, tensors: Tensors) -> str:
+def _add_raw(contents: dict[str, bytes], stem: str, tensors: Tensors) -> str:
     for name, array in tensors.items():
-        _write(folder / f"{stem}_{name}.bin", array.tobytes())
+        contents[f"{stem}_{name}.bin"] = array.tobytes()
     return ",".join(f"{name}:{stem}_{name}.bin" for name in tensors)
 
 
-def _write(path: Path, data: bytes) -> None:
-    with replacing(path) as partial:
-        partial.write_bytes(data)
+def _write_all(contents: dict[str, bytes], folder: Path, data: Path | None) -> None:
+    """Nothing is written unless everything can be."""
+    gate = WriteGate()
+    if data:
+        gate.protect([data])
+    destinations = {}
+    for name in contents:
+        destinations[name] = gate.claim("--out", folder / name, _KINDS[Path(name).suffix])
+    for name, destination in destinations.items():
+        with replacing(destination.approved()) as partial:
+            partial.write_bytes(contents[name])

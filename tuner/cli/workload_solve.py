@@ -15,9 +15,10 @@ import click
 
 from tuner.backends.options import BACKEND_NAMES
 from tuner.core.errors import TunerError
-from tuner.core.files import check_writable, replacing
+from tuner.core.files import replacing
 from tuner.core.plain import Plain, to_json
 from tuner.core.text import printable
+from tuner.core.write_gate import Destination, WriteGate
 
 if TYPE_CHECKING:
     from tuner.cli.workload_engines import EngineBuilder
@@ -48,7 +49,8 @@ def _solver(name: str) -> Callable[[Callable[..., Plain]], click.Command]:
         def run(file: Path, route: str | None, cache: Path | None, backend: str, as_json: bool, **own: Any) -> int:
             from tuner.cli.workload_engines import open_engines
 
-            _check_out(own.get("out"), file, cache)
+            if own.get("out"):
+                own["out"] = _claim_out(own["out"], file, cache)
             with open_engines(name, backend, route, cache, _say) as engines:
                 result = function(file, engines, **own) | {"backend": engines.backend_name, "route": str(engines.route)}
             click.echo(to_json(result) if as_json else _as_lines(result))
@@ -109,7 +111,7 @@ def _graph_solver(name: str, layers: tuple[str, str], summary: str) -> None:
     )
     @click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="Seeds features that FILE lacks.")
     @_OUT
-    def run_layer(file: Path, engines: EngineBuilder, layer: str | None, seed: int, out: Path | None) -> Plain:
+    def run_layer(file: Path, engines: EngineBuilder, layer: str | None, seed: int, out: Destination | None) -> Plain:
         import numpy as np
 
         from workloads.graph.loading import read
@@ -170,7 +172,7 @@ def _transport(
     max_iterations: int,
     reuse: int,
     no_candidates: bool,
-    out: Path | None,
+    out: Destination | None,
 ) -> Plain:
     """The entropic optimal plan. FILE: an .npz with costs M and marginals a and b."""
     from workloads.transport import instance, solvers
@@ -189,18 +191,21 @@ def _say(line: str) -> None:
     click.echo(printable(line), err=True)
 
 
-def _check_out(out: Path | None, *inputs: Path | None) -> None:
-    if out:
-        check_writable(out, "--out")
-        if out.exists() and any(path and path.exists() and out.samefile(path) for path in inputs):
-            raise TunerError(f"--out {out} is also an input, and would be lost. Choose another name.")
+def _claim_out(out: Path, file: Path, cache: Path | None) -> Destination:
+    from tuner.sweep.file_kinds import SOLUTION
+
+    gate = WriteGate()
+    gate.protect([file])
+    if cache:
+        gate.protect([cache])
+    return gate.claim("--out", out, SOLUTION)
 
 
-def _save(out: Path | None, arrays: dict[str, Array]) -> None:
+def _save(out: Destination | None, arrays: dict[str, Array]) -> None:
     import numpy as np
 
     if out:
-        with replacing(out) as partial, partial.open("wb") as stream:
+        with replacing(out.approved()) as partial, partial.open("wb") as stream:
             np.savez(stream, allow_pickle=False, **arrays)
 
 

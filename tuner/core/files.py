@@ -1,17 +1,16 @@
 """Reading text as people save it, hashing, and writing so that a crash leaves the old file or the new one."""
 
 import fcntl
-import glob
 import hashlib
-import json
 import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from routes.text import decode
 from tuner.core.errors import TunerError
 
 _PARTIAL = ".tuner-partial"
@@ -27,7 +26,7 @@ def read_text(path: Path, what: str, limit: int = 4 << 20) -> str:
     if len(data) > limit:
         raise TunerError(f"The {what} {path} is over the limit of {limit >> 20} MiB. Is it the right file?")
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = "".join(decode(iter([data])))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise TunerError(f"The {what} {path} is not UTF-8 text (line {line}). Save it as UTF-8.") from None
@@ -84,8 +83,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def _remove_abandoned(target: Path) -> None:
     """What a killed tuner left half written in that folder. A live one holds a lock on its file."""
-    unmarked = f".{glob.escape(target.name[:100])}.{'[0-9a-f]' * 8}.partial"  # as the first release named them
-    for path in (*target.parent.glob(f".*{_PARTIAL}"), *target.parent.glob(unmarked)):
+    for path in target.parent.glob(f".*{_PARTIAL}"):
         with suppress(OSError):
             if path.is_file():
                 with path.open("r+b") as file:
@@ -109,21 +107,6 @@ def check_writable(path: Path, flag: str) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise TunerError(f"Cannot write {flag} {path}: {error.strerror}. Choose another path.") from None
-
-
-class OverwriteGuard:
-    """Refuses to write over a file that is read, or over another that is written."""
-
-    def __init__(self) -> None:
-        self._taken: dict[str, str] = {}
-
-    def protect(self, paths: Iterable[Path], what: str) -> None:
-        self._taken |= dict.fromkeys(map(os.path.realpath, paths), what)
-
-    def claim(self, flag: str, path: Path) -> None:
-        if what := self._taken.get(os.path.realpath(path)):
-            raise TunerError(f"{flag} {path} is also {what}, which it would replace. Choose another path.")
-        self.protect([path], flag)
 
 
 def write_error(path: Path, error: OSError) -> TunerError:

@@ -23,12 +23,15 @@ class Flag:
     kind: Kind
     help: str
     role: Role
+    writes: bool
+    """Whether it makes the tuner write a file. Any other path in the settings is an input."""
 
     @property
     def is_stored(self) -> bool:
         return self.role is not Role.ONCE
 
 
-def flag(name: str, kind: Kind, help: str, default: Any = None, role: Role = Role.SWEEP) -> Any:
-    default = False if isinstance(kind, Switch) else default
-    return field(default=default, metadata={"flag": Flag(name, kind, help, role)})
+def flag(name: str, kind: Kind, help: str, default: Any = None, role: Role = Role.SWEEP, writes: bool = False) -> Any:
+    if isinstance(kind, Switch):
+        default = False
+    return field(default=default, metadata={"flag": Flag(name, kind, help, role, writes)})

@@ -17,7 +17,7 @@ _FLAGS = {flag.name: flag for flag in FLAGS.values() if flag.name not in FILE_ON
 _FLAGS |= {alias: FLAGS[name] for alias, name in ALIASES.items()}
 _FLAGS |= {short: _FLAGS[name] for short, name in trtexec.SHORT_NAMES.items()}
 _GROUPS = {"profile": Profiles.keys, "refPair": ("loadInputs", "loadRefOutputs")}
-_EXTRAS = ("config", "helpBuildRoute", "refPair")
+_EXTRAS = ("helpBuildRoute", "refPair")
 
 _Groups = dict[int, dict[str, list[str]]]
 

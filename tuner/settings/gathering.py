@@ -6,12 +6,11 @@ from pathlib import Path
 
 from tuner.backends.choice import backend_of, choose_backend
 from tuner.core.errors import TunerError
-from tuner.core.files import OverwriteGuard, read_text
+from tuner.core.files import read_text
 from tuner.core.plain import Plain
 from tuner.data.accuracy.gate import check_settings
 from tuner.settings import Settings
 from tuner.settings.forms import Given, read_given, relative_to
-from tuner.settings.paths import output_paths
 from tuner.settings.table import FLAGS, TENSORRT_FLAGS
 from tuner.settings.yaml_file import read_yaml
 
@@ -61,27 +60,27 @@ _NEEDS = (
 def gather(plain: Plain, config: str | os.PathLike[str] | None, prefix: str = "") -> Given:
     """Flags over the configuration file, with a route file read into its expression."""
     given = read_given(plain, relative_to(Path.cwd()), prefix)
-    guard = OverwriteGuard()
     if config is not None:
         path = relative_to(Path.cwd())(os.fspath(config))
         given = _under(given, _read_config(path))
-        guard.protect([path], "the --config")
-    if route_file := given.pop("tune_build_route_file", None):
-        guard.protect([route_file], "the --tuneBuildRouteFile")
+        given["config"] = path
+    route_file = given.get("tune_build_route_file")
+    if route_file:
         if given.get("tune_build_routes") is not None:
             raise TunerError("Give --tuneBuildRoutes or --tuneBuildRouteFile, not both.")
         given["tune_build_routes"] = read_text(route_file, "route file")
-    for flag, output in output_paths(Settings(**given)).items():
-        guard.claim(flag, output)
     return given
 
 
 def _read_config(path: Path) -> Given:
     plain = read_yaml(path, "configuration file")
     try:
-        return read_given(plain, relative_to(path.parent))
+        given = read_given(plain, relative_to(path.parent))
     except TunerError as error:
         raise TunerError(f"{path}: {error}") from None
+    if "config" in given:
+        raise TunerError(f"{path}: one configuration file cannot name another. Remove its config key.")
+    return given
 
 
 def _under(flags: Given, file: Given) -> Given:

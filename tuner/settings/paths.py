@@ -5,18 +5,41 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tuner.core.flag_kinds import File
 from tuner.measure.options import input_paths
 from tuner.settings.forms import map_paths
 from tuner.settings.table import FLAGS, Settings
 
 _LIBRARIES = {"plugins": "plugin", "custom operators": "custom operators in", "lean runtime": "lean runtime"}
-EXPORTS = ("export_times", "export_profile", "export_layer_info", "export_output")
-OUTPUTS = ("save_engine", "save_model", "save_route", "timing_cache_file", *EXPORTS)
+OUTPUTS = tuple(
+    name for name, flag in FLAGS.items() if flag.writes and isinstance(flag.kind, File) and name != "tuning_cache_file"
+)
+"""The fields that name a file to write, but for the cache itself."""
 
 
 def output_paths(settings: Settings) -> dict[str, Path]:
     """By flag."""
-    return {f"--{FLAGS[name].name}": path for name in OUTPUTS if (path := getattr(settings, name))}
+    paths = {}
+    for name in OUTPUTS:
+        path = getattr(settings, name)
+        if path:
+            paths[f"--{FLAGS[name].name}"] = path
+    return paths
+
+
+def paths_read(settings: Settings) -> list[Path]:
+    """Every path in the settings that is not written to, so that a new flag's file is safe from the start."""
+    paths = []
+
+    def collect(path: Path) -> str:
+        paths.append(path)
+        return ""
+
+    for name, flag in FLAGS.items():
+        value = getattr(settings, name)
+        if value and not flag.writes:
+            flag.kind.write(value, collect)
+    return paths
 
 
 def follow_move(settings: Settings, old: Path, new: Path) -> Settings:

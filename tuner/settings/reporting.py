@@ -22,11 +22,13 @@ class ReportingSettings:
     dump_output: bool = flag("dumpOutput", _ON, "Show its outputs on the timed sample.", role=_ONCE)
     dump_optimization_profile: bool = flag("dumpOptimizationProfile", _ON, "Show the shapes that it takes.", role=_ONCE)
     dump_raw_bindings_to_file: bool = flag("dumpRawBindingsToFile", _ON, "Write each input and output here, as bytes.",
-                                           role=_ONCE)
-    export_times: Path | None = flag("exportTimes", _FILE, "Write each run's time as JSON.", role=_ONCE)
-    export_profile: Path | None = flag("exportProfile", _FILE, "Write each layer's time as JSON.", role=_ONCE)
-    export_layer_info: Path | None = flag("exportLayerInfo", _FILE, "Write the layers as JSON.", role=_ONCE)
-    export_output: Path | None = flag("exportOutput", _FILE, "Write the outputs as JSON.", role=_ONCE)
+                                           role=_ONCE, writes=True)
+    export_times: Path | None = flag("exportTimes", _FILE, "Write each run's time as JSON.", role=_ONCE, writes=True)
+    export_profile: Path | None = flag("exportProfile", _FILE, "Write each layer's time as JSON.",
+                                       role=_ONCE, writes=True)
+    export_layer_info: Path | None = flag("exportLayerInfo", _FILE, "Write the layers as JSON.",
+                                          role=_ONCE, writes=True)
+    export_output: Path | None = flag("exportOutput", _FILE, "Write the outputs as JSON.", role=_ONCE, writes=True)
 # fmt: on
 
     @property

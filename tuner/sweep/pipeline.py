@@ -8,6 +8,7 @@ same steps start a sweep and resume one.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from routes.route import Route
 from routes.space import Space
@@ -19,7 +20,7 @@ from tuner.store.history import Entry
 from tuner.store.route_file import save_route
 from tuner.store.writing import append
 from tuner.sweep.budget import Budget, share_builds
-from tuner.sweep.delivery import deliver
+from tuner.sweep.delivery import Delivery
 from tuner.sweep.exports import run_and_export
 from tuner.sweep.search_loop import SearchLoop
 from tuner.sweep.space import is_single
@@ -70,7 +71,7 @@ def conclude(sweep: Sweep, search_is_complete: bool) -> None:
         append(sweep.history, decide(sweep, search_is_complete))
 
 
-def write_results(sweep: Sweep) -> None:
+def write_results(sweep: Sweep, delivery: Delivery) -> None:
     settings, history = sweep.settings, sweep.history
     assert history.result
     if history.result.winner is None:
@@ -78,13 +79,14 @@ def write_results(sweep: Sweep) -> None:
     winner = history.by_iter[history.result.winner]
     sweep.progress.begin("Writing the results")
     if settings.save_engine and (sweep.trials.can_deliver(winner) or not is_saved(sweep, winner)):
-        deliver(_checked_engine(sweep, winner), settings.save_engine)
+        delivery.save_engine(_checked_engine(sweep, winner))
     if settings.save_model:
-        deliver(sweep.measurer.export(winner.route), settings.save_model)
+        delivery.save_model(sweep.measurer.export(winner.route))
     if settings.save_route:
-        save_route(history, sweep.space, sweep.measurer.prepared.regions, settings.save_route)
+        delivery.save_route(partial(save_route, history, sweep.space, sweep.measurer.prepared.regions))
     if settings.asks_about_engine or settings.load_engine:
-        history.engine_run = run_and_export(sweep.measurer, _checked_engine(sweep, winner), sweep.trials.time_limit)
+        engine = _checked_engine(sweep, winner)
+        history.engine_run = run_and_export(sweep.measurer, delivery, engine, sweep.trials.time_limit)
 
 
 def _routes_owed(sweep: Sweep) -> list[Route]:

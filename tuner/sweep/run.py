@@ -22,7 +22,7 @@ from tuner.store.history import History
 from tuner.store.rows import REVISION, Adjusted, Prior
 from tuner.sweep import pipeline, resuming
 from tuner.sweep.budget import final_deadline, verdict_deadline
-from tuner.sweep.delivery import announce_stored, check_outputs, needing_consent
+from tuner.sweep.delivery import Delivery, announce_stored, needing_consent
 from tuner.sweep.space import Plan, check_size, is_single, plan_search, search_name
 from tuner.sweep.trials import Trials
 
@@ -78,18 +78,19 @@ class _Invocation:
             if earlier.resumed or earlier.imported:
                 announce_stored(settings, self._given, self._progress)
             with open_measurer(settings, work, self._progress, verdict_deadline(settings, self._started)) as measurer:
-                check_outputs(settings, self._folder.cache, measurer.files)
+                delivery = Delivery(measurer, self._given, self._folder.cache, earlier.resumed or earlier.imported)
                 if earlier.resumed:
                     history, space = self._resume(settings, measurer, earlier.resumed)
                 else:
                     history, space = self._start(settings, measurer, earlier)
-                self._trials = Trials(settings, history, self._folder, measurer, self._progress)
+                delivery.begin(history)
+                self._trials = Trials(settings, history, self._folder, delivery, measurer, self._progress)
 
                 sweep = pipeline.plan(settings, space, self._trials, measurer, self._progress)
                 search_is_complete = pipeline.explore(sweep)
                 pipeline.conclude(sweep, search_is_complete)
                 measurer.deadline = final_deadline(settings, self._started)
-                pipeline.write_results(sweep)
+                pipeline.write_results(sweep, delivery)
         return history
 
     def say_how_to_resume(self) -> None:
@@ -97,7 +98,8 @@ class _Invocation:
         if self._trials:
             self._say_best_so_far(self._trials)
         if self._trials or (self._asked.resume and self._folder.cache.exists()):
-            command = resuming.resume_command(self._folder.cache, self._asked, needing_consent(self._asked))
+            cache = self._folder.cache
+            command = resuming.resume_command(cache, self._asked, needing_consent(self._asked, cache))
             self._progress.say(f"Interrupted. To resume: {command}")
         else:
             self._progress.say("Interrupted before the first build. Run the same command again.")

@@ -16,7 +16,8 @@ from tuner.core.progress import Progress
 from tuner.measure.service import open_measurer
 from tuner.settings import Settings
 from tuner.settings.gathering import resolve_backend
-from tuner.sweep.delivery import check_outputs
+from tuner.settings.table import FLAGS
+from tuner.sweep.delivery import Delivery
 
 MAX_ROUTES_WITH_NO_BUDGET = 100_000
 
@@ -96,7 +97,7 @@ def list_knobs(settings: Settings, progress: Progress, cache: Path | None = None
         open_measurer(replace(settings, backend=backend), Path(work), progress) as measurer,
     ):
         if cache:
-            check_outputs(settings, cache, measurer.files)
+            Delivery(measurer, FLAGS, cache, resumed=None)  # which claims every output
         offer = measurer.list_knobs()
     for note in offer.notes:
         progress.note(note)

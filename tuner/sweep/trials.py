@@ -19,7 +19,7 @@ from tuner.store.folder import CacheFolder
 from tuner.store.history import Entry, History
 from tuner.store.rows import HealthCheck, Rebuild, Result, Trial
 from tuner.store.writing import append
-from tuner.sweep.delivery import deliver
+from tuner.sweep.delivery import Delivery
 from tuner.sweep.rules.finalists import shortlist, worth_keeping
 from tuner.sweep.rules.standing import standing_result
 from tuner.sweep.trial_row import trial_row
@@ -35,12 +35,14 @@ class Trials:
         settings: Settings,
         history: History,
         folder: CacheFolder,
+        delivery: Delivery,
         measurer: Measurer[Settings],
         progress: Progress,
     ) -> None:
         self.history = history
         self._settings = settings
         self._folder = folder
+        self._delivery = delivery
         self._measurer = measurer
         self._progress = progress
         self._kept = self._found_in_folder()
@@ -297,10 +299,8 @@ class Trials:
         self._measurer.executor.fetch(outcome, folder)
         sync(folder)
         sync(self._folder.path)
-        settings = self._settings
-        if settings.save_all_engines and settings.save_engine:
-            name = f"{settings.save_engine.name}.iter{entry.trial.iter}"
-            deliver(self.engine(entry), settings.save_engine.with_name(name))
+        if self._settings.save_all_engines:
+            self._delivery.save_numbered(entry.trial.iter, self.engine(entry))
         return True
 
 

@@ -3,12 +3,10 @@
 import hashlib
 import json
 import random
-import shlex
 import shutil
 import socket
 import subprocess
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -33,6 +31,10 @@ def rewrite(rig, change):
     rig.cache.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
+def result_in(rows):
+    return next(row for row in rows if row["kind"] == "result")
+
+
 def swap_winner(rig, content, name="engine.onnx"):
     (rig.engines / "iter1" / name).write_text(content)
     sha = hashlib.sha256(content.encode()).hexdigest()
@@ -50,6 +52,8 @@ def test_a_stored_path_is_shown_and_never_replaces_a_file_of_another_kind(swept,
     ran = cli("run", "--continue")
     assert (ran.code, notes.read_text()) == (2, "route: 66\n")
     assert f"it writes --{flag} {notes}" in ran.err and f"Give --{flag} yourself" in ran.err
+    assert (cli("run", "--continue", f"--{flag}={notes}").code, notes.read_text()) == (2, "route: 66\n")
+    notes.unlink()
     assert (cli("run", "--continue", f"--{flag}={notes}").code, cli("run", "--continue").code) == (0, 0)
 
 
@@ -92,22 +96,13 @@ def test_a_cache_holds_only_the_settings_that_we_store(swept, cli, key):
     [
         (lambda rows: rows[0]["fingerprint"].pop("device"), 2, "these have changed: device"),
         (lambda rows: rows[1].update(ratio=None), 2, "trial 0 has no ratio"),
-        (lambda rows: rows[-1].update(verdict="loaded", finalists=[]), 0, "Faster"),
+        (lambda rows: result_in(rows).update(verdict="loaded", finalists=[]), 0, "Faster"),
     ],
 )
 def test_a_cache_that_no_sweep_could_have_left_is_refused_or_decided_again(swept, cli, change, code, said):
     rewrite(swept, change)
     ran = cli("run", "--continue")
     assert (ran.code, said in ran.out + ran.err) == (code, True), ran.err
-
-
-def test_the_printed_command_resumes_over_a_file_that_the_user_chose_to_replace(rig, cli, monkeypatch):
-    Path("old.onnx").write_text("no engine")
-    with monkeypatch.context() as patch:
-        patch.setattr("tuner.sweep.pipeline.decide", Mock(side_effect=KeyboardInterrupt))
-        said = cli(*rig.sweep(TWO, "--saveEngine=old.onnx")).err
-    assert cli(*shlex.split(said.split("To resume: tuner ")[1])).code == 0
-    assert Path("old.onnx").read_text() != "no engine"
 
 
 def test_stored_code_is_named_before_it_runs_and_a_report_only_names_it(rig, cli):
@@ -142,7 +137,7 @@ def test_engines_that_the_first_release_kept_behind_a_link_are_still_used(swept,
 
 
 def test_a_file_left_half_written_is_removed_but_not_one_being_written(swept, cli):
-    left = [Path(".best.onnx.0123abcd.partial"), Path(".other.0123abcd.tuner-partial")]
+    left = [Path(".other.0123abcd.tuner-partial")]
     for path in (*left, Path(".mine.0123abcd.partial")):
         path.write_text("hal")
     with replacing(Path("slow")) as partial:

@@ -32,7 +32,7 @@ class TensorRtOptions:
     max_aux_streams: int | None = flag("maxAuxStreams", Number(whole=True, most=1024, off=True),
                                        "The most auxiliary streams.")
     sparsity: str | None = flag("sparsity", Choice(("disable", "enable", "force")), "Use sparse tactics.")
-    timing_cache_file: Path | None = flag("timingCacheFile", _FILE, "One timing cache for all routes.")
+    timing_cache_file: Path | None = flag("timingCacheFile", _FILE, "One timing cache for all routes.", writes=True)
     tactic_sources: str | None = flag("tacticSources", Joined("+A,-B", ","), "Add or drop tactic sources.")
     hardware_compatibility_level: str | None = flag(
         "hardwareCompatibilityLevel", Choice(("none", "ampere+", "sameComputeCapability")),
