@@ -115,7 +115,8 @@ def throughput(folder, options):
 
 def files(folder, options):
     from tests.tuner.execution.cluster import jobs
-    from tuner.execution.cluster.opening import ClusterRequest, open_cluster
+    from tuner.execution.cluster.entry import open_cluster
+    from tuner.execution.cluster.request import ClusterRequest
 
     prepare_environment(folder, 1)
     model = jobs.file_set(folder / "in", {"model.onnx": os.urandom(options.megabytes * 10**6)})

@@ -71,7 +71,8 @@ def open_measurer(settings: S, work: Path, progress: Progress, deadline: float =
 
 
 def _open_cluster(settings: MeasureOptions, work: Path, progress: Progress) -> Executor:
-    from tuner.execution.cluster.opening import ClusterRequest, open_cluster
+    from tuner.execution.cluster.entry import open_cluster
+    from tuner.execution.cluster.request import ClusterRequest
 
     inputs = set(_input_names(settings))
     request = ClusterRequest(settings.devices, settings.scheduler, inputs, settings.verbose)

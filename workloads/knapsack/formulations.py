@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import DTypeLike
 
 from workloads.builder import Builder, Typed
-from workloads.knapsack.rows import BATCH
+from workloads.knapsack.batch import BATCH
 from workloads.protocol import chosen, formulation_knob
 
 SHIFT = formulation_knob("shift", "gather|elements|sentinel|pad|slice", "gather", "How the row moves by a weight.")

@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 
 from workloads.errors import WorkloadError
+from workloads.knapsack.batch import BATCH, batch_inputs
 from workloads.knapsack.budget import SUFFIX, read_budget
 from workloads.knapsack.formulations import KNOBS, step_graph
 from workloads.knapsack.instance import Instance, generate, read
-from workloads.knapsack.rows import BATCH, MAX_WIDTH, advance, batch_inputs
+from workloads.knapsack.rows import MAX_WIDTH, advance
 from workloads.protocol import Tensors, Workload
 
 # Items and capacity.

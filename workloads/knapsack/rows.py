@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from workloads.protocol import Array, Runner, RunnerFactory, Tensors
+from workloads.knapsack.batch import BATCH, batch_inputs
+from workloads.protocol import Array, Runner, RunnerFactory
 
-BATCH = 64
 MAX_WIDTH = 2**24
 # Less work than this is over before a back end has started and built an engine.
 _MIN_ENGINE_CELLS = 2**31
@@ -18,14 +18,6 @@ def advance(row: Array, weight: int, value: int) -> None:
     """Let `row` take one more item, in place."""
     if weight < len(row):
         np.maximum(row[weight:], row[: len(row) - weight] + value, out=row[weight:])
-
-
-def batch_inputs(row: Array, weights: Array, values: Array) -> Tensors:
-    """Engine inputs for up to BATCH items, filled up with items that change nothing."""
-    inputs: Tensors = {"row": row, "weights": np.zeros(BATCH, np.int32), "values": np.zeros(BATCH, row.dtype)}
-    inputs["weights"][: len(weights)] = np.minimum(weights, len(row))
-    inputs["values"][: len(values)] = values
-    return inputs
 
 
 class Rows:

@@ -10,7 +10,8 @@ from tests.standins.rig import ROOT, wait_until
 from tests.tuner.execution.cluster import jobs
 from tests.tuner.execution.cluster.jobs import Notes, drive, file_set, held, job, run, run_all
 from tuner.core.files import sha256
-from tuner.execution.cluster.opening import ClusterRequest, open_cluster
+from tuner.execution.cluster.entry import open_cluster
+from tuner.execution.cluster.request import ClusterRequest
 from tuner.execution.local import LocalExecutor
 
 

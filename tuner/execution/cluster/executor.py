@@ -20,9 +20,10 @@ from tuner.core.files import write_error
 from tuner.core.plain import Plain
 from tuner.core.progress import Progress
 from tuner.execution.cluster import plugin
+from tuner.execution.cluster.connection import connect, one_line
 from tuner.execution.cluster.local_cluster import local_cluster
-from tuner.execution.cluster.opening import ClusterRequest, connect, one_line
 from tuner.execution.cluster.pool import RemoteWorker, WorkerPool, run_task
+from tuner.execution.cluster.request import ClusterRequest
 from tuner.execution.protocol import FilesLost, Job, Outcome
 from tuner.execution.waiting import in_thread
 

@@ -18,7 +18,7 @@ from distributed import Nanny, Scheduler, Security
 
 from tuner.core.errors import TunerError
 from tuner.core.own_packages import HOME
-from tuner.execution.cluster.opening import ClusterRequest
+from tuner.execution.cluster.request import ClusterRequest
 from tuner.execution.device import VISIBLE, visible_name
 
 # Given "tls" without the slashes, a worker asks the routing table for its address even though it has a host.

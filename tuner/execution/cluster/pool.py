@@ -18,7 +18,7 @@ from tuner.core.files import sha256, sync
 from tuner.core.plain import Plain, to_json
 from tuner.core.progress import clock
 from tuner.execution.cluster import files, plugin
-from tuner.execution.cluster.opening import one_line
+from tuner.execution.cluster.connection import one_line
 from tuner.execution.protocol import FileSet, FilesLost, Job, Outcome
 from tuner.execution.waiting import in_thread
 

@@ -3,7 +3,8 @@ from contextlib import ExitStack, closing
 import pytest
 
 from tests.tuner.execution.cluster.jobs import Notes
-from tuner.execution.cluster.opening import ClusterRequest, open_cluster
+from tuner.execution.cluster.entry import open_cluster
+from tuner.execution.cluster.request import ClusterRequest
 
 
 @pytest.fixture

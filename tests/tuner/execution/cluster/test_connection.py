@@ -24,7 +24,7 @@ def test_without_dask_the_error_names_the_extra(cli, rig, monkeypatch, flag):
 
 
 def test_with_neither_flag_a_sweep_never_imports_dask(cli, rig, monkeypatch):
-    for name in ("dask", "distributed", "tuner.execution.cluster", "tuner.execution.cluster.opening"):
+    for name in ("dask", "distributed", "tuner.execution.cluster", "tuner.execution.cluster.entry"):
         monkeypatch.setitem(sys.modules, name, None)
     assert cli(*rig.sweep("--maxTrials=2")).code == 0
 
@@ -32,7 +32,7 @@ def test_with_neither_flag_a_sweep_never_imports_dask(cli, rig, monkeypatch):
 @pytest.mark.parametrize("address", ["127.0.0.1", "tcp://127.0.0.1:x", "127.0.0.1:70000", "http://127.0.0.1:0", "://"])
 def test_a_malformed_address_is_refused(address):
     pytest.importorskip("distributed", reason="the `cluster` extra is not installed")
-    from tuner.execution.cluster.opening import connect
+    from tuner.execution.cluster.connection import connect
 
     with pytest.raises(TunerError, match="takes an address such as tcp://host:8786"):
         connect(address)

@@ -13,7 +13,8 @@ from tests.standins.rig import ROOT, wait_until
 from tests.tuner.execution.cluster import jobs
 from tests.tuner.execution.cluster.jobs import drive, held, job, next_ended, run
 from tuner.core.errors import TunerError
-from tuner.execution.cluster.opening import ClusterRequest, open_cluster
+from tuner.execution.cluster.entry import open_cluster
+from tuner.execution.cluster.request import ClusterRequest
 
 pytest.importorskip("distributed", reason="the `cluster` extra is not installed")
 

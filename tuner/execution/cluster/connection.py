@@ -1,37 +1,12 @@
-"""The way in, which works whether or not Dask is installed."""
+"""Reaching a Dask scheduler, or saying why it cannot be reached."""
 
 import re
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tuner.core.errors import TunerError
-from tuner.core.progress import Progress
 from tuner.core.text import shorten
-from tuner.execution.protocol import Executor
 
 _CONNECT_SECONDS = 10
-
-
-@dataclass(frozen=True)
-class ClusterRequest:
-    """Local workers on `devices`, or those of `scheduler`."""
-
-    devices: tuple[int, ...]
-    scheduler: str | None
-    inputs: set[str]
-    """The user's files, which local workers read in place, so that plugins and functions find their neighbours."""
-    verbose: bool
-
-
-def open_cluster(request: ClusterRequest, work: Path, progress: Progress) -> Executor:
-    try:
-        from tuner.execution.cluster.executor import ClusterExecutor
-
-        return ClusterExecutor(request, work, progress)
-    except ImportError as error:
-        problem = f"{'--devices' if request.devices else '--scheduler'} needs Dask, which does not load: {error}"
-        raise TunerError(f"{problem}. Install the tuner with its `cluster` extra.") from None
 
 
 def connect(address: str, security: Any = None) -> Any:
