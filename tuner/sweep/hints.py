@@ -4,21 +4,26 @@ import math
 import re
 import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tuner.core.lists import split_pairs
 from tuner.data.accuracy.gate import Gate
 from tuner.data.accuracy.result import Accuracy
 from tuner.data.accuracy.table import LOSSES
-from tuner.data.samples.plan import SamplePlan
+from tuner.data.samples.plan import Sample, SamplePlan
 from tuner.precision.region import CALIBRATION, KEEP, Region
 from tuner.store.history import History
-from tuner.store.rows import Hints
+from tuner.store.rows import Hints, Trial
 from tuner.store.writing import append, stored_settings
 from tuner.subject.protocol import Preparation
+
+BySetting = dict[str, float]
+"""A number for each `name=value`."""
 
 _USUAL_SAVING = 0.4
 """Of a region's time, where no sample has shown its rows."""
 _MAX_LOSS = 1e6
+"""In shares of ε. It stands for an infinite loss, which the search's model could not take."""
 _MIN_THREADED_MS = 2.0
 """In a shorter run, handing work to threads may cost more than it saves."""
 _MIN_TYPICAL_LOSS = 0.05
@@ -27,56 +32,98 @@ _ROUGH_LOSS = 2.0
 """The factor by which a loss may be off that was shared out, or worked out from another."""
 
 
+@dataclass(frozen=True)
+class _SharedLoss:
+    """The loss of converting some regions together."""
+
+    accuracy: Accuracy
+    regions: int
+
+
 def store_hints(history: History, prepared: Preparation) -> None:
     """Add what the cache lacks. Only a new sweep measures losses, and savings wait for the default's profile."""
     regions = [region for region in prepared.regions if region.name in history.baseline]
-    costs = {
-        f"{name}={value}": cost for name, own in prepared.knob_list.build_costs.items() for value, cost in own.items()
-    }
-    is_timed = history.default and regions and not history.settings.goal.of_size
-    savings = _savings(history, prepared, regions) if is_timed else {}
-    measured = _measured_losses(prepared, regions) if not history.entries else {}
-    losses = _losses(history.gate, measured) if measured else {}
-    is_counted = measured and _counts_answers(history.gate)
-    errors = {setting: _ROUGH_LOSS for setting, (_, count) in measured.items() if count > 1 or is_counted}
-    hints = {setting: dict(hint) for setting, hint in (history.hints or {}).items()}
-    for key, found in {"cost": costs, "saving": savings, "loss": losses, "loss_error": errors}.items():
-        if not any(key in hint for hint in hints.values()):
-            for setting, number in found.items():
-                hints.setdefault(setting, {})[key] = number
-    if hints != (history.hints or {}):
+    found = {"cost": _build_costs(prepared)}
+    if history.default is None:
+        measured = _measured_losses(prepared, regions)
+        if measured:
+            found["loss"] = _losses(history.gate, measured)
+            found["loss_error"] = _loss_errors(history.gate, measured)
+    elif regions and not history.settings.goal.of_size:
+        found["saving"] = _knob_savings(history, prepared) | _region_savings(history.default.trial, prepared, regions)
+
+    stored = history.hints or {}
+    hints = {setting: dict(hint) for setting, hint in stored.items()}
+    for kind, numbers in found.items():
+        if any(kind in hint for hint in stored.values()):
+            continue
+        for setting, number in numbers.items():
+            hints.setdefault(setting, {})[kind] = number
+    if hints != stored:
         append(history, Hints(hints=hints))
 
 
 def current_hints(history: History) -> dict[str, dict[str, float]]:
     """The stored losses are shares of the first ε, which --continue may have changed, as it may the algorithm."""
+    scale = _loss_scale(history)
+    hints = {}
+    for setting, stored in (history.hints or {}).items():
+        hint = dict(stored)
+        loss = hint.pop("loss", None)
+        if loss is not None and scale is not None:
+            hint["loss"] = scale * loss
+        hints[setting] = hint
+    return hints
+
+
+def _loss_scale(history: History) -> float | None:
+    """The first ε over today's. None where the two cannot be compared."""
     first, now = history.header.settings, stored_settings(history.settings)
-    ends = [float(str(each.get("accuracyThreshold") or 0)) for each in (first, now)]
-    is_alike = first.get("accuracyAlgorithm") == now.get("accuracyAlgorithm")
-    if is_alike and ends[0] == ends[1]:
-        return history.hints or {}
-    scale = ends[0] / ends[1] if is_alike and all(0 < end < math.inf for end in ends) else None
-    return {
-        setting: {key: number for key, number in hint.items() if key != "loss"}
-        | ({"loss": scale * hint["loss"]} if scale and "loss" in hint else {})
-        for setting, hint in (history.hints or {}).items()
-    }
+    if first.get("accuracyAlgorithm") != now.get("accuracyAlgorithm"):
+        return None
+    first_epsilon = float(str(first.get("accuracyThreshold") or 0))
+    epsilon = float(str(now.get("accuracyThreshold") or 0))
+    if first_epsilon == epsilon:
+        return 1.0
+    if 0 < first_epsilon < math.inf and 0 < epsilon < math.inf:
+        return first_epsilon / epsilon
+    return None
 
 
-def _savings(history: History, prepared: Preparation, regions: Sequence[Region]) -> dict[str, float]:
-    """The back end's own knobs are put off only here, where regions are a better use of the builds."""
-    settings, default = history.settings, history.default.trial if history.default else None
-    is_plain = settings.objective in (None, "latency") and default and (default.gpu_time or 0) >= _MIN_THREADED_MS
+def _build_costs(prepared: Preparation) -> BySetting:
+    costs = {}
+    for name, by_value in prepared.knob_list.build_costs.items():
+        for value, cost in by_value.items():
+            costs[f"{name}={value}"] = cost
+    return costs
+
+
+def _knob_savings(history: History, prepared: Preparation) -> BySetting:
+    """The back end's own knobs are put off only where there are regions, which are a better use of the builds."""
+    assert history.default
+    settings = history.settings
+    is_long = (history.default.trial.gpu_time or 0) >= _MIN_THREADED_MS
+    threads_pay = is_long and settings.objective in (None, "latency")
     savings = {f"{CALIBRATION.name}={value}": 0.0 for value in CALIBRATION.values}
-    for name, values in prepared.knob_list.slowdowns.items():
-        if is_plain or name not in settings.traits.load_knobs:
-            savings |= {f"{name}={value}": -slowdown for value, slowdown in values.items()}
-    measured, rows = default.parts if default else {}, _timed_rows(prepared.plan)
+    for name, slowdowns in prepared.knob_list.slowdowns.items():
+        if name in settings.traits.load_knobs and not threads_pay:
+            continue
+        for value, slowdown in slowdowns.items():
+            savings[f"{name}={value}"] = -slowdown
+    return savings
+
+
+def _region_savings(default: Trial, prepared: Preparation, regions: Sequence[Region]) -> BySetting:
+    rows = _timed_rows(prepared.plan)
+    savings = {}
     for region in regions:
+        share_of_time = default.parts.get(region.name, region.share)
         times = {value: fixed + rows * growing for value, (fixed, growing) in region.times.items()}
         for value in region.formats:
-            saved = 1 - times[value] / times[KEEP] if value in times else _USUAL_SAVING
-            savings[f"{region.name}={value}"] = saved * measured.get(region.name, region.share)
+            saved = _USUAL_SAVING
+            if value in times:
+                saved = 1 - times[value] / times[KEEP]
+            savings[f"{region.name}={value}"] = saved * share_of_time
     return savings
 
 
@@ -85,29 +132,41 @@ def _timed_rows(plan: SamplePlan) -> float:
 
     A decoder's cache grows while its rows do not, so a sample is as small as the most shrunken of its inputs.
     """
-    sizes = [
-        {name: math.prod(map(int, re.findall(r"\d+", shape))) for name, shape in split_pairs(sample.shapes)}
-        for sample in plan.samples
-    ]
-    most = {name: max(each.get(name, 0) for each in sizes) for own in sizes for name in own}
-    return sum(
-        weight * min((size / most[name] for name, size in sizes[at].items() if size), default=1.0)
-        for at, weight in plan.mix or ((plan.timed, 1.0),)
-    )
+    sizes = [_input_sizes(sample) for sample in plan.samples]
+    largest: dict[str, int] = {}
+    for sample_sizes in sizes:
+        for name, size in sample_sizes.items():
+            largest[name] = max(size, largest.get(name, 0))
+    rows = 0.0
+    for at, weight in plan.mix or ((plan.timed, 1.0),):
+        shares = [size / largest[name] for name, size in sizes[at].items() if size]
+        rows += weight * min(shares, default=1.0)
+    return rows
 
 
-def _measured_losses(prepared: Preparation, regions: Sequence[Region]) -> dict[str, tuple[Accuracy, int]]:
-    """Each with the number of regions that share it. A part that was not measured shares the whole region's."""
-    whole_of = {part: region for region in prepared.regions for part in region.parts}
-    found: dict[str, tuple[Accuracy, int]] = {}
+def _input_sizes(sample: Sample) -> dict[str, int]:
+    sizes = {}
+    for name, shape in split_pairs(sample.shapes):
+        sizes[name] = math.prod(map(int, re.findall(r"\d+", shape)))
+    return sizes
+
+
+def _measured_losses(prepared: Preparation, regions: Sequence[Region]) -> dict[str, _SharedLoss]:
+    """A part that was not measured shares the whole region's loss."""
+    whole_of = {}
+    for whole in prepared.regions:
+        for part in whole.parts:
+            whole_of[part] = whole
+    found = {}
     for region in regions:
         for value in region.formats:
-            source, count = region, 1
+            source, sharing = region, 1
             while value not in source.losses and source.name in whole_of:
                 source = whole_of[source.name]
-                count *= len(source.parts)
+                sharing *= len(source.parts)
             if value in source.losses:
-                found[f"{region.name}={value}"] = source.losses[value], count * source.measured_with.get(value, 1)
+                sharing *= source.measured_with.get(value, 1)
+                found[f"{region.name}={value}"] = _SharedLoss(source.losses[value], sharing)
     return found
 
 
@@ -115,25 +174,43 @@ def _counts_answers(gate: Gate) -> bool:
     return gate.algorithm in LOSSES and LOSSES[gate.algorithm].reads in ("answers", "labels")
 
 
-def _losses(gate: Gate, found: dict[str, tuple[Accuracy, int]]) -> dict[str, float]:
+def _loss_errors(gate: Gate, measured: dict[str, _SharedLoss]) -> BySetting:
+    errors = {}
+    for setting, loss in measured.items():
+        if loss.regions > 1 or _counts_answers(gate):
+            errors[setting] = _ROUGH_LOSS
+    return errors
+
+
+def _losses(gate: Gate, measured: dict[str, _SharedLoss]) -> BySetting:
     """As shares of ε."""
-    shares = {setting: min(gate.share(losses), _MAX_LOSS) / count for setting, (losses, count) in found.items()}
-    if not _counts_answers(gate):
-        return shares
-    # Few answers change in a few samples, and by chance. Their number grows with the scores' error, which is smooth.
-    errors = {
-        setting: error / math.sqrt(count)
-        for setting, (losses, count) in found.items()
-        if shares[setting] < _MAX_LOSS / count and 0 < (error := _error_of_scores(gate, losses)) < math.inf
-    }
+    shares = {}
+    for setting, loss in measured.items():
+        shares[setting] = min(gate.share(loss.accuracy), _MAX_LOSS) / loss.regions
+    if _counts_answers(gate):
+        return shares | _smoothed(gate, measured, shares)
+    return shares
+
+
+def _smoothed(gate: Gate, measured: dict[str, _SharedLoss], shares: BySetting) -> BySetting:
+    """In a few samples, answers change by chance. Their number grows with the scores' error, which is smooth."""
+    errors = {}
+    for setting, loss in measured.items():
+        error = _error_of_scores(gate, loss.accuracy)
+        is_ruinous = shares[setting] >= _MAX_LOSS / loss.regions
+        if not is_ruinous and 0 < error < math.inf:
+            errors[setting] = error / math.sqrt(loss.regions)
     if not errors:
-        return shares
-    pooled = sum(map(shares.__getitem__, errors)) / sum(errors.values())
+        return {}
+    pooled = sum(shares[setting] for setting in errors) / sum(errors.values())
     scale = max(pooled, _MIN_TYPICAL_LOSS / statistics.median(errors.values()))
-    return shares | {setting: scale * error for setting, error in errors.items()}
+    return {setting: scale * error for setting, error in errors.items()}
 
 
 def _error_of_scores(gate: Gate, accuracy: Accuracy) -> float:
     """The divergence grows with the square of the error, and ignores an offset that all scores share."""
-    judged = (accuracy.losses.get(each.name, {}) for each in gate.judged(accuracy) if not each.is_guard)
-    return math.sqrt(max([0.0, *(losses.get("kl", 0.0) for losses in judged)]))
+    divergence = 0.0
+    for output in gate.judged(accuracy):
+        if not output.is_guard:
+            divergence = max(divergence, accuracy.losses.get(output.name, {}).get("kl", 0.0))
+    return math.sqrt(divergence)

@@ -37,7 +37,7 @@ class SearchLoop:
 
     def run(self) -> None:
         """Until the search has no more to ask, or its builds or time are spent."""
-        if not self._history.entries:
+        if self._history.default is None:
             self._store_hints()
         while True:
             must_check = self._has_many_failures()

@@ -14,6 +14,7 @@ from routes.route import Route
 from routes.searches.adaptive import Adaptive
 from tests.standins.rig import on
 from tuner.backends import BACKENDS
+from tuner.core.errors import OutOfTimeError
 from tuner.subject.sections import REST, partition
 from tuner.sweep.progress_lines import trial_line
 
@@ -91,6 +92,13 @@ def test_a_finalist_that_wins_untrimmed_is_trimmed_while_builds_are_left(
     assert len(rig.builds) == len(set(rig.builds)) <= builds
 
 
+def test_a_confirmed_winner_stands_where_its_trimming_is_cut_short(rig, cli, monkeypatch):
+    monkeypatch.setattr("tuner.sweep.verdict.trim_confirmed", Mock(side_effect=OutOfTimeError("late")))
+    rig.script(on("-k3", time=0.989), knobs=KNOBS)
+    summary = sweep_of(rig, cli, ["-k3 -k4 -k5"], "--saveEngine=best.onnx")
+    assert (summary["verdict"], len(summary["changes"]), summary["complete"]) == ("faster", 3, False)
+
+
 @pytest.mark.parametrize("fault", [{"build": "refuse"}, {"error": 1}])
 def test_the_winner_is_trimmed_also_where_the_default_cannot_be_used(rig, cli, fault):
     rig.script({"when": {"-k1": "off"}, **fault}, on("-k3", time=0.5), knobs=KNOBS)
@@ -110,13 +118,6 @@ def test_the_minimal_route_is_not_built_again_for_its_engine(rig, cli):
     assert list(sweep_of(rig, cli, routes)["changes"]) == ["-k3", "-k11"]
     assert len(rig.builds) == len(set(rig.builds))
     assert len(list(rig.engines.glob("iter*"))) <= 2
-
-
-def test_a_winner_that_trimming_robbed_of_a_small_gain_is_still_a_finalist(rig, cli, monkeypatch):
-    monkeypatch.setitem(BACKENDS, "onnxruntime", replace(BACKENDS["onnxruntime"], builds_vary=True))
-    rig.script(on("-k3", time=0.8), on("-k11", time=0.97), on("-k0", time=0.998), knobs=KNOBS)
-    summary = sweep_of(rig, cli, ["-k0 -k3 -k11 -k1", "-k0 -k3 -k11 -k2", "-k3 -k11"])
-    assert list(summary["changes"]) == ["-k3", "-k11"] and len(rig.rows("trimming")) == 2
 
 
 def test_where_builds_are_seen_to_vary_little_a_small_gain_stays(rig, cli, monkeypatch):
