@@ -4,10 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
+from routes.surrogate.candidates import sample_routes, within_epsilon
 from routes.surrogate.climb import Score, climb
 from routes.surrogate.encoding import Flags, Floats, Levels
 from routes.surrogate.models import Models
-from routes.surrogate.sampling import sample_routes, within_epsilon
 
 _MAX_MIN_SAVING = 0.003
 _RISKED_GAIN = 0.05  # Taken to be at stake if a route fails, so that a tiny saving justifies no risk.

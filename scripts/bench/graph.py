@@ -19,9 +19,9 @@ from scipy import sparse, stats
 
 from tuner.cli.workload_engines import open_engines
 from workloads.errors import WorkloadError
+from workloads.graph.graph_file import read
 from workloads.graph.layers import LAYERS, SLOPE
 from workloads.graph.layout import LAYOUT
-from workloads.graph.loading import read
 from workloads.graph.problem import one_layer
 
 MAX_RUNS, ENOUGH_SECONDS, PAIRS = 15, 0.7, 10

@@ -19,8 +19,11 @@ from pathlib import Path
 import numpy as np
 from whole_command import SOLVE, in_turns
 
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from tests.workloads.transport_problems import uniform_costs
 from tuner.cli.workload_engines import open_engines
-from workloads.transport.instance import Instance, line_densities, uniform_costs
+from workloads.transport.instance import Instance, line_densities
 from workloads.transport.solvers import Options, solve
 
 TOLERANCE, UNLIMITED = 1e-8, 10**7

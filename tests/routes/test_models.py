@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from routes.results import Result
+from routes.surrogate.candidates import within_epsilon
 from routes.surrogate.costs import cost_effects
 from routes.surrogate.encoding import Encoding
 from routes.surrogate.failures import FailureModel
@@ -13,7 +14,6 @@ from routes.surrogate.losses import Costs, LossModel
 from routes.surrogate.models import Models
 from routes.surrogate.parts import shares_by_group, with_parts
 from routes.surrogate.priors import hinted_priors
-from routes.surrogate.sampling import within_epsilon
 from routes.surrogate.sparse import MEANS, SPREADS, Noise, Prior, SparseFit
 from routes.surrogate.times import TimeModel
 from tests.routes.sweeps import switches

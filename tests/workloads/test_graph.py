@@ -4,9 +4,9 @@ import pytest
 from tests.workloads.engines import error, plain_factory, route
 from workloads import catalog, memory
 from workloads.errors import WorkloadError
+from workloads.graph.graph_file import read
 from workloads.graph.layers import generate_inputs
 from workloads.graph.layout import LAYOUT, plan
-from workloads.graph.loading import read
 from workloads.graph.problem import LAYERS, GraphProblem
 from workloads.graph.structure import Structure
 

@@ -14,11 +14,11 @@ from workloads import catalog, memory
 from workloads.errors import WorkloadError
 from workloads.knapsack import rows, search, solvers
 from workloads.knapsack.budget import Budget, read_budget
-from workloads.knapsack.checkpointing import choose_saved, solve_budget
-from workloads.knapsack.expanding import expanded
+from workloads.knapsack.budget_solver import solve_budget
 from workloads.knapsack.formulations import SHIFT
 from workloads.knapsack.instance import Instance, generate, read
 from workloads.knapsack.relaxation import by_efficiency
+from workloads.knapsack.short_search import expanded
 from workloads.knapsack.solvers import METHODS, solve
 
 QUICK = route(shift="slice")
@@ -250,6 +250,13 @@ def test_hirschberg_needs_a_fraction_of_the_table():
         peaks[method] = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peaks["hirschberg"] * 10 < peaks["table"]
+
+
+def choose_saved(memory, runtime, max_memory, method="hirschberg", factory=None, route=None):
+    """The runtime saved, the saved items ascending, and the recomputed ones descending."""
+    budget = Budget(memory, runtime, max_memory)
+    saved = solve_budget(budget, factory, route or {}, method).items
+    return float(budget.value_of(saved)), saved, sorted(set(range(len(memory))).difference(saved), reverse=True)
 
 
 @pytest.mark.parametrize("method", METHODS)

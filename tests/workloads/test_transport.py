@@ -8,11 +8,12 @@ from scipy import sparse
 from scipy.optimize import linprog
 
 from tests.workloads.engines import plain_factory, route
+from tests.workloads.transport_problems import uniform_costs
 from workloads.errors import WorkloadError
 from workloads.transport import solvers
 from workloads.transport.dual import Dual
 from workloads.transport.formulations import ALPHA, PASSES
-from workloads.transport.instance import Instance, line_densities, read, uniform_costs
+from workloads.transport.instance import Instance, line_densities, read
 from workloads.transport.solvers import Options, solve
 
 KNOWN_COST = 0.121677642

@@ -11,7 +11,7 @@ from tuner.backends.ort.usage import snippet
 from tuner.backends.protocol import Backend
 from tuner.backends.reference import use_custom_ops
 from tuner.core.files import starts_with
-from tuner.graph.sniffing import is_onnx_file
+from tuner.graph.wire_format import is_onnx_file
 
 BUILDER = "-builder:"
 """The prefix of the knobs that set TensorRT's builder configuration."""

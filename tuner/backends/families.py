@@ -18,9 +18,6 @@ def backend_prefixes() -> tuple[str, ...]:
     return tuple(prefix for declared in BACKENDS.values() for prefix in declared.knob_prefixes)
 
 
-BACKEND_FAMILIES = backend_prefixes()
-
-
 def is_native(name: str) -> bool:
     """Whether a knob is TensorRT's own, and so goes to `build_route`."""
     return not name.lower().startswith((*backend_prefixes(), PRECISION, WORKLOAD))

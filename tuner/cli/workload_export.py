@@ -10,7 +10,7 @@ from onnx import GraphProto, helper
 from tuner.core.errors import TunerError
 from tuner.core.files import replacing, starts_with
 from tuner.core.write_gate import FileKind, WriteGate
-from tuner.graph.sniffing import is_onnx_file
+from tuner.graph.wire_format import is_onnx_file
 from workloads.protocol import Problem, Tensors
 
 MODEL, CONFIG = "model.onnx", "tuner.yaml"

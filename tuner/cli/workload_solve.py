@@ -70,14 +70,14 @@ def _solver(name: str) -> Callable[[Callable[..., Plain]], click.Command]:
 )
 def _knapsack(file: Path, engines: EngineBuilder, method: str) -> Plain:
     """The best items within a capacity. FILE: Pisinger's or kplib's text, or a checkpointing budget as .json."""
-    from workloads.knapsack import budget, checkpointing, instance, solvers
+    from workloads.knapsack import budget, budget_solver, instance, solvers
 
     given = budget.read_budget(file) if file.suffix.lower() == budget.SUFFIX else instance.read(file)
     # On a CPU, NumPy slides a row in two passes, and the best engine needs three.
     factory = None if engines.is_untuned_cpu and method == "hirschberg" else engines.build
     with _around_highs() if method == "ilp" else nullcontext():
         if isinstance(given, budget.Budget):
-            items, optimal = checkpointing.solve_budget(given, factory, engines.route, method)
+            items, optimal = budget_solver.solve_budget(given, factory, engines.route, method)
         else:
             items, optimal = solvers.solve(given, factory, engines.route, method)
     if not optimal and method != "greedy":
@@ -114,7 +114,7 @@ def _graph_solver(name: str, layers: tuple[str, str], summary: str) -> None:
     def run_layer(file: Path, engines: EngineBuilder, layer: str | None, seed: int, out: Destination | None) -> Plain:
         import numpy as np
 
-        from workloads.graph.loading import read
+        from workloads.graph.graph_file import read
         from workloads.graph.problem import one_layer
 
         given = read(file, layers)

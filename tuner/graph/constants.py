@@ -11,9 +11,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
-from tuner.graph.editing import attribute, standard_type, subgraphs
+from tuner.graph.editor import attribute, standard_type, subgraphs
+from tuner.graph.ir_model import opset
 from tuner.graph.onnx_files import embed
-from tuner.graph.opening import opset
 
 Array = NDArray[Any]
 _RANDOM = ("Bernoulli", "Multinomial", "Random")

@@ -6,7 +6,7 @@ from itertools import product
 
 import onnx_ir as ir
 
-from tuner.graph.editing import attribute, reads, standard_type, subgraphs
+from tuner.graph.editor import attribute, reads, standard_type, subgraphs
 
 READS_ONLY_THE_SHAPE = ("Shape", "Size")
 # The operands whose values decide a shape or a length, or which nodes run.

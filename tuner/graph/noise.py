@@ -15,10 +15,10 @@ import onnx_ir as ir
 
 from tuner.core.errors import TunerError
 from tuner.graph.constants import constant
-from tuner.graph.editing import Editor, attribute, operand, reads, standard_type, subgraphs
+from tuner.graph.editor import Editor, attribute, operand, reads, standard_type, subgraphs
+from tuner.graph.ir_model import open_graph, opset, save, upgraded
 from tuner.graph.model import read_model
 from tuner.graph.onnx_files import model_nodes
-from tuner.graph.opening import open_graph, opset, save, upgraded
 
 _NORMAL = {"RandomNormal", "RandomNormalLike"}
 _UNIFORM = {"RandomUniform", "RandomUniformLike"}

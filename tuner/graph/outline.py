@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped,u
 from onnx import GraphProto, ModelProto, TensorProto
 
 from tuner.core.errors import EngineError
-from tuner.graph.sniffing import fields
+from tuner.graph.wire_format import fields
 
 _Message = ModelProto | GraphProto | TensorProto
 _TOWARDS_WEIGHTS = {

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from tuner.graph.editing import Editor, attribute, subgraphs
+from tuner.graph.editor import Editor, attribute, subgraphs
 from tuner.graph.scans import scan_to_loop
 
 

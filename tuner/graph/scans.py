@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from tuner.graph.editing import Editor, attribute, operand
+from tuner.graph.editor import Editor, attribute, operand
 
 
 def scan_to_loop(editor: Editor, scan: ir.Node) -> None:

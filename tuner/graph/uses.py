@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx import GraphProto
 
 from tuner.core.tensors import TensorSpec
-from tuner.graph.editing import attribute
+from tuner.graph.editor import attribute
 
 # Operands are (operator, position).
 _MOVES = {"Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose"}

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from tuner.graph.constants import Constants
 from tuner.graph.dependence import READS_ONLY_THE_SHAPE
-from tuner.graph.editing import attribute, reads
+from tuner.graph.editor import attribute, reads
 
 _POOLED = 1e-5
 """One position, of an image of some 300 by 300."""

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from tuner.graph.dependence import DataFlow
-from tuner.graph.editing import standard_type
+from tuner.graph.editor import standard_type
 from tuner.precision.operators import Operator
 
 _PERIODIC = ("Cos", "Sin")

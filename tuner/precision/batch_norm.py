@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tuner.graph.editing import attribute, sole_reader, standard_type
+from tuner.graph.editor import attribute, sole_reader, standard_type
 from tuner.precision.network import Network
 
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from tuner.core.errors import EngineError, TunerError
 from tuner.core.tensors import Tensors
-from tuner.graph import opening
+from tuner.graph import ir_model
 from tuner.graph.onnx_files import HIDDEN_TYPE
 from tuner.precision import calibration, names, time_hints
 from tuner.precision.batch_norm import fold_batch_norms
@@ -54,7 +54,7 @@ class CalibratedModel:
     def _new_plan(self, network: Network, regions: list[Region]) -> Plan:
         # Each region comes before its parts, which then overrule it.
         ordered = sorted(regions, key=lambda region: (not region.is_listed, -len(region.nodes)))
-        plan = Plan({region.name: region.nodes for region in ordered}, opening.opset(network.model))
+        plan = Plan({region.name: region.nodes for region in ordered}, ir_model.opset(network.model))
         for name, rewrites in self._formats.items():
             needed = {}
             for rewrite, operators in assign(rewrites, network.operators.values()).items():
@@ -69,7 +69,7 @@ class CalibratedModel:
     def _fill_folder(self, network: Network, samples: Samples) -> Network:
         """Gives the network that the folder now holds, with its measurements."""
         fold_batch_norms(network)
-        model = opening.gather_weights(network.model, self._path.parent, self.folder)
+        model = ir_model.gather_weights(network.model, self._path.parent, self.folder)
         first_sample = next(iter(samples()), None)
         opset = self._upgrade(model, first_sample)
         if first_sample is not None:
@@ -97,7 +97,7 @@ class CalibratedModel:
         return to_calibrate
 
     def _calibrate(self, opset: int, samples: Samples) -> None:
-        network = Network(opening.open_graph(self.folder / graph_file(opset)), self.folder)
+        network = Network(ir_model.open_graph(self.folder / graph_file(opset)), self.folder)
         probes = Calibration(network)
         for operator in network.operators.values():
             probes.watch_range(operator.data)

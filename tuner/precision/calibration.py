@@ -11,8 +11,8 @@ import onnx_ir as ir
 from tuner.backends.reference import reference_runner
 from tuner.core.tensors import Tensors
 from tuner.graph.constants import Array
-from tuner.graph.editing import reads
-from tuner.graph.opening import save_graph
+from tuner.graph.editor import reads
+from tuner.graph.ir_model import save_graph
 from tuner.graph.probes import surface
 from tuner.precision.histogram import Histogram
 from tuner.precision.network import Network

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from tuner.backends.families import PRECISION
 from tuner.backends.precision import PrecisionTraits
 from tuner.core.errors import BuildError
-from tuner.graph.opening import open_graph, save
+from tuner.graph.ir_model import open_graph, save
 from tuner.precision.formats import Formats, assign, supported_formats
 from tuner.precision.network import Network
 from tuner.precision.plan import Plan, graph_file, read_plan

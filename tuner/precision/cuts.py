@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import onnx_ir as ir
 
-from tuner.graph.editing import operand
+from tuner.graph.editor import operand
 from tuner.precision import names as naming
 from tuner.precision import roles
 from tuner.precision.operators import Operator

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from tuner.graph.editing import attribute, operand, standard_type
-from tuner.graph.opening import opset
+from tuner.graph.editor import attribute, operand, standard_type
+from tuner.graph.ir_model import opset
 from tuner.precision.network import Network
 
 _SLICE_BY_INPUTS = 10

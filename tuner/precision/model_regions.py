@@ -9,8 +9,8 @@ from pathlib import Path
 from tuner.backends.families import PRECISION
 from tuner.backends.precision import PrecisionTraits
 from tuner.graph.dependence import shape_deciders
-from tuner.graph.editing import attribute
-from tuner.graph.opening import open_graph
+from tuner.graph.editor import attribute
+from tuner.graph.ir_model import open_graph
 from tuner.graph.work import positions
 from tuner.precision import names, products
 from tuner.precision.cuts import Cut, cut

@@ -8,7 +8,7 @@ from itertools import pairwise, takewhile
 import onnx_ir as ir
 
 from tuner.core.text import printable, shorten
-from tuner.graph.editing import sole_reader
+from tuner.graph.editor import sole_reader
 from tuner.precision.operators import Operator
 from tuner.precision.roles import Role
 

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from tuner.graph.constants import Constants
 from tuner.graph.dependence import data_tensors, depths
-from tuner.graph.editing import Editor
-from tuner.graph.opening import inferred_types
+from tuner.graph.editor import Editor
+from tuner.graph.ir_model import inferred_types
 from tuner.precision.angles import angle_nodes
 from tuner.precision.operators import heavy_operators
 from tuner.precision.plan import Measured

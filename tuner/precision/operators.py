@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tuner.graph.constants import Array, Constant, Constants
-from tuner.graph.editing import attribute, operand, standard_type
+from tuner.graph.editor import attribute, operand, standard_type
 
 PRODUCTS = ("MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose")
 RECURRENT = ("GRU", "LSTM", "RNN")

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from tuner.backends.reference import reference_runner
 from tuner.core.errors import EngineError
 from tuner.core.tensors import Tensors
-from tuner.graph import opening
+from tuner.graph import ir_model
 from tuner.precision.plan import graph_file
 
 _TOLERANCE = 1e-3
@@ -19,13 +19,13 @@ _TOLERANCE = 1e-3
 
 def write_upgrades(model: ir.Model, opsets: Iterable[int], folder: Path, sample: Tensors | None) -> dict[int, str]:
     """Write the model's graph beside its weights, in its own opset and in these. Gives why some cannot be had."""
-    own = opening.opset(model)
-    opening.save_graph(model, folder / graph_file(own))
+    own = ir_model.opset(model)
+    ir_model.save_graph(model, folder / graph_file(own))
     higher, failures = sorted(opset for opset in opsets if opset > own), {}
     expected = _steady_outputs(folder / graph_file(own), sample) if higher else {}
     for opset in higher:
         try:
-            opening.save_graph(opening.upgraded(model, opset), folder / graph_file(opset))
+            ir_model.save_graph(ir_model.upgraded(model, opset), folder / graph_file(opset))
         except ValueError as error:
             failures[opset] = str(error)
             continue

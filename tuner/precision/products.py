@@ -8,7 +8,7 @@ from string import ascii_uppercase
 import numpy as np
 import onnx_ir as ir
 
-from tuner.graph.editing import attribute, operand, standard_type
+from tuner.graph.editor import attribute, operand, standard_type
 from tuner.precision.hidden_weights import expose_weights
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from routes.expression import Term
-from tuner.backends.families import BACKEND_FAMILIES, PRECISION
+from tuner.backends.families import PRECISION, backend_prefixes
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class PrecisionRequest:
         if self.search:
             return True
         for term in self._all_terms():
-            is_for_back_end = term.is_one_name and term.name.lower().startswith(BACKEND_FAMILIES)
+            is_for_back_end = term.is_one_name and term.name.lower().startswith(backend_prefixes())
             if not is_for_back_end:
                 return True
         return False

@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 
 import onnx_ir as ir
 
-from tuner.graph.editing import reads
+from tuner.graph.editor import reads
 from tuner.precision.operators import Operator
 
 MIN_REGIONS, MAX_REGIONS, MAX_OF_A_KIND = 4, 16, 12

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tuner.core.errors import BuildError, EngineError
 from tuner.data.accuracy.result import Accuracy
-from tuner.graph.opening import save_graph
+from tuner.graph.ir_model import save_graph
 from tuner.precision.calibrated_model import CalibratedModel
 from tuner.precision.conversion import convert
 from tuner.precision.formats import Formats

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from tuner.graph.editing import attribute
+from tuner.graph.editor import attribute
 from tuner.precision.formats import Formats, first_taker
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator

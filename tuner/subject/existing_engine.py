@@ -21,7 +21,7 @@ from tuner.data.samples.plan import DEFAULT_ROUTE, SamplePlan
 from tuner.data.samples.prepare import prepare_samples
 from tuner.data.samples.profiles import corners
 from tuner.graph.model import model_files, read_interface
-from tuner.graph.sniffing import is_onnx_file
+from tuner.graph.wire_format import is_onnx_file
 from tuner.subject.protocol import UNCHECKED, Preparation, SubjectKnobs
 from tuner.subject.single_graph import SingleGraph
 

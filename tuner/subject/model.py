@@ -17,10 +17,10 @@ from tuner.data.accuracy.result import Accuracy
 from tuner.data.elements import Array
 from tuner.data.options import DataOptions
 from tuner.data.samples.plan import SamplePlan
+from tuner.graph.ir_model import beginning
 from tuner.graph.model import read_without_weights
 from tuner.graph.noise import fix_noise
 from tuner.graph.onnx_files import all_nodes, name_nodes
-from tuner.graph.opening import beginning
 from tuner.precision.conversion import write_model
 from tuner.precision.request import PrecisionRequest
 from tuner.precision.sensitivity import Judge

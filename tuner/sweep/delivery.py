@@ -13,7 +13,7 @@ from tuner.core.files import replacing, sha256
 from tuner.core.progress import Progress
 from tuner.core.write_gate import ANY_FILE, Destination, FileKind, StoredPath, WriteGate
 from tuner.execution.protocol import FileSet
-from tuner.graph.sniffing import is_onnx_file
+from tuner.graph.wire_format import is_onnx_file
 from tuner.measure.service import EngineFiles, Measurer
 from tuner.settings import Settings
 from tuner.settings.paths import code_to_load, output_paths, paths_read

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tuner.backends import BACKENDS
 from tuner.core.write_gate import FileKind
-from tuner.graph.sniffing import fields, is_onnx_file
+from tuner.graph.wire_format import fields, is_onnx_file
 from tuner.store.route_file import is_route_file
 
 RAW_TENSOR_NAME = re.compile(r".+\.(input|output)\.[^.]+\.[^.]+\.raw")

@@ -11,9 +11,9 @@ from workloads.builder import Builder, Typed
 from workloads.errors import WorkloadError
 from workloads.graph.attention import Attention
 from workloads.graph.convolution import neighbour_sum
+from workloads.graph.graph_file import GraphFile, read
 from workloads.graph.layers import ATTENTION_LAYERS, INPUTS, LAYERS, generate_inputs, input_names, reference
 from workloads.graph.layout import KNOBS, plan
-from workloads.graph.loading import GraphFile, read
 from workloads.graph.structure import Structure, generate
 from workloads.protocol import Tensors, Workload
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from workloads.errors import WorkloadError
-from workloads.knapsack.expanding import expanded
 from workloads.knapsack.instance import Instance
 from workloads.knapsack.relaxation import Relaxation, by_efficiency
 from workloads.knapsack.rows import MAX_WIDTH, Rows
 from workloads.knapsack.search import Choice, Limits, improved, perfected, walk_back
+from workloads.knapsack.short_search import expanded
 from workloads.memory import require_memory
 from workloads.protocol import Array, RunnerFactory
 

@@ -55,14 +55,8 @@ class TransportFile:
         return full
 
 
-def uniform_costs(rows: int, columns: int, seed: int = 42, eta: float = DEFAULT_ETA) -> Instance:
-    """Problem I: independent costs and even marginals."""
-    cost = np.random.default_rng(seed).uniform(size=(rows, columns))
-    return Instance(cost, np.full(rows, 1 / rows), np.full(columns, 1 / columns), eta)
-
-
 def line_densities(rows: int, columns: int, eta: float = DEFAULT_ETA) -> Instance:
-    """Problem II: an exponential density moves to a mixture of two normal ones, on a line, at squared distance."""
+    """An exponential density moves to a mixture of two normal ones, on a line, at squared distance."""
     x, y = np.linspace(0, 5, rows), np.linspace(0, 5, columns)
     a = np.exp(-x)
     b = sum(share / sd * np.exp(-0.5 * ((y - mean) / sd) ** 2) for share, mean, sd in ((0.2, 1, 0.2), (0.8, 3, 0.5)))

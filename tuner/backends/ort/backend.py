@@ -9,7 +9,7 @@ import onnx
 import onnxruntime as ort
 
 from tuner.backends.options import BackendOptions
-from tuner.backends.ort import cpu, engine_file, layout, metadata, optimised_graph, profiling, usage
+from tuner.backends.ort import cpu, engine_file, layout, metadata, optimised_graph, profiler, usage
 from tuner.backends.ort.knobs import list_knobs
 from tuner.backends.ort.options import LIBRARIES, POOL_VARIABLES, UNOPTIMISED, Options
 from tuner.backends.ort.precision import precision_traits
@@ -88,11 +88,11 @@ class OnnxRuntimeBackend:
     def profile(self, engine: Path, model: Path | None, inputs: Tensors, runs: int) -> list[Layer]:
         options = self._run_options(engine)
         if UNOPTIMISED.items() <= options.items():
-            return profiling.layers(engine, model or engine, options, inputs, runs)
+            return profiler.layers(engine, model or engine, options, inputs, runs)
         with tempfile.TemporaryDirectory() as folder:
             as_run = Path(folder) / "as_run.onnx"
             optimised_graph.save(engine, options, as_run)
-            return profiling.layers(as_run, model or engine, options | UNOPTIMISED, inputs, runs)
+            return profiler.layers(as_run, model or engine, options | UNOPTIMISED, inputs, runs)
 
     def device_state(self) -> None:
         return None

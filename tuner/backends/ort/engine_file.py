@@ -31,7 +31,7 @@ from tuner.backends.protocol import Built
 from tuner.core.errors import EngineError
 from tuner.graph.model import read_as_written
 from tuner.graph.onnx_files import write_model
-from tuner.graph.sniffing import may_have_weight_files
+from tuner.graph.wire_format import may_have_weight_files
 
 
 def write(model: Path, route: Mapping[str, str], folder: Path, common: Options) -> Built:

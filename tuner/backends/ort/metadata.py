@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tuner.graph.sniffing import fields
+from tuner.graph.wire_format import fields
 
 _PREFIX = "tuner."
 ROUTE, OPTIONS, VERSION, CPU_FAMILY, POOL_SIZE, CUSTOM_OPS = (

@@ -9,7 +9,7 @@ from tuner.backends.ort.options import Options
 from tuner.backends.ort.session import NEVER_RUN, open_session
 from tuner.core.errors import EngineError
 from tuner.graph.onnx_files import SEPARATE_INITIALIZERS, drop_weights_from_inputs, write_model
-from tuner.graph.sniffing import may_have_weight_files
+from tuner.graph.wire_format import may_have_weight_files
 
 _LOOSE_WEIGHTS = "weights.partial"
 

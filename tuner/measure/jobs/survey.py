@@ -9,7 +9,7 @@ from tuner.data.samples.sources import sample_files
 from tuner.execution.protocol import FileSet
 from tuner.execution.worker import JobContext
 from tuner.graph.model import model_files
-from tuner.graph.sniffing import is_onnx_file
+from tuner.graph.wire_format import is_onnx_file
 from tuner.measure.options import MeasureOptions, input_paths
 
 MAX_UNCHECKED_BYTES = 64 << 20

@@ -8,7 +8,7 @@ import onnx.parser
 import onnx_ir as ir
 
 from tuner.backends.precision import Scheme
-from tuner.graph.editing import operand
+from tuner.graph.editor import operand
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator

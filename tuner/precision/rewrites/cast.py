@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tuner.backends.precision import Scheme
-from tuner.graph.editing import attribute, operand, standard_type
+from tuner.graph.editor import attribute, operand, standard_type
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import PRODUCTS, Operator

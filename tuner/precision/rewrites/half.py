@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 import onnx_ir as ir
 
-from tuner.graph.editing import operand
+from tuner.graph.editor import operand
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tuner.graph.constants import Array, read
-from tuner.graph.editing import attribute, operand, standard_type, subgraphs
+from tuner.graph.editor import attribute, operand, standard_type, subgraphs
 from tuner.precision.network import Network
 from tuner.precision.operators import PRODUCTS
 

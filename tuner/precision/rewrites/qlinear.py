@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from tuner.backends.precision import Scheme
 from tuner.graph.constants import Array
-from tuner.graph.editing import attribute, operand, sole_reader, standard_type
+from tuner.graph.editor import attribute, operand, sole_reader, standard_type
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator

@@ -5,7 +5,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tuner.graph.constants import Array
-from tuner.graph.editing import Editor
+from tuner.graph.editor import Editor
 
 MAX_7_BITS = 64
 """x86 CPUs without VNNI add pairs of products in 16 bits, which overflow unless weights keep to 7 bits."""

@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from tuner.backends.precision import Scheme
 from tuner.graph.constants import Array
-from tuner.graph.editing import attribute, operand
+from tuner.graph.editor import attribute, operand
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tuner.graph.editing import attribute, standard_type, subgraphs
+from tuner.graph.editor import attribute, standard_type, subgraphs
 
 Shape = tuple[int, ...]
 

@@ -15,8 +15,8 @@ import onnx_ir as ir
 from tuner.backends.families import PRECISION
 from tuner.core.plain import Plain
 from tuner.execution.worker import JobContext
-from tuner.graph.editing import reads
-from tuner.graph.opening import open_graph
+from tuner.graph.editor import reads
+from tuner.graph.ir_model import open_graph
 from tuner.store.migrations.first_operators import Operator, Shape, heavy_operators
 
 _MIN_REGIONS = 4

@@ -8,7 +8,7 @@ import tuner
 from tests.tuner.backends.ort import models
 from tuner.backends.ort import optimised_graph
 from tuner.backends.ort.options import graph_options
-from tuner.backends.ort.profiling import _Event, _own_times
+from tuner.backends.ort.profiler import _Event, _own_times
 from tuner.graph.onnx_files import name_nodes
 
 X = {"x": np.ones((2, 2), np.float32)}

@@ -14,7 +14,7 @@ from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helpe
 
 from tuner.core.errors import TunerError
 from tuner.graph import onnx_files as files
-from tuner.graph.editing import truncate
+from tuner.graph.editor import truncate
 
 _WEIGHTS = "weights.bin"
 _UNKNOWN_DOMAIN = "tuner.unknown"
