@@ -1,4 +1,4 @@
-"""Bringing a stored expression up to date with the knobs that there are now."""
+"""Edits to a stored expression, such as bringing it up to date with the knobs that there are now."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from routes.errors import RouteError
 from routes.expression import parse
 from routes.knobs import Knobs
+from routes.route import Route
 
 _COMMENT = re.compile(r"(?<!\S)#[^\r\n]*")
 _BETWEEN_TERMS = re.compile(r"\s+(?=-[^\s=]+=)")
@@ -20,6 +21,20 @@ class Narrowed:
     """None where no term is left."""
     changes: dict[str, str | None]
     """Each term that had to change, with what it is now, or None where it is left out."""
+
+    def sentences(self) -> list[str]:
+        said = []
+        for term, now in self.changes.items():
+            if now:
+                said.append(f"{term} is now {now}.")
+            else:
+                said.append(f"{term} is left out of the search, as it is gone.")
+        return said
+
+
+def with_route(expression: str | None, route: Mapping[str, str]) -> str:
+    """An expression that also names this route's knobs and values. It may name a knob twice, so it is no space."""
+    return f"{expression or ''}\n{Route(route)}"
 
 
 def rename_knobs(expression: str, names: Mapping[str, Sequence[str]]) -> str:

@@ -12,23 +12,29 @@ from tuner.measure.service import EngineFiles, Measurer
 from tuner.measure.timing.confirm import pairs_per_block
 from tuner.measure.timing.estimate import Pair
 from tuner.settings import Settings
+from tuner.store.route_file import RouteFile
 
 MIN_FIRST_TIME_LIMIT = 600.0
 """The recorded trial may have run on a far quicker machine."""
+_FIRST_SAMPLE = ((0, 1.0),)
 
 
 class MeasuredBuilder:
     """Builds and times real engines."""
 
-    def __init__(self, measurer: Measurer[Settings], recorded_seconds: float | None) -> None:
-        self._measurer, self._effort = measurer, measurer.settings.effort
-        self._recorded_seconds = recorded_seconds
+    def __init__(self, measurer: Measurer[Settings], recorded: RouteFile) -> None:
+        self._measurer = measurer
+        self._effort = measurer.settings.effort
+        self._recorded_seconds = recorded.measured.trial_seconds
+        # A speed-up is held to the samples that it was recorded on.
+        self._mix = measurer.mix if recorded.rules.times_mix else _FIRST_SAMPLE
         self._longest_seconds = 0.0
         self._slowest_ms = 0.0
         self._jobs = 0
 
     def build(self, route: Mapping[str, str], default: EngineFiles | None) -> Build[EngineFiles] | Failure:
-        measurer, name = self._measurer, str(Route(route)) or "the default"
+        measurer = self._measurer
+        name = str(Route(route)) or "the default"
         measurer.progress.begin(f"Building {name}")
         folder = measurer.work / f"build{self._next_job()}"
         outcome = measurer.run_and_fetch(measurer.trial_job(route, default, self._time_limit), folder)
@@ -49,7 +55,9 @@ class MeasuredBuilder:
         self._measurer.progress.begin("Timing")
         self._measurer.pace()
         pairs = pairs_per_block(self._effort, self._measurer.reading_ms(self._slowest_ms))
-        result = self._measurer.block(engine, against, pairs, self._time_limit, seed=self._next_job())
+        result = self._measurer.block(
+            engine, against, pairs, self._time_limit, mixes=[self._mix], seed=self._next_job()
+        )
         if result.error:
             raise EngineError(result.error[:2000])
         return list(result.pairs[0])

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tuner.store.remarks import Remark
+
 Verdict = Literal["pass", "inconclusive", "regression", "error"]
 # A job may retry or excuse a set-up error, so one must not hide a regression.
 _MILDEST_FIRST: tuple[Verdict, ...] = ("pass", "inconclusive", "error", "regression")
@@ -18,6 +20,7 @@ CODES: dict[str, Verdict] = {
     "speedup-fell": "regression",
     "slower-than-shipped": "regression",
     "default-caught-up": "pass",
+    "route-unconfirmed": "inconclusive",
     "timing-unclear": "inconclusive",
     "machine-busy": "inconclusive",
     "failed-once": "inconclusive",
@@ -27,6 +30,7 @@ CODES: dict[str, Verdict] = {
     "cannot-check": "error",
     "retune-failed": "error",
 }
+_STALE = ("default-caught-up", "route-unconfirmed")
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,7 @@ class Retuned:
     updated: bool
     under_load: bool = False
     notes: tuple[str, ...] = ()
+    remarks: tuple[Remark, ...] = ()
 
 
 @dataclass
@@ -85,6 +90,11 @@ class CheckResult:
     @property
     def verdict(self) -> Verdict:
         return worst(reason.verdict for reason in self.reasons)
+
+    @property
+    def calls_for_retune(self) -> bool:
+        """Whether a new search could give a better route file."""
+        return any(reason.verdict == "regression" or reason.code in _STALE for reason in self.reasons)
 
     def add(self, code: str, message: str) -> None:
         self.reasons.append(Reason(code, message))

@@ -31,7 +31,7 @@ def retune(recorded: RouteFile, knobs: Knobs, overrides: Given, update: Path | N
         winner = None if result.winner is None else history.by_iter[result.winner]
         notes = history.notes_on(winner)
         if not saved.exists():
-            return Retuned(result.verdict, None, None, None, None, updated=False, notes=notes)
+            return Retuned(result.verdict, None, None, None, None, updated=False, notes=notes, remarks=result.remarks)
         found = replace(read_route(saved), settings=settings)
     is_updated = False
     if update and result.verdict != "unconfirmed" and not found.measured.under_load:
@@ -46,6 +46,7 @@ def retune(recorded: RouteFile, knobs: Knobs, overrides: Given, update: Path | N
         updated=is_updated,
         under_load=found.measured.under_load,
         notes=notes,
+        remarks=result.remarks,
     )
 
 
@@ -68,11 +69,8 @@ def still_valid(expression: str | None, knobs: Knobs, progress: Progress) -> str
     if expression is None:
         return None
     narrowed = narrow(expression, knobs)
-    for term, now in narrowed.changes.items():
-        if now:
-            progress.note(f"{term} is now {now}.")
-        else:
-            progress.note(f"{term} is left out of the search, as it is gone.")
+    for sentence in narrowed.sentences():
+        progress.note(sentence)
     return narrowed.expression
 
 

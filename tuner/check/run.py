@@ -8,11 +8,13 @@ from pathlib import Path
 
 from routes import Knobs, RouteError
 from routes.errors import suggestion
+from routes.expression import literal_names
+from routes.expression_edits import with_route
 from routes.route import Route
 from tuner.backends.families import PRECISION
 from tuner.check.builds import MeasuredBuilder
 from tuner.check.findings import CheckResult, exit_code
-from tuner.check.renaming import follow
+from tuner.check.renaming import Followed, follow
 from tuner.check.retune import retune
 from tuner.check.route_check import RouteCheck
 from tuner.check.timing_reasons import allow_for_load
@@ -24,10 +26,12 @@ from tuner.data.samples.plan import DEFAULT_ROUTE
 from tuner.execution.protocol import FileSet
 from tuner.measure import fingerprint
 from tuner.measure.options import input_paths
-from tuner.measure.service import EngineFiles, open_measurer
+from tuner.measure.service import EngineFiles, Measurer, open_measurer
+from tuner.settings import Settings
 from tuner.settings.forms import Given
 from tuner.settings.gathering import resolve_backend
 from tuner.settings.paths import code_to_load
+from tuner.store.migrations.regions import successors
 from tuner.store.route_file import RouteFile, read_route, with_driver
 from tuner.sweep.delivery import deliver, protect_surveyed
 from tuner.sweep.file_kinds import engine_of
@@ -50,18 +54,17 @@ def check_file(
 ) -> CheckResult:
     """An expected error becomes a reason in the report, so that other files are still checked."""
     started = time.monotonic()
-    report = CheckResult(str(path), options.tolerance, against=str(against) if against else None)
+    report = CheckResult(str(path), options.tolerance)
+    if against:
+        report.against = str(against)
     progress.say(f"Checking {path}")
     step = "cannot-check"
     try:
         recorded = read_route(path)
-        report.backend, report.route = recorded.settings.backend, str(recorded.route)
-        report.recorded_speedup, report.rule = recorded.measured.speedup, recorded.gate.describe()
-        for code in code_to_load(recorded.settings):
-            progress.say(f"From the route file: it loads {code}")
-        recorded, knobs = _examine(recorded, _shipped(against) if against else None, save, options, report, progress)
-        is_stale = any(why.verdict == "regression" or why.code == "default-caught-up" for why in report.reasons)
-        if options.retune and is_stale:
+        _describe(recorded, report, progress)
+        shipped = _shipped(against) if against else None
+        recorded, knobs = _examine(recorded, shipped, save, options, report, progress)
+        if options.retune and report.calls_for_retune:
             step = "retune-failed"
             report.retune = retune(recorded, knobs, options.overrides, path if options.update else None, progress)
     except (TunerError, RouteError) as error:
@@ -78,6 +81,22 @@ def files_read(path: Path) -> list[Path]:
         return [path]
 
 
+def _describe(recorded: RouteFile, report: CheckResult, progress: Progress) -> None:
+    """Report all that the file alone tells."""
+    report.backend = recorded.settings.backend
+    report.route = str(recorded.route)
+    report.recorded_speedup = recorded.measured.speedup
+    report.rule = recorded.gate.describe()
+    for code in code_to_load(recorded.settings):
+        progress.say(f"From the route file: it loads {code}")
+    if recorded.measured.verdict == "unconfirmed":
+        report.add(
+            "route-unconfirmed",
+            "The sweep that wrote this file ended before it had a verdict, so there is no speed-up to hold the route "
+            "to. Finish that sweep with --continue, or put back the file that it replaced.",
+        )
+
+
 def _examine(
     recorded: RouteFile,
     shipped: EngineFiles | None,
@@ -86,51 +105,80 @@ def _examine(
     report: CheckResult,
     progress: Progress,
 ) -> tuple[RouteFile, Knobs]:
+    """Gives the route file under today's names, and today's knobs."""
     settings = replace(recorded.settings, save_engine=save, **options.overrides)
+    report.backend, _ = resolve_backend(settings)
     # Preparation calibrates, and lists the knobs that calibration brings, only where an expression calls for it.
-    settings = replace(settings, tune_build_routes=f"{settings.tune_build_routes or ''}\n{recorded.route}")
-    report.backend = resolve_backend(settings)[0]
+    expression = with_route(settings.tune_build_routes, recorded.route)
+    settings = replace(settings, backend=report.backend, tune_build_routes=expression)
     with (
         tempfile.TemporaryDirectory(prefix="tuner-") as work,
-        open_measurer(replace(settings, backend=report.backend), Path(work).resolve(), progress) as measurer,
+        open_measurer(settings, Path(work).resolve(), progress) as measurer,
     ):
         destination = None
         if save:
             gate = WriteGate()
             protect_surveyed(gate, measurer.files)
             destination = gate.claim("--saveEngine", save, engine_of(report.backend))
-        measurer.prepare()
-        named = recorded.regions
-        recorded, report.notes, gone = follow(recorded, measurer.prepared.regions)
-        if recorded.regions != named:
-            report.route = str(recorded.route)
-            measurer.prepare(dict.fromkeys([*recorded.route, *recorded.regions]))
-        if not recorded.revision and len(measurer.mix) > 1:
-            measurer.time_only(0)  # as the recorded speed-up was
-        now = with_driver(measurer.fingerprint(), measurer.prepared.platform.driver)
-        report.changed = fingerprint.changes(recorded.fingerprint, now)
-        for name in gone:
-            report.add("knob-gone", f"No region of today's model has the structure that {name} had. Tune again.")
-        for name, value in dict.fromkeys((*recorded.route.items(), *recorded.default.items())):
-            if name not in gone and (problem := _gone(name, value, measurer.knobs)):
-                report.add("knob-gone", problem)
-        if not report.reasons:
-            default = Route(_spelled(recorded.default, measurer.knobs))
-            current = replace(
-                recorded, default=default, route=default.with_changes(_spelled(recorded.route, measurer.knobs))
-            )
-            builder = MeasuredBuilder(measurer, recorded.measured.trial_seconds)
-            check = RouteCheck(current, builder, report)
-            check.run(shipped, DEFAULT_ROUTE in measurer.prepared.plan.reference)
-            report.cpu_load, knob = measurer.load, measurer.settings.traits.load_knob(current.route.changes)
-            report.reasons = allow_for_load(report.reasons, knob, report.cpu_load)
-            if destination and check.engine and exit_code([report], options.strict) == 0:
-                deliver(check.engine, destination)
+        followed = _prepare(recorded, measurer, report)
+        problems = _missing_knobs(followed, measurer.knobs)
+        for problem in problems:
+            report.add("knob-gone", problem)
+        if not problems:
+            engine = _build_and_time(followed.recorded, shipped, measurer, report)
+            if destination and engine and exit_code([report], options.strict) == 0:
+                deliver(engine, destination)
                 report.engine = str(save)
-        return recorded, measurer.knobs
+        return followed.recorded, measurer.knobs
 
 
-def _gone(name: str, value: str, knobs: Knobs) -> str | None:
+def _prepare(recorded: RouteFile, measurer: Measurer[Settings], report: CheckResult) -> Followed:
+    """Prepare for the route under today's names, and report what has changed since it was recorded."""
+    measurer.prepare()
+    named = [*recorded.route, *literal_names(recorded.settings.expression)]
+    followed = follow(recorded, measurer.prepared.regions, successors(named, recorded.rules, measurer))
+    report.notes = list(followed.notes)
+    if followed.is_renamed:
+        report.route = str(followed.recorded.route)
+        measurer.prepare([*followed.recorded.route, *followed.new_names])
+    now = with_driver(measurer.fingerprint(), measurer.prepared.platform.driver)
+    report.changed = fingerprint.changes(recorded.fingerprint, now)
+    if not recorded.rules.are_current:
+        report.notes.append(
+            "Another release recorded this file. The route is built and its loss is judged by today's rules, "
+            "and it is held to the recorded figures."
+        )
+    return followed
+
+
+def _build_and_time(
+    recorded: RouteFile, shipped: EngineFiles | None, measurer: Measurer[Settings], report: CheckResult
+) -> EngineFiles | None:
+    """Gives the engine that was checked, if one was sound."""
+    default = Route(_spelled(recorded.default, measurer.knobs))
+    route = default.with_changes(_spelled(recorded.route, measurer.knobs))
+    check = RouteCheck(replace(recorded, default=default, route=route), MeasuredBuilder(measurer, recorded), report)
+    check.run(shipped, DEFAULT_ROUTE in measurer.prepared.plan.reference)
+    report.cpu_load = measurer.load
+    threading_knob = measurer.settings.traits.load_knob(route.changes)
+    report.reasons = allow_for_load(report.reasons, threading_knob, report.cpu_load)
+    return check.engine
+
+
+def _missing_knobs(followed: Followed, knobs: Knobs) -> list[str]:
+    """A sentence for each knob or value of the route, or of its default, that there no longer is."""
+    problems = []
+    for name in followed.gone:
+        problems.append(f"No region of today's model has the structure that {name} had. Tune again.")
+    recorded = followed.recorded
+    for name, value in dict.fromkeys([*recorded.route.items(), *recorded.default.items()]):
+        problem = _why_missing(name, value, knobs)
+        if problem and name not in followed.gone:
+            problems.append(problem)
+    return problems
+
+
+def _why_missing(name: str, value: str, knobs: Knobs) -> str | None:
     knob = knobs.named(name)
     if knob is None and name.startswith(PRECISION):  # a region with a like name holds other layers
         return f"There is no knob {name} any more, and the file does not record what it held. Tune again."
@@ -143,8 +191,12 @@ def _gone(name: str, value: str, knobs: Knobs) -> str | None:
 
 def _spelled(route: Route, knobs: Knobs) -> dict[str, str]:
     """As the back end spells it, since it might silently ignore `ON`."""
-    found = ((knobs.named(name), value) for name, value in route.items())
-    return {knob.name: knob.spelling(value) or value for knob, value in found if knob}
+    spelled = {}
+    for name, value in route.items():
+        knob = knobs.named(name)
+        if knob:
+            spelled[knob.name] = knob.spelling(value) or value
+    return spelled
 
 
 def _shipped(path: Path) -> EngineFiles:

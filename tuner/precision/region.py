@@ -1,7 +1,7 @@
 """What the parent knows of precision regions. The graphs stay with the workers."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from routes.expression import matching_knobs
@@ -37,8 +37,6 @@ class Region:
     """Listed regions do not overlap. The others are their parts, and are knobs once named."""
     parts: tuple[str, ...] = ()
     """The regions into which it can be split."""
-    changed: tuple[str, ...] = ()
-    """The formats in which this name now makes another graph than it did in version 1."""
     losses: dict[str, Accuracy] = field(default_factory=dict)
     """By format, the outputs' losses on a few samples with this region alone converted. Only those measured."""
     measured_with: dict[str, int] = field(default_factory=dict)
@@ -56,18 +54,6 @@ def with_named(knobs: Knobs, regions: Iterable[Region], names: Iterable[str]) ->
     others = Knobs(region.knob for region in regions if region.name not in knobs)
     unmatched = [name for name in names if not matching_knobs([name], knobs)]
     return knobs + Knobs(others[name] for name in matching_knobs(unmatched, others))
-
-
-def changed_since_version_1(route: Mapping[str, str], regions: Iterable[Region]) -> list[str]:
-    """The knobs through which a route that version 1 stored now makes another graph, so that its figures are stale."""
-    return [region.name for region in regions if route.get(region.name) in region.changed]
-
-
-def current_names(signatures: Mapping[str, str], regions: Sequence[Region]) -> dict[str, str | None]:
-    """For each stored name and signature, the region that has the signature now, or None where there is none."""
-    own = {region.name: region.signature for region in regions}
-    by_signature = {region.signature: region.name for region in reversed(regions)}
-    return {name: name if own.get(name) == each else by_signature.get(each) for name, each in signatures.items()}
 
 
 def original_node(name: str) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from routes.effects import contributions
 from tuner.backends.families import describe, native_route
 from tuner.core.files import sha256
 from tuner.data.accuracy.agreement import agreement, describe_agreement
@@ -198,7 +197,7 @@ def _provisional(history: History) -> Result:
 
 def _sent(history: History, winner: Entry) -> Mapping[str, str]:
     """With no expression, the compiler is told only what differs from its defaults."""
-    return winner.route if history.settings.expression or not history.header.revision else winner.route.changes
+    return winner.route if history.settings.expression or history.rules.sends_defaults else winner.route.changes
 
 
 def _engine(history: History, winner: Entry, is_delivered: bool) -> str | None:
@@ -211,7 +210,7 @@ def _engine(history: History, winner: Entry, is_delivered: bool) -> str | None:
 
 
 def _engine_bytes(history: History, entry: Entry | None) -> int | None:
-    """The first release did not record it, but its engines may be at hand."""
+    """Where the trial does not record it, its engine may be at hand."""
     if entry is None or entry.trial.engine_bytes:
         return entry.trial.engine_bytes if entry else None
     folder = CacheFolder(history.path).engine_folder(entry.trial)
@@ -228,9 +227,11 @@ def _credits(history: History, result: Result) -> tuple[Credit, ...]:
 
 
 def _contributions(history: History, winner: Entry, credits: Sequence[Credit]) -> dict[str, Contribution]:
-    """The credits by knob, shared evenly within a group. The first release's sweeps keep the figures that they gave."""
-    if not history.header.revision and history.passing_default and winner.route.changes:
-        found = contributions(winner.route, map(history.search_result, history.entries.values()))
+    """The credits by knob, shared evenly within a group."""
+    if not history.rules.credits_trimming:
+        from tuner.store.migrations.first_contributions import fitted_contributions
+
+        found = fitted_contributions(history, winner.route)
         return {name: Contribution(winner.route[name], each.speedup, each.measured) for name, each in found.items()}
 
     def was_tried_without(name: str) -> bool:

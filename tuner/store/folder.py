@@ -67,7 +67,7 @@ class CacheFolder:
 
     def engine_folder(self, trial: Trial) -> Path:
         own = self.path / f"iter{trial.iter}"
-        # The first release kept engines straight behind a link. They are read there, and left there.
+        # Engines that were moved behind a link are read there, and left there.
         return own if own.exists() else self.root / own.name
 
     def make_room(self, trial: Trial) -> Path:

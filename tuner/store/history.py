@@ -71,7 +71,7 @@ class History:
         self.prior: list[SearchResult] = []
         self.delivered: list[Delivered] = []
         self.earlier_winner: int | None = None
-        """The trial that won under other rules. Its engine is kept until there is a complete verdict under these."""
+        """The trial that won under other rules. Its files stand until it has been weighed under these."""
         self.is_foreign = False
         """trtexec wrote the file, so it is never appended to."""
         self.engine_run: EngineRun | None = None
@@ -167,8 +167,11 @@ class History:
         self.result = row
         self.results.append(row)
         self.search_ended = row.complete
-        if row.complete:
+        if row.verdict != "unconfirmed" and self._has_measured_best_again():
             self.earlier_winner = None
+
+    def _has_measured_best_again(self) -> bool:
+        return not self._to_measure_again or self._to_measure_again[0] in self.entries
 
     def _require_trials(self, numbers: Iterable[int | None]) -> None:
         for number in numbers:

@@ -4,6 +4,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from tuner.precision.region import Region
 
+Names = Mapping[str, tuple[str, ...]]
+"""For each stored name, the knobs that take its place."""
+
 
 def signatures_of(names: Collection[str], regions: Iterable[Region]) -> dict[str, str]:
     """What to store with these names, so that their regions can be found under any other."""
@@ -33,8 +36,8 @@ def regions_within(nodes: Iterable[str], regions: Sequence[Region]) -> tuple[str
     return tuple(region.name for region in regions if region.name in chosen)
 
 
-def renamed_route(route: Mapping[str, str], names: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """`names` gives the knobs that take each old one's place. Other knobs stay."""
+def renamed_route(route: Mapping[str, str], names: Names) -> dict[str, str]:
+    """Knobs that are not in `names` stay."""
     renamed: dict[str, str] = {}
     width: dict[str, int] = {}
     for old, value in route.items():

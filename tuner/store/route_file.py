@@ -1,6 +1,7 @@
 """The route file that `--saveRoute` writes. It is a stored format: add fields with defaults, and change none."""
 
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from routes import RouteError
 from routes.expression import literal_names
@@ -29,8 +30,12 @@ from tuner.settings.paths import OUTPUTS
 from tuner.settings.table import FLAGS
 from tuner.settings.yaml_file import read_yaml
 from tuner.store.history import Entry, History
+from tuner.store.migrations.revisions import REVISION, rules_of, upgrade_settings
 from tuner.store.reading import HEADER_START
-from tuner.store.rows import REVISION, Bytes, Duration, Ratio, Result
+from tuner.store.region_names import signatures_of
+from tuner.store.rows import Bytes, Duration, Ratio, Result
+from tuner.store.rules import Rules
+from tuner.subject.kinds import kind_of
 
 FORMAT_VERSION = 1
 
@@ -42,6 +47,8 @@ _LEFT_OUT = (
     *("set_build_route", "skip_inference", "tune_build_route_file"),
 )
 _CLOSE = 1.05
+"""Builds of one route differ by up to about 5%, so an engine that close to the winner might have won instead."""
+_VERSION = re.compile(r"0*[1-9][0-9]{0,8}")
 _HEADING = "# Written by `tuner run --saveRoute`, for `tuner check`. Paths are relative to this file.\n"
 
 Epsilon = Annotated[float, Meta(ge=0)]
@@ -80,6 +87,7 @@ class _Document(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     format_version: int
     revision: int = 0
+    """As in a cache's header."""
     route: str | None
     default_route: str | None
     settings: dict[str, Any]
@@ -100,8 +108,8 @@ class RouteFile:
     derived_epsilon: DerivedEpsilon | None
     measured: Measured
     fingerprint: dict[str, str]
-    revision: int = REVISION
-    """As in a cache's header."""
+    rules: Rules = field(default_factory=Rules)
+    """Those under which it was measured."""
     regions: dict[str, str] = field(default_factory=dict)
     """The signature of each precision region that the route or the expression names, to find it after a new export."""
 
@@ -111,55 +119,75 @@ class RouteFile:
         derived = self.derived_epsilon
         if derived is None or self.settings.accuracy_threshold is not None:
             return stated
-        own = {
-            name: Limit(algorithm, limit)
-            for algorithm, limits in (("relL2", derived.outputs), ("top1", derived.indices))
-            for name, limit in limits.items()
-            if rule_for(self.settings, name) is None
-        }
+        own = {}
+        for algorithm, limits in (("relL2", derived.outputs), ("top1", derived.indices)):
+            for name, limit in limits.items():
+                if rule_for(self.settings, name) is None:
+                    own[name] = Limit(algorithm, limit)
         return replace(stated, epsilon=derived.epsilon, limits=own | stated.limits)
 
 
 def with_driver(fingerprint: dict[str, str], driver: str | None) -> dict[str, str]:
-    return fingerprint | ({"driver": driver} if driver else {})
+    if driver:
+        return fingerprint | {"driver": driver}
+    return fingerprint
 
 
 def save_route(history: History, space: Space, regions: Iterable[Region], path: Path) -> None:
     """`history` has a result with a winner."""
-    assert history.result and history.result.winner is not None
-    result, gate = history.result, history.gate
-    if not result.reproducible and history.default:
-        time_ms = result.default_time_ms
-        result = Result(
-            verdict="keep-default", winner=history.default.trial.iter, time_ms=time_ms, default_time_ms=time_ms
-        )
-    winner = history.by_iter[result.winner or 0]
+    result = _result_of_route(history)
+    assert result.winner is not None
+    winner = history.by_iter[result.winner]
     # Knobs that stayed at their defaults are left out: they may be hundreds, and nothing is lost when one goes.
     default = Route({name: value for name, value in space.baseline.items() if name not in space.choices})
-    settings = _portable(history.settings)
-    derived = None
-    if settings.accuracy_threshold is None:
-        stated = make_gate(settings, None, reduced_precision=False).limits
-        own = {name: limit for name, limit in gate.limits.items() if name not in stated}
-        outputs, indices = (
-            {name: limit.epsilon for name, limit in own.items() if limit.algorithm == algorithm}
-            for algorithm in ("relL2", "top1")
-        )
-        derived = DerivedEpsilon(gate.epsilon, outputs, indices)
-    fingerprint = with_driver(history.header.fingerprint, history.header.driver)
     route = default.with_changes(winner.route.changes)
-    measured = _measured(history, result, winner)
+    settings = _portable(history.settings)
     named = {*route, *literal_names(settings.tune_build_routes or "")}
-    signatures = {region.name: region.signature for region in regions if region.name in named}
-    revision = history.header.revision
-    write_route(RouteFile(route, default, settings, derived, measured, fingerprint, revision, signatures), path)
+    recorded = RouteFile(
+        route=route,
+        default=default,
+        settings=settings,
+        derived_epsilon=_derived_epsilon(history.gate, settings),
+        measured=_measured(history, result, winner),
+        fingerprint=with_driver(history.header.fingerprint, history.header.driver),
+        rules=history.rules,
+        regions=signatures_of(named, regions),
+    )
+    write_route(recorded, path)
+
+
+def _result_of_route(history: History) -> Result:
+    """A speed-up that belongs to one lucky build is not the route's, so the default is recorded in its place."""
+    result = history.result
+    assert result
+    if result.reproducible or history.default is None:
+        return result
+    time_ms = result.default_time_ms
+    return Result(verdict="keep-default", winner=history.default.trial.iter, time_ms=time_ms, default_time_ms=time_ms)
+
+
+def _derived_epsilon(gate: Gate, settings: Settings) -> DerivedEpsilon | None:
+    if settings.accuracy_threshold is not None:
+        return None
+    stated = make_gate(settings, None, reduced_precision=False).limits
+    outputs = {}
+    indices = {}
+    for name, limit in gate.limits.items():
+        if name in stated:
+            continue
+        if limit.algorithm == "relL2":
+            outputs[name] = limit.epsilon
+        elif limit.algorithm == "top1":
+            indices[name] = limit.epsilon
+    return DerivedEpsilon(gate.epsilon, outputs, indices)
 
 
 def write_route(recorded: RouteFile, path: Path) -> None:
+    assert recorded.rules.are_current
     folder = _folder_of(path)
     document = _Document(
         format_version=FORMAT_VERSION,
-        revision=recorded.revision,
+        revision=REVISION,
         route=str(recorded.route),
         default_route=str(recorded.default),
         settings=write_settings(recorded.settings, lambda file: _relative(file, folder)),
@@ -183,14 +211,7 @@ def read_route(path: Path) -> RouteFile:
         if path.is_file() and starts_with(path, HEADER_START):
             raise TunerError(f"{path} is a tuning cache. Continue it with --saveRoute FILE, and check that file.")
     plain = read_yaml(path, "route file")
-    version = next((value for key, value in plain.items() if fold(key) == fold("format_version")), None)
-    if not (isinstance(version, str) and version.isdecimal() and len(version) < 10 and int(version)):
-        raise TunerError(f"{path} is not a route file: it has no format_version. Write one with --saveRoute.")
-    if int(version) > FORMAT_VERSION:
-        raise TunerError(
-            f"The route file {path} has format_version {version}, and this tuner reads up to {FORMAT_VERSION}. "
-            "Upgrade the tuner."
-        )
+    _check_version(path, plain)
     try:
         plain = _by_field(plain, _Document)
         for key, kind in (("measured", Measured), ("derived_epsilon", DerivedEpsilon)):
@@ -200,6 +221,18 @@ def read_route(path: Path) -> RouteFile:
     except (ValueError, RouteError, TunerError) as error:
         end = "" if str(error).endswith((".", "?")) else "."
         raise TunerError(f"The route file {path} cannot be used: {error}{end}") from None
+
+
+def _check_version(path: Path, plain: dict[str, Any]) -> None:
+    by_key = {fold(key): value for key, value in plain.items()}
+    version = by_key.get(fold("format_version"))
+    if not isinstance(version, str) or not _VERSION.fullmatch(version):
+        raise TunerError(f"{path} is not a route file: it has no format_version. Write one with --saveRoute.")
+    if int(version) > FORMAT_VERSION:
+        raise TunerError(
+            f"The route file {path} has format_version {version}, and this tuner reads up to {FORMAT_VERSION}. "
+            "Upgrade the tuner."
+        )
 
 
 def _by_field(plain: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:
@@ -212,15 +245,19 @@ def _by_field(plain: dict[str, Any], kind: type[Struct]) -> dict[str, Any]:
             raise TunerError(f"it has the unknown key {key!r}.{suggestion(key, fields.values()) or ' Remove it.'}")
         if name in found:
             raise TunerError(f"the key {name!r} appears twice. Keep one")
-        found[name] = value.lower() if name == "verdict" and isinstance(value, str) else value
+        found[name] = value
+        if name == "verdict" and isinstance(value, str):
+            found[name] = value.lower()
     return found
 
 
 def _from_document(document: _Document, folder: Path) -> RouteFile:
-    settings = read_settings(document.settings, folder)
-    if foreign := [name for name in _LEFT_OUT if getattr(settings, name) != getattr(Settings(), name)]:
-        raise TunerError(f"a check has no use for {FLAGS[foreign[0]].name}. Remove it")
-    if not (settings.model or settings.workload):
+    settings = read_settings(upgrade_settings(document, document.settings), folder)
+    unset = Settings()
+    for name in _LEFT_OUT:
+        if getattr(settings, name) != getattr(unset, name):
+            raise TunerError(f"a check has no use for {FLAGS[name].name}. Remove it")
+    if kind_of(settings) is None:
         raise TunerError("its settings name no model or workload")
     if (document.measured.verdict == "faster") != (document.measured.speedup is not None):
         raise TunerError("`measured` must have a speedup if its verdict is faster, and only then")
@@ -234,7 +271,7 @@ def _from_document(document: _Document, folder: Path) -> RouteFile:
         document.derived_epsilon,
         document.measured,
         document.fingerprint,
-        document.revision,
+        rules_of(document),
         document.regions,
     )
 
@@ -246,25 +283,38 @@ def _portable(settings: Settings) -> Settings:
 
 def _measured(history: History, result: Result, winner: Entry) -> Measured:
     assert result.verdict != "failed" and result.verdict != "loaded"
-    confirmed = result.confirmed if result.verdict == "faster" else None
-    close = {
-        entry.trial.identity
-        for entry in history.entries.values()
-        if entry.ratio <= _CLOSE * winner.ratio and history.passes(entry)
-    }
-    return Measured(
+    trial = winner.trial
+    losses = history.loss(winner) or {}
+    measured = Measured(
         verdict=result.verdict,
-        speedup=_rounded(confirmed.speedup) if confirmed else None,
-        interval=(_rounded(confirmed.interval[0]), _rounded(confirmed.interval[1])) if confirmed else None,
-        error=round(confirmed.error, 5) if confirmed else 0.0,
-        contenders=max(1, len(close)) if winner.route.changes else 1,
-        under_load=bool(confirmed) and result.under_load,
+        contenders=_contenders(history, winner),
         time_ms=result.time_ms and _rounded(result.time_ms),
         default_time_ms=result.default_time_ms and _rounded(result.default_time_ms),
-        trial_seconds=winner.trial.trial_time and round(winner.trial.trial_time, 2),
-        engine_bytes=winner.trial.engine_bytes,
-        loss={name: _rounded(loss) for name, loss in (history.loss(winner) or {}).items()},
+        trial_seconds=trial.trial_time and round(trial.trial_time, 2),
+        engine_bytes=trial.engine_bytes,
+        loss={name: _rounded(loss) for name, loss in losses.items()},
     )
+    confirmed = result.confirmed
+    if result.verdict != "faster" or confirmed is None:
+        return measured
+    low, high = confirmed.interval
+    return structs.replace(
+        measured,
+        speedup=_rounded(confirmed.speedup),
+        interval=(_rounded(low), _rounded(high)),
+        error=round(confirmed.error, 5),
+        under_load=result.under_load,
+    )
+
+
+def _contenders(history: History, winner: Entry) -> int:
+    if not winner.route.changes:
+        return 1
+    close = set()
+    for entry in history.entries.values():
+        if entry.ratio <= _CLOSE * winner.ratio and history.passes(entry):
+            close.add(entry.trial.identity)
+    return max(1, len(close))
 
 
 def _rounded(value: float) -> float:

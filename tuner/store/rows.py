@@ -10,7 +10,6 @@ from tuner.measure.timing.conditions import Conditions
 from tuner.store.remarks import Remark
 
 FORMAT_VERSION = 1
-REVISION = 1
 
 Status = Literal["ok", "inaccurate", "duplicate", "build-failed", "crashed", "timed-out", "too-large"]
 STATUSES: tuple[Status, ...] = get_args(Status)

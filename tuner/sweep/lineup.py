@@ -57,9 +57,6 @@ def _standing_at_hand(sweep: Sweep) -> Entry | None:
 
 def _restore_finalists(sweep: Sweep) -> None:
     history, trials = sweep.history, sweep.trials
-    if not history.header.revision:
-        for entry in trials.finalists:
-            trials.verify(entry)  # a workload's inputs may have changed since the first release built it
     rebuilds = 0
     while True:
         lost = _best_lost_finalist(sweep)

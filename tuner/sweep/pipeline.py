@@ -76,6 +76,9 @@ def write_results(sweep: Sweep, delivery: Delivery) -> None:
     assert history.result
     if history.result.winner is None:
         return
+    if history.earlier_winner is not None:
+        sweep.progress.note("The earlier winner has not been measured again, so the saved files are left as they are.")
+        return
     winner = history.by_iter[history.result.winner]
     sweep.progress.begin("Writing the results")
     if settings.save_engine and (sweep.trials.can_deliver(winner) or not is_saved(sweep, winner)):
@@ -95,7 +98,7 @@ def _routes_owed(sweep: Sweep) -> list[Route]:
     routes = []
     if history.default is None:
         routes.append(history.baseline)
-    routes += sweep.trials.stale
+    routes += history.waiting
     if sweep.settings.retry_failed:
         routes += [entry.route for entry in history.entries.values() if entry.failed]
     return routes

@@ -1,6 +1,5 @@
 """Deciding what an existing cache means for this invocation: resume it, set it aside, or refuse."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,11 +13,10 @@ from tuner.settings import Settings
 from tuner.settings.forms import Given, write_settings
 from tuner.store.history import History
 from tuner.store.reading import EmptyCacheError, read_cache
-from tuner.store.rows import REVISION, Prior
+from tuner.store.rows import Prior
 
 SUFFIX = ".tuning.jsonl"
 MAX_PRIOR_ROUTES = 2000
-_CORES = re.compile(r"\d+ cores?")
 _AFRESH = "start afresh with --overwrite or another --tuningCacheFile"
 
 
@@ -129,11 +127,6 @@ def check_timed(history: History) -> None:
 def check_fingerprint(history: History, now: fingerprint.Fingerprint, whole: bool) -> None:
     """Without `whole`, only the parts in `now` are compared."""
     then = history.header.fingerprint
-    if history.header.revision < REVISION and whole:
-        # The tuner's own knobs have grown since, and it has learnt to count cores within a CPU quota.
-        then = then | {"knob list": now["knob list"]}
-        if _CORES.sub("", then.get("device", "")) == _CORES.sub("", now["device"]):
-            then = then | {"device": now["device"]}
     if changed := fingerprint.changes(then if whole else {name: then[name] for name in now if name in then}, now):
         raise TunerError(
             f"Cannot continue {history.path}, as these have changed: {'; '.join(changed)}. "

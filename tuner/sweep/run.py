@@ -19,10 +19,11 @@ from tuner.settings.gathering import check_combination, resolve_backend
 from tuner.store import trtexec, writing
 from tuner.store.folder import CacheFolder
 from tuner.store.history import History
-from tuner.store.rows import REVISION, Adjusted, Prior
+from tuner.store.rows import Adjusted, Prior
 from tuner.sweep import pipeline, resuming
 from tuner.sweep.budget import final_deadline, verdict_deadline
 from tuner.sweep.delivery import Delivery, announce_stored, needing_consent
+from tuner.sweep.renewal import renew
 from tuner.sweep.space import Plan, check_size, is_single, plan_search, search_name
 from tuner.sweep.trials import Trials
 
@@ -152,19 +153,14 @@ class _Invocation:
             self._progress.note(f"The earlier sweep is set aside as {self._folder.set_aside()}.")
         return writing.create(path, header, rows), plan.space
 
-    def _resume(self, settings: Settings, measurer: Measurer[Settings], history: History) -> tuple[History, Space]:
-        resuming.check_timed(history)
-        resuming.check_fingerprint(history, fingerprint.of_files(settings, measurer.files), whole=False)
+    def _reopen(self, settings: Settings, measurer: Measurer[Settings], history: History) -> Space:
+        """Prepare as the sweep began, and record any settings that have changed since."""
         measurer.require(history.header.fingerprint)
         measurer.prepare(history.baseline)
         resuming.check_fingerprint(history, measurer.fingerprint(), whole=True)
-        if (driver := measurer.prepared.platform.driver) != history.header.driver:
+        driver = measurer.prepared.platform.driver
+        if driver != history.header.driver:
             self._progress.note(f"The driver was {history.header.driver} and is now {driver}. Ratios still compare.")
-        if history.header.revision < REVISION and len(measurer.mix) > 1:
-            shapes = [sample.shapes for sample in measurer.prepared.plan.samples]
-            measurer.time_only(shapes.index(timed) if (timed := history.header.timed_shapes) in shapes else 0)
-        if history.header.revision < REVISION and not settings.expression:
-            measurer.build_as_for(history.header.tuning_expr)  # as its earlier engines were built
         # A pattern must match the knobs that it did then, whatever has been added since.
         then = Knobs(knob for name, knob in measurer.knobs.items() if name in history.baseline)
         space = parse(history.header.tuning_expr, then)
@@ -176,6 +172,15 @@ class _Invocation:
             history.adjust(settings)
             history.check_recorded()
             writing.append(history, Adjusted(settings=stored, folder=str(history.path.parent)))
-        count = len(history.entries)
+        return space
+
+    def _resume(self, settings: Settings, measurer: Measurer[Settings], history: History) -> tuple[History, Space]:
+        resuming.check_timed(history)
+        resuming.check_fingerprint(history, fingerprint.of_files(settings, measurer.files), whole=False)
+        if history.rules.are_current:
+            space = self._reopen(settings, measurer, history)
+        else:
+            space = renew(history, measurer)
+        count = len(history.told) + len(history.waiting)
         self._progress.say(f"Continuing {history.path}, which has {count} route{'s' * (count != 1)}.")
         return history, space

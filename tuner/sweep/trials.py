@@ -2,7 +2,6 @@
 
 import statistics
 from collections import deque
-from collections.abc import Sequence
 
 from routes.route import Route
 from tuner.backends.families import describe
@@ -13,7 +12,6 @@ from tuner.data.samples.plan import DEFAULT_ROUTE
 from tuner.execution.protocol import FilesLost, Job, Outcome
 from tuner.measure.messages import TrialResult
 from tuner.measure.service import EngineFiles, Measurer
-from tuner.precision.region import Region, changed_since_version_1
 from tuner.settings import Settings
 from tuner.store.folder import CacheFolder
 from tuner.store.history import Entry, History
@@ -46,14 +44,6 @@ class Trials:
         self._measurer = measurer
         self._progress = progress
         self._kept = self._found_in_folder()
-        self.stale = _stale(history, measurer.prepared.regions)
-        """The routes to measure again, best first."""
-        if self.stale:
-            count = f"{len(self.stale)} stored route{'s' * (len(self.stale) > 1)}"
-            progress.note(f"Precision is placed differently than it was for {count}, so those are measured again.")
-            self._kept = [entry for entry in self._kept if entry.route not in self.stale]
-        if history.settings.max_engine_size:
-            self._kept = [entry for entry in self._kept if entry.trial.engine_bytes]
         self._first_own = history.next_iter
         self._checked: set[Entry] = set()
         """The earlier invocations' engines whose outputs have passed in this one."""
@@ -71,10 +61,7 @@ class Trials:
 
     @property
     def standing_result(self) -> Result | None:
-        result = standing_result(self.history)
-        if result and result.winner is not None and self.history.by_iter[result.winner].route in self.stale:
-            return None
-        return result
+        return standing_result(self.history)
 
     @property
     def standing_winner(self) -> Entry | None:
@@ -232,7 +219,10 @@ class Trials:
         wanted = worth_keeping(self.history, current)
         needed = self._needed_routes()
         self._kept = [entry for entry in current if entry in wanted or entry.route in needed]
-        self._folder.keep_only([entry.trial.iter for entry in self._kept])
+        numbers = [entry.trial.iter for entry in self._kept]
+        if self.history.earlier_winner is not None:
+            numbers.append(self.history.earlier_winner)
+        self._folder.keep_only(numbers)
 
     def _found_in_folder(self) -> list[Entry]:
         found = []
@@ -302,12 +292,3 @@ class Trials:
         if self._settings.save_all_engines:
             self._delivery.save_numbered(entry.trial.iter, self.engine(entry))
         return True
-
-
-def _stale(history: History, regions: Sequence[Region]) -> list[Route]:
-    """Routes that the first release measured, and that now make another graph."""
-    if history.header.revision:
-        return []
-    old = (entry for entry in history.entries.values() if not (entry.failed or entry.trial.engine_bytes))
-    changed = [entry for entry in old if changed_since_version_1(entry.route, regions)]
-    return [entry.route for entry in sorted(changed, key=lambda entry: (entry.route != history.anchor, entry.ratio))]

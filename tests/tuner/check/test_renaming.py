@@ -16,14 +16,14 @@ from tuner.store.route_file import read_route
 A, B, C = (f"-precision:{name}" for name in "abc")
 
 
-def followed(signatures):
+def followed(signatures, successors=None):
     """The route has A in int8 and B in w8, and each was recorded with its own name as its signature."""
     default = Route({})
     route = default.with_changes({B: "w8", A: "int8"})
     recorded = read_route(ROOT / "configs/knapsack.route.yaml")
     recorded = replace(recorded, default=default, route=route, regions={A: A, B: B})
-    now, notes, gone = follow(recorded, [Region(name, (), (), "", 0, each) for name, each in signatures.items()])
-    return dict(now.route), notes, gone
+    now = follow(recorded, [Region(name, (), (), "", 0, each) for name, each in signatures.items()], successors or {})
+    return dict(now.recorded.route), now.notes, now.gone
 
 
 def test_regions_that_swap_names_keep_their_values():
@@ -39,6 +39,11 @@ def test_a_lost_region_does_not_take_over_the_one_that_now_has_its_name():
 def test_a_name_that_now_holds_another_structure_is_checked_with_a_note():
     route, [note], gone = followed({A: "new", B: B})
     assert (route, gone) == ({A: "int8", B: "w8"}, []) and note.startswith(f"{A} no longer has the structure")
+
+
+def test_a_region_that_is_now_several_gives_its_value_to_each_unless_a_part_has_its_own():
+    route, _, gone = followed({C: "new", "-precision:d": B}, {A: (C, "-precision:d")})
+    assert (route, gone) == ({C: "int8", "-precision:d": "w8"}, [])
 
 
 def test_no_other_region_is_suggested_for_one_that_is_gone(cli, tmp_path, monkeypatch):
@@ -82,5 +87,5 @@ def test_a_lost_region_that_only_the_expression_names_is_no_regression_and_gives
     recorded = read_route(ROOT / "configs/knapsack.route.yaml")
     settings = replace(recorded.settings, tune_build_routes=f"{A}=[keep|int8] {B}=[keep|w8]")
     recorded = replace(recorded, settings=settings, regions={A: A, B: B})
-    now, _, gone = follow(recorded, [Region(A, (), (), "", 0, B)])
-    assert (now.settings.tune_build_routes.split(), gone) == ([f"{A}=[keep|w8]"], [])
+    now = follow(recorded, [Region(A, (), (), "", 0, B)], {})
+    assert (now.recorded.settings.tune_build_routes.split(), now.gone) == ([f"{A}=[keep|w8]"], [])

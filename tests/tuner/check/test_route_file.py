@@ -57,14 +57,29 @@ def test_a_sweep_in_which_nothing_passes_leaves_the_file(rig, cli, route):
     assert route.read_bytes() == before
 
 
-def test_the_version_1_file_opens_and_is_written_back_the_same(released):
+def test_the_version_1_file_opens(released):
     recorded = read_route(released)
     assert recorded.route.changes == {"-ort:threads": "1"}
     assert (recorded.measured.speedup, recorded.measured.error) == (1.6799, 0.11091)
     assert recorded.gate.describe() == "relL2 ≤ 0.0001"
     assert recorded.settings.model == released.with_name("model.onnx")
-    write_route(recorded, released)
-    assert released.read_text() == (V1 / "route.yaml").read_text()
+
+
+def test_a_file_is_written_back_the_same(route):
+    before = route.read_text()
+    write_route(read_route(route), route)
+    assert route.read_text() == before
+
+
+def test_a_file_with_no_verdict_is_inconclusive_and_a_retune_replaces_it(cli, route):
+    saved = yaml.safe_load(route.read_text())
+    route.write_text(yaml.safe_dump(saved | {"route": "", "measured": {"verdict": "unconfirmed"}}))
+    ran = cli("check", route, "--strict", "--json", "--saveEngine=checked.onnx")
+    assert found(ran) == (1, "inconclusive", ["route-unconfirmed"])
+    assert not route.with_name("checked.onnx").exists()
+    assert cli("check", route, "--retune", "--update").code == 0
+    assert read_route(route).route == {"-a": "on"}
+    assert found(cli("check", route, "--strict", "--json")) == (0, "pass", [])
 
 
 @pytest.mark.parametrize(

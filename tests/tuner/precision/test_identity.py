@@ -9,7 +9,7 @@ import pytest
 
 from tests.tuner.backends.ort import models
 from tests.tuner.precision.steps import listed, listing
-from tuner.precision.region import current_names
+from tuner.store.region_names import current_names
 
 
 def encoder(path, as_gemm, layers=4, inner=64):

@@ -17,14 +17,16 @@ from tuner.store.history import Entry, History
 _CORES = re.compile(r"\d+ cores?")
 
 
-def expected_fingerprint(history: History, now: Fingerprint) -> Fingerprint:
-    """The stored fingerprint, less the differences that a new release makes by itself."""
-    expected = history.header.fingerprint | {"knob list": now["knob list"]}
+def without_own_changes(history: History, now: Fingerprint) -> Fingerprint:
+    """Today's fingerprint, with the stored value wherever a new release makes the difference by itself."""
+    then = history.header.fingerprint
+    comparable = dict(now)
+    comparable["knob list"] = then.get("knob list", "unset")
     # The first release counted the machine's cores, and later ones count those within the CPU quota.
-    same_model = _CORES.sub("", expected.get("device", "")) == _CORES.sub("", now["device"])
-    if history.header.revision == 0 and same_model:
-        expected["device"] = now["device"]
-    return expected
+    is_same_model = _CORES.sub("", then.get("device", "")) == _CORES.sub("", now["device"])
+    if history.header.revision == 0 and is_same_model:
+        comparable["device"] = then["device"]
+    return comparable
 
 
 def trusted_entries(history: History, baseline: Route, shapes: int) -> list[Entry]:
