@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.backends.options import BACKEND_NAMES, BackendOptions
-from tuner.backends.ort.options import ORT, THREADING
+from tuner.backends.ort.metadata import is_for_one_cpu
+from tuner.backends.ort.options import ORT, SESSION_KNOBS, THREADING
 from tuner.backends.ort.usage import snippet
 from tuner.backends.protocol import Backend
 from tuner.backends.reference import use_custom_ops
@@ -35,12 +36,16 @@ class Registration:
     """One route can give a faster or a slower engine each time."""
     load_knobs: tuple[str, ...] = ()
     """The knobs whose effect depends on what else the device is doing."""
+    session_knobs: tuple[str, ...] = ()
+    """How the names start of the knobs that take effect only where an engine is opened with its options."""
     usage: Callable[[str, Mapping[str, str]], str] | None = None
     """Gives the code that opens an engine of a route without this package."""
     is_engine: Callable[[Path], bool] = lambda path: False
     """Whether a file is one of its engines, which alone a path from a cache may replace."""
     opens: Callable[[Path], bool] | None = None
     """Whether a file is its to load, where that holds of more files than its own engines."""
+    is_outdated: Callable[[Path], bool] = lambda path: False
+    """Whether an engine that a sweep has kept must be built again before it is delivered."""
 
     def open(self, settings: BackendOptions) -> Backend:
         use_custom_ops(settings.custom_ops)  # references need them, whatever builds the engines
@@ -97,7 +102,9 @@ BACKENDS = {
         on_cpu=True,
         gives_references=True,
         load_knobs=THREADING,
+        session_knobs=SESSION_KNOBS,
         usage=snippet,
+        is_outdated=is_for_one_cpu,
         is_engine=_is_tuned_graph,
         opens=_is_model,
     ),

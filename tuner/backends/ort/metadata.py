@@ -35,6 +35,11 @@ def read(model: Path) -> dict[str, str]:
     return entries
 
 
+def is_for_one_cpu(engine: Path) -> bool:
+    """Whether it says that it holds the blocked layout of one kind of CPU."""
+    return CPU_FAMILY in read(engine)
+
+
 def options(entries: Mapping[str, str]) -> dict[str, Any] | None:
     """The session options among an engine's entries. None where they are missing or damaged."""
     try:

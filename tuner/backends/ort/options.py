@@ -25,6 +25,8 @@ PREPACKING = f"{ORT}prepacking"
 MEMORY_PATTERN = f"{ORT}memory_pattern"
 MEMORY_ARENA = f"{ORT}memory_arena"
 THREADING = (THREADS, SPINNING, PARALLEL, BLOCK_BASE)
+SESSION_KNOBS = (LEVEL, OPTIMIZER, *THREADING, PREPACKING, MEMORY_PATTERN, MEMORY_ARENA)
+"""A plain session ignores these. The others change the graph in the file."""
 
 LEVELS = {
     "none": "ORT_DISABLE_ALL",

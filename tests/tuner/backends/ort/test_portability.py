@@ -15,6 +15,7 @@ from onnxruntime import quantization
 import tuner
 from tests.tuner.backends.ort import models, other_cpu
 from tests.tuner.backends.ort.test_profiling import in_int8
+from tuner.backends import BACKENDS
 from tuner.backends.ort import layout, optimised_graph, saturation
 from tuner.backends.ort.backend import OnnxRuntimeBackend
 from tuner.backends.ort.options import OPTIMISED
@@ -197,3 +198,11 @@ def test_a_route_that_a_plain_session_would_undo_says_so(build, tmp_path):
     assert options.get_session_config_entry("optimization.disable_specified_optimizers") == "BiasGeluFusion"
     assert options.graph_optimization_level == ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     assert built.notes and not build(model).notes
+
+
+def test_session_knobs_are_those_that_leave_the_graph_in_the_file_as_it_is(backend, build, tmp_path):
+    model = models.encoder(tmp_path / "m.onnx")
+    default = onnx.load(build(model).engine).graph
+    for name, knob in backend.knobs([model]).knobs.items():
+        graph = onnx.load(build(model, {name: knob.values[-1]}).engine).graph
+        assert (graph == default) == name.startswith(BACKENDS["onnxruntime"].session_knobs), name
