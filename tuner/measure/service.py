@@ -11,8 +11,6 @@ from typing import Generic, TypeVar
 from routes import Knobs
 from tuner.core.plain import Plain, to_plain
 from tuner.core.progress import Progress
-from tuner.core.shapes import parse_shapes
-from tuner.core.tensors import TensorSpec
 from tuner.execution.local import LocalExecutor
 from tuner.execution.protocol import Executor, FileSet, Job, Outcome
 from tuner.measure import fingerprint
@@ -103,23 +101,6 @@ class Measurer(JobQueue, Generic[S]):
     @property
     def mix(self) -> Mix:
         return self._shared.mix
-
-    def time_only(self, sample: int) -> None:
-        """In place of the mix, to go on with figures that were taken on that sample alone, and built for it."""
-        plan, used = self._shared.plan, self.settings.use_profile
-        profiles, shapes = list(plan.profiles), plan.samples[sample].shapes
-        any_sizes = [TensorSpec(name, "int64", None, is_shape=True) for name in profiles[used]]
-        opt = parse_shapes(shapes, "--optShapes", any_sizes)
-        profiles[used] = {name: replace(bounds, opt=opt[name]) for name, bounds in profiles[used].items()}
-        plan = replace(plan, timed=sample, profiles=tuple(profiles), mix=((sample, 1.0),))
-        self._shared = replace(self._shared, plan=plan, mix=plan.mix)
-        self.progress.note(f"As for the stored figures, only {shapes} is timed, and --optShapes is that instead.")
-
-    def build_as_for(self, expression: str) -> None:
-        """Send the compiler all of each route, defaults included, as where the user gave this expression."""
-        setup = self._shared.setup
-        settings = setup.settings | {"tune_build_routes": expression}
-        self._shared = replace(self._shared, setup=replace(setup, settings=settings))
 
     def reading_ms(self, figure_ms: float) -> float:
         """About how long one reading takes, of an engine that is timed at this figure."""

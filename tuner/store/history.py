@@ -70,6 +70,8 @@ class History:
         self.next_iter = 0
         self.prior: list[SearchResult] = []
         self.delivered: list[Delivered] = []
+        self.earlier_results: list[Result] = []
+        """The verdicts under other rules, oldest first."""
         self.earlier_winner: int | None = None
         """The trial that won under other rules. Its files stand until it has been weighed under these."""
         self.is_foreign = False
@@ -183,6 +185,7 @@ class History:
         for result in self.results:
             if result.verdict not in ("unconfirmed", "failed"):
                 self.earlier_winner = result.winner
+        self.earlier_results += self.results
         self._begin(row.header)
         for number in row.carried:
             self._carry(self.by_iter[number])

@@ -288,11 +288,11 @@ def _measured(history: History, result: Result, winner: Entry) -> Measured:
     measured = Measured(
         verdict=result.verdict,
         contenders=_contenders(history, winner),
-        time_ms=result.time_ms and _rounded(result.time_ms),
-        default_time_ms=result.default_time_ms and _rounded(result.default_time_ms),
+        time_ms=result.time_ms and rounded(result.time_ms),
+        default_time_ms=result.default_time_ms and rounded(result.default_time_ms),
         trial_seconds=trial.trial_time and round(trial.trial_time, 2),
         engine_bytes=trial.engine_bytes,
-        loss={name: _rounded(loss) for name, loss in losses.items()},
+        loss={name: rounded(loss) for name, loss in losses.items()},
     )
     confirmed = result.confirmed
     if result.verdict != "faster" or confirmed is None:
@@ -300,8 +300,8 @@ def _measured(history: History, result: Result, winner: Entry) -> Measured:
     low, high = confirmed.interval
     return structs.replace(
         measured,
-        speedup=_rounded(confirmed.speedup),
-        interval=(_rounded(low), _rounded(high)),
+        speedup=rounded(confirmed.speedup),
+        interval=(rounded(low), rounded(high)),
         error=round(confirmed.error, 5),
         under_load=result.under_load,
     )
@@ -317,7 +317,8 @@ def _contenders(history: History, winner: Entry) -> int:
     return max(1, len(close))
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
+    """As a route file holds a figure."""
     return float(f"{value:.5g}")
 
 

@@ -47,6 +47,7 @@ class Header(Row, tag="header", frozen=True, kw_only=True):
     fingerprint: dict[str, str]
     driver: str | None = None
     reference: str | None = None
+    """Where the references, which are the expected outputs, came from."""
     reduced_precision: bool = False
     timed_shapes: str = ""
     revision: Index = 0

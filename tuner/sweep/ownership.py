@@ -10,7 +10,7 @@ from tuner.core.files import sha256
 from tuner.settings.paths import output_paths
 from tuner.store.history import History
 from tuner.store.reading import read_cache
-from tuner.store.route_file import read_route
+from tuner.store.route_file import read_route, rounded
 
 _SET_ASIDE = re.compile(r"(.+)\.([1-9][0-9]*)")
 
@@ -66,10 +66,12 @@ def _later_caches(cache: Path) -> list[Path]:
 
 def _winners_digests(history: History) -> set[str]:
     """An engine needs no record of its own, since its trial holds its digest."""
-    for result in reversed(history.results):
-        if result.winner is not None:
-            return set(history.by_iter[result.winner].trial.engine_files.values())
-    return set()
+    digests: set[str] = set()
+    for results in history.results, history.earlier_results:
+        winners = [result.winner for result in results if result.winner is not None]
+        if winners:
+            digests.update(history.by_iter[winners[-1]].trial.engine_files.values())
+    return digests
 
 
 def _has_its_timings(history: History, route_file: Path) -> bool:
@@ -78,7 +80,8 @@ def _has_its_timings(history: History, route_file: Path) -> bool:
         measured = read_route(route_file).measured
     except TunerError:
         return False
-    for result in history.results:
-        if measured.time_ms is not None and measured.time_ms in (result.time_ms, result.default_time_ms):
-            return True
+    for result in [*history.earlier_results, *history.results]:
+        for time_ms in result.time_ms, result.default_time_ms:
+            if time_ms and rounded(time_ms) == measured.time_ms:
+                return True
     return False
