@@ -68,11 +68,11 @@ def test_an_installed_copy_runs_beside_the_users_own_routes_and_workloads(tmp_pa
         assert run(python, "-c", USER_SCRIPT, cwd=work) == "keep-default user user\n"
 
 
-def runtime_wheel(folder, name, version):
-    """Like the real ones, it owns `onnxruntime/` whatever its name."""
+def runtime_wheel(folder, name, version, package="onnxruntime"):
+    """Like the real ones, it owns `package` whatever its name."""
     info, path = f"{name}-{version}.dist-info", folder / f"{name}-{version}-py3-none-any.whl"
     files = {
-        "onnxruntime/__init__.py": f"{name} {version}",
+        f"{package}/__init__.py": f"{name} {version}",
         f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }
@@ -122,6 +122,21 @@ def test_installing_beside_onnxruntime_gpu_leaves_it_alone_where_a_plain_install
 
     run(variables["PYTHON"], "-m", "pip", "install", ROOT, cwd=tmp_path, env=variables)
     assert (packages / "onnxruntime/__init__.py").read_text() == "onnxruntime 100.0"
+
+
+def test_a_tensorrt_that_is_there_is_never_replaced(gpu_user, tmp_path):
+    package = "tensorrt_libs"
+    packages, variables = gpu_user("99.0")
+    shutil.unpack_archive(runtime_wheel(tmp_path, "tensorrt_cu12", "10.3.0", package), packages, "zip")
+    runtime_wheel(Path(variables["PIP_FIND_LINKS"]), "tensorrt", "11.4", package)
+    for name in ("cuda_bindings", "nvidia_ml_py"):
+        runtime_wheel(Path(variables["PIP_FIND_LINKS"]), name, "13.99", f"offered_{name}")
+    run(ROOT / "scripts/setup", "--beside-gpu", "tensorrt", cwd=tmp_path, env=variables)
+    assert (packages / package / "__init__.py").read_text() == "tensorrt_cu12 10.3.0"
+
+    shutil.rmtree(packages / package)
+    run(ROOT / "scripts/setup", "--beside-gpu", "tensorrt", cwd=tmp_path, env=variables)
+    assert (packages / package / "__init__.py").read_text() == "tensorrt 11.4"
 
 
 def test_an_onnxruntime_gpu_that_is_too_old_is_not_upgraded_unasked(gpu_user, tmp_path):
