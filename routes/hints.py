@@ -13,13 +13,15 @@ Hints = Mapping[str, Mapping[str, float]]
 class Hint(NamedTuple):
     """With this value as the only change: the share of the time saved, the loss, and the build time as a multiple.
 
-    `loss_error` is the factor by which the loss may well be off.
+    `loss_error` is the factor by which the loss may well be off. `odds` is how many times as likely as other values
+    this one is to matter at all.
     """
 
     saving: float | None = None
     loss: float | None = None
     cost: float | None = None
     loss_error: float | None = None
+    odds: float | None = None
 
 
 _RANGES = {
@@ -27,6 +29,7 @@ _RANGES = {
     "loss": (lambda loss: loss >= 0, "a share of epsilon, 0 or more"),
     "cost": (lambda cost: 0 < cost < math.inf, "a multiple of the default's build time, above 0"),
     "loss_error": (lambda factor: 1 < factor <= 100, "a factor, above 1 and at most 100"),
+    "odds": (lambda odds: 0.1 <= odds <= 10, "a factor from 0.1 to 10, so that no value is ruled out"),
 }
 
 

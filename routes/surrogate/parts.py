@@ -89,7 +89,7 @@ def with_parts(
         return missed
 
     trust, factors = np.maximum(known.trust, _TRUST), known.factors * pull[:, None]
-    return Prior(mean + pull * (known.mean - mean), (1 - pull) * variance, trust, factors, curvature)
+    return Prior(mean + pull * (known.mean - mean), (1 - pull) * variance, trust, factors, curvature, known.odds)
 
 
 def _region_prior(known: Prior, acts_here: Flags, target: Floats, inert: Floats) -> Prior:

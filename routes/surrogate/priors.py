@@ -23,7 +23,8 @@ _EARLIER_TRUST = 0.7  # Another device or version may differ, so no effect is ru
 
 def hinted_priors(encoding: Encoding, hints: Mapping[tuple[str, str], Hint]) -> Priors:
     """With no hint, all that is known is that lower precision tends to buy time with accuracy."""
-    saving, loss, cost, error = np.array([hints.get(one, Hint()) for one in encoding.features], float).reshape(-1, 4).T
+    table = np.array([hints.get(one, Hint()) for one in encoding.features], float)
+    saving, loss, cost, error, odds = table.reshape(-1, len(Hint._fields)).T
     is_region = np.array([name.startswith(_PRECISION) for name, _ in encoding.features], dtype=bool)
     is_hinted = ~np.isnan(saving)
     guess = _PRECISION_SAVING / max(4, len(set(encoding.knob[is_region])))
@@ -36,6 +37,8 @@ def hinted_priors(encoding: Encoding, hints: Mapping[tuple[str, str], Hint]) -> 
     factors = shared[:, None] * (values[:, None] == np.unique(values[mean != 0]))
     variance = (np.where(is_hinted, _HINT_ERROR, _GUESS_ERROR) * size) ** 2
     time = Prior(mean, variance, _HINT_TRUST * (is_hinted | is_region), factors)
+    if not np.isnan(odds).all():
+        time.odds = np.nan_to_num(odds, nan=1.0)
     return Priors(time, Costs.expected(is_region, loss, error), np.zeros(len(mean)), np.nan_to_num(np.log(cost)))
 
 

@@ -44,6 +44,7 @@ class Prior:
     trust: Floats
     factors: Floats
     curvature: Callable[[Floats], Floats] | None = None  # What routes are known to have beyond a sum of effects.
+    odds: Floats | None = None  # How many times as likely as usual each feature is to have a sparse part.
 
     @classmethod
     def unknown(cls, features: int) -> "Prior":
@@ -137,7 +138,7 @@ class SparseFit:
         gap = cavity_mean[:, None] - MEANS
         misfit = gap * gap / total
         likelihood = np.exp(-0.5 * (misfit - misfit.min(axis=1, keepdims=True))) / np.sqrt(total) + 1e-200
-        odds = self._weights * likelihood
+        odds = self._hinted_weights() * likelihood
         self.bayes_factor: Floats = odds.sum(axis=1) / likelihood[:, 0]  # Against a feature that is known to be inert.
         untrusted = (1 - self.trust) * self.bayes_factor
         untrusted /= untrusted + self.trust
@@ -150,6 +151,14 @@ class SparseFit:
         self.mean: Floats = np.einsum("ij,ij->i", self.membership, self.means)
         scatter = self.variances + (self.means - self.mean[:, None]) ** 2
         self.variance: Floats = np.einsum("ij,ij->i", self.membership, scatter)
+
+    def _hinted_weights(self) -> Floats:
+        if self._prior.odds is None:
+            return self._weights
+        weights = self._weights.copy()
+        weights[:, 1:] *= self._prior.odds[:, None]
+        hinted: Floats = weights / weights.sum(axis=1, keepdims=True)
+        return hinted
 
     def _update_sites(self, cavity_mean: Floats, cavity_variance: Floats) -> None:
         # A two-humped posterior can be wider than any site could make it; its mean is still matched.

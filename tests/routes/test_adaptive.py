@@ -30,6 +30,17 @@ def test_it_finds_the_few_helpers_avoids_a_failing_value_and_builds_a_route_with
     assert sum(time is None for _, time, _ in results) <= 7
 
 
+def test_odds_say_where_to_look_first_and_rule_nothing_out():
+    def gain(favoured, budget, seed):
+        hints = {f"-k{index}=on": {"odds": 10 if index in favoured else 0.1} for index in range(40)}
+        search = make_search("adaptive", switches(40), budget=budget, seed=seed, hints=hints if favoured else {})
+        return math.prod(FACTORS.get(index, 1) for index in switched(winner(sweep(search, sparse_time))))
+
+    right, wrong = {*FACTORS, 0, 1, 2}, {0, 1, 2, 4, 6, 7}
+    assert sum(gain(right, 10, seed) for seed in range(6)) < sum(gain((), 10, seed) for seed in range(6))
+    assert gain(wrong, 60, 0) == pytest.approx(0.85 * 0.9 * 0.93)
+
+
 def test_it_spends_epsilon_on_the_regions_that_save_most():
     regions = [Knob(f"-precision:r{index}", ("keep", "int8"), "keep") for index in range(6)]
     space = parse("-.*=*", Knobs(regions))
