@@ -28,6 +28,8 @@ class Launcher:
 
     def __init__(self, environment: Mapping[str, str] | None = None) -> None:
         self._environment = {"ORT_DISABLE_TELEMETRY": "1", **os.environ, **(environment or {})}
+        # `dask worker` sets this. It makes the allocator hand memory back after every run, which would be timed too.
+        self._environment.pop("MALLOC_TRIM_THRESHOLD_", None)
         self._helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._running: tuple[Launch, tuple[str, ...]] | None = None
         self._answer = bytearray()

@@ -44,6 +44,13 @@ def test_each_job_has_its_own_ticket_and_process(executor):
     assert all(outcome.state == "done" and outcome.seconds > 0 for outcome in outcomes)
 
 
+def test_a_job_does_not_inherit_the_allocator_setting_that_dask_gives_its_workers(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "65536")
+    with closing(LocalExecutor(tmp_path, Notes().note)) as executor:
+        assert run(executor, job(jobs.allocator_setting)).result == "unset"
+
+
 def test_with_nothing_out_there_is_room_and_no_news(executor):
     assert executor.slots() >= 1
     assert executor.wait(0.01) is None

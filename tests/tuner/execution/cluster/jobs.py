@@ -24,6 +24,10 @@ def job(function, inputs=None, time_limit=None, control=None, device=None, **req
     return Job(f"{__name__}:{function.__name__}", request, inputs or {}, time_limit, control=control, device=device)
 
 
+def allocator_setting(request, context):
+    return os.environ.get("MALLOC_TRIM_THRESHOLD_", "unset")
+
+
 def file_set(folder, contents):
     for name, data in contents.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
