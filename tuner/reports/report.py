@@ -41,7 +41,7 @@ class SweepReport:
         history = self.history
         if self.picked_again and history.entries:
             return ("To build and confirm this pick", confirm_command(history)) if self.pick else None
-        if history.result:
+        if history.result or history.is_from_torch:
             return None
         command = resume_command(history.path, history.settings)
         if history.is_foreign:

@@ -75,6 +75,7 @@ class History:
         self.earlier_winner: int | None = None
         """The trial that won under other rules. Its files stand until it has been weighed under these."""
         self.is_foreign = False
+        self.is_from_torch = False
         """trtexec wrote the file, so it is never appended to."""
         self.engine_run: EngineRun | None = None
         """What this invocation was asked to show of the winner. It is not stored."""

@@ -30,6 +30,10 @@ _HARMLESS = re.compile(
 _REPLACED = ("--tuneBuildRoutes", "--tuneBuildRouteFile", "--tuningCacheFile", "--continue")
 _SEARCHES = {"exhaustive": "full", "mixedfast": "mixed-fast"}
 _UNPAIRED = "trtexec measured its routes once each and not in pairs, so small differences are noise."
+_FROM_TORCH = (
+    "Torch-TensorRT wrote this cache, for part of a PyTorch graph. It measured its routes once each and not in pairs, "
+    "so small differences are noise."
+)
 _UNCHECKED = "trtexec had no references, so it checked no route's accuracy."
 _LAST_SAMPLE = "trtexec records the loss of the last sample only, not the worst."
 
@@ -67,6 +71,10 @@ def open_history(path: Path, fields: dict[str, Any]) -> tuple[History, Callable[
     _, lacking = _read_argv(theirs.argv, path.parent)
     samples = len(settings.load_ref_outputs)
     notes = [_UNPAIRED, *[_UNCHECKED] * (samples == 0), *[_LAST_SAMPLE] * (samples > 1)]
+    # Torch-TensorRT writes the same format, with a key that names the part of a PyTorch graph that it tuned.
+    is_from_torch = "partition_key" in fields
+    if is_from_torch:
+        notes = [_FROM_TORCH]
     notes += [f"trtexec ran with {', '.join(lacking)}, which the tuner does not take."] if lacking else []
     header = Header(
         **asdict(replace(theirs, default_build_route=str(_baseline(theirs)), files=theirs.files or {})),
@@ -81,7 +89,16 @@ def open_history(path: Path, fields: dict[str, Any]) -> tuple[History, Callable[
     )
     history = History(path, header)
     history.is_foreign = True
+    history.is_from_torch = is_from_torch
     return history, lambda line: _trial(msgspec.convert(json.loads(line), _Row, strict=False), history)
+
+
+def check_continuable(foreign: History) -> None:
+    if foreign.is_from_torch:
+        raise TunerError(
+            f"Cannot continue {foreign.path}: Torch-TensorRT wrote it, for a PyTorch graph that the tuner cannot "
+            "build. Continue it there, or export the model to ONNX and start a new sweep with --warmStart on it."
+        )
 
 
 def continued_rows(foreign: History, settings: Settings) -> list[Row]:

@@ -14,6 +14,7 @@ from tuner.settings.forms import Given, write_settings
 from tuner.store.history import History
 from tuner.store.reading import EmptyCacheError, read_cache
 from tuner.store.rows import Prior
+from tuner.store.trtexec import check_continuable
 
 SUFFIX = ".tuning.jsonl"
 MAX_PRIOR_ROUTES = 2000
@@ -51,7 +52,10 @@ def foreign_history(path: Path, settings: Settings) -> History | None:
         if b'"format_version"' in file.readline(1 << 25):
             return None
     history = _read(path)
-    return history if history and history.is_foreign else None
+    if history is None or not history.is_foreign:
+        return None
+    check_continuable(history)
+    return history
 
 
 def continuation_of(foreign: Path) -> Path:

@@ -67,6 +67,14 @@ def tuner(tmp_path):
     return lambda *words, effects=None: run_tuner(words, tmp_path, environment(gpu_ms=50, effects=effects or {}))
 
 
+def test_a_cache_of_torch_tensorrt_is_reported_as_one_and_not_offered_to_continue(cli, write):
+    cache = write([SCAN[0], SCAN[3]], argv=[], files=None, command_line="", partition_key="0123456789abcdef")
+    report = cli("report", cache)
+    assert "Torch-TensorRT wrote" in report.out and "--continue" not in report.out and "trtexec" not in report.out
+    continued = cli("run", "--continue", f"--tuningCacheFile={cache}")
+    assert continued.code == 2 and "Torch-TensorRT wrote it" in continued.err
+
+
 def test_a_report_ranks_it_and_claims_nothing(cli, write, tmp_path):
     cache = write(SCAN)
     before = cache.read_bytes()
