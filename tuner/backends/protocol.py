@@ -53,6 +53,8 @@ class KnobList:
     """By knob and value, how many times as long as the default a build is expected to take."""
     slowdowns: dict[str, dict[str, float]] = field(default_factory=dict)
     """For the values that seldom help, the share of the time that each is expected to add."""
+    odds: dict[str, float] = field(default_factory=dict)
+    """By name=value, how many times as likely as other values it is to change the engine."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Built:
     identity: str
     """Equal for two engines only if they run the same way, run-time options included."""
     notes: tuple[str, ...] = ()
+    may_hide_code: bool = False
+    """Engines of one identity may still differ in their code, and count as one only if their outputs agree too."""
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class SubjectKnobs:
     notes: tuple[str, ...] = ()
     build_costs: dict[str, dict[str, float]] = field(default_factory=dict)
     slowdowns: dict[str, dict[str, float]] = field(default_factory=dict)
+    odds: dict[str, float] = field(default_factory=dict)
 
     def parse(self) -> Knobs:
         if '"option"' not in self.knobs:  # the format has no way to list none

@@ -139,6 +139,7 @@ class SingleGraph(ABC):
             notes=(*listed.notes, *notes),
             build_costs=listed.build_costs,
             slowdowns=listed.slowdowns,
+            odds=listed.odds,
         )
 
     def _default_graph(self) -> Path:

@@ -45,6 +45,7 @@ def store_hints(history: History, prepared: Preparation) -> None:
     regions = [region for region in prepared.regions if region.name in history.baseline]
     found = {"cost": _build_costs(prepared)}
     if history.default is None:
+        found["odds"] = prepared.knob_list.odds
         measured = _measured_losses(prepared, regions)
         if measured:
             found["loss"] = _losses(history.gate, measured)

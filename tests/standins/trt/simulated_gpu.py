@@ -45,8 +45,13 @@ class Scenario:
     """detailed, opaque (one fused layer of which nothing is said) or junk."""
     obeys_route: bool = True
     complains_of_values: bool = True
-    cache_hides_knobs: bool = False
-    """A build from a timing cache that holds anything gets the default's kernels."""
+    release: str = "11.3.0.99"
+    """Or 10.3.0, which has no routes and lacks much else."""
+    cache_hides: str = "nothing"
+    """What a build from a timing cache that holds anything takes from the default: nothing, tactics or everything."""
+    luck: float = 0.0
+    """The chance that a timing goes another way, so that a layer gets another of the library's kernels."""
+    seed: int = 0
     build_seconds: dict = field(default_factory=dict)
     """By optimisation level. A build moves `time.monotonic` on by that much, and does not wait."""
     cached_share: float = 1.0
@@ -63,7 +68,7 @@ class Scenario:
     other_processes: int = 0
     effects: dict = field(default_factory=dict)
     """By route token: time (a factor), error, nan, flip (an output's name), unwritten, fault, fail, crash, ignored
-    (a descriptor) or, for RTX, uncapturable."""
+    (a descriptor), unfused, unlisted (other code, with the same listing and size) or, for RTX, uncapturable."""
 
 
 class Fault(Exception):
@@ -86,13 +91,16 @@ class Device:
         self.last_error = 0
         self.faulted = False
         self.free_at = 0.0
-        self.random = random.Random(0)
+        self.random = random.Random(self.scenario.seed)
         self.device_blocks, self.host_blocks, self.handles = {}, {}, {}
         self.engine_memory = 0
         self._freed = {}
         self._next = 1 << 56
+        for listener in self.listeners:
+            listener()
 
     def __init__(self):
+        self.listeners = []
         self.reset(**json.loads(os.environ.get(SCENARIO_VARIABLE, "{}")))
 
     @property

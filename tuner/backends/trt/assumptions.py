@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tuner.backends.trt import probe_models
+from tuner.backends.trt import inspector, probe_models, releases
 from tuner.backends.trt.backend import TensorRtBackend
-from tuner.backends.trt.cache_probe import LIVELY_KNOBS, ProbeBuilder, probe_and_record
+from tuner.backends.trt.cache_probe import probe_and_record
 from tuner.backends.trt.finding import Finding
+from tuner.backends.trt.knobs import live_knobs
+from tuner.backends.trt.probe_builder import ProbeBuilder
 from tuner.backends.trt.probe_models import ProbeModel
 from tuner.core.errors import BuildError, TunerError
 from tuner.core.tensors import Tensors
@@ -19,12 +21,17 @@ MAX_TF32_ERROR = 0.02
 MAX_TIMING_DISAGREEMENT = 1.3
 MAX_TWIN_DISAGREEMENT = 1.05
 _RUNS, _ROUNDS = 20, 5
+STRUCTURAL_ROUTE = {"-kgen:fuse_reduction": "off"}
+"""It splits a softmax over several kernels. Equal builds may differ in their tactics, but not in that."""
+_NEED_ROUTES = ("route", "bad value", "cache key")
 
 
 def examine(name: str, backend: TensorRtBackend, folder: Path) -> Finding:
-    if backend.edition.is_rtx and name in ("route", "bad value", "cache key"):
+    if backend.edition.is_rtx and name in _NEED_ROUTES:
         return Finding("skipped", "TensorRT-RTX has no build routes and no timing cache.")
     try:
+        if name in _NEED_ROUTES and not live_knobs(backend.start()[0]):
+            return Finding("skipped", "This TensorRT has no build routes.")
         return _TRIES[name](backend, folder)
     except TunerError as error:
         return Finding("failed", str(error))
@@ -50,25 +57,35 @@ def _outputs(backend: TensorRtBackend, folder: Path) -> Finding:
 
 
 def _route(backend: TensorRtBackend, folder: Path) -> Finding:
-    builder = ProbeBuilder(backend.start()[0], backend.settings, folder)
+    builder = _dense_builder(backend, folder)
     if not _refusal(builder, {"-no_such_knob": "on"}):
         return Finding("failed", "TensorRT builds with an unknown knob, so it may not read routes at all.")
-    default = builder.kernels({})
-    known = backend.knobs([]).knobs
-    for name, value in LIVELY_KNOBS.items():
-        if name not in known:
-            continue
-        kernels = builder.kernels({name: value})
-        if kernels is None or default is None or kernels.layers != default.layers:
-            if builder.notes:
-                return Finding("warning", builder.notes[0])
-            effect = "The inspector cannot show its effect" if kernels is None else "It changes the kernels"
-            return Finding("ok", f"{name}={value} reads back, and TensorRT logs it. {effect}.")
-    return Finding("failed", f"No kernel changes for any of {' '.join(LIVELY_KNOBS)}, so routes may have no effect.")
+    ((name, value),) = STRUCTURAL_ROUTE.items()
+    if name not in backend.knobs([]).knobs:
+        return Finding("warning", f"This TensorRT has no {name}, so the effect of a route was not seen.")
+    before, after = _softmax_kernels(builder, {}), _softmax_kernels(builder, STRUCTURAL_ROUTE)
+    if not before or not after:
+        return Finding("warning", "The inspector does not show the kernels, so the effect of a route was not seen.")
+    if after <= before:
+        return Finding("failed", f"{name}={value} does not split a softmax's kernel, so routes may have no effect.")
+    if builder.notes:
+        return Finding("warning", builder.notes[0])
+    return Finding("ok", f"{name}={value} reads back, is logged, and takes a softmax from {before} to {after} kernels.")
+
+
+def _dense_builder(backend: TensorRtBackend, folder: Path) -> ProbeBuilder:
+    return ProbeBuilder(backend.start()[0], backend.settings, probe_models.dense(folder, rows=8, layers=1).path)
+
+
+def _softmax_kernels(builder: ProbeBuilder, route: dict[str, str]) -> int:
+    kernels = builder.kernels(route)
+    if kernels is None:
+        return 0
+    return sum(probe_models.SOFTMAX_NODE in inspector.nodes_of(layer) for layer in kernels.layers)
 
 
 def _bad_value(backend: TensorRtBackend, folder: Path) -> Finding:
-    builder = ProbeBuilder(backend.start()[0], backend.settings, folder)
+    builder = _dense_builder(backend, folder)
     name = next(name for name, knob in backend.knobs([]).knobs.items() if "on" in knob.values)
     builder.kernels({name: "on"})
     if reason := _refusal(builder, {name: "maybe"}):
@@ -120,6 +137,8 @@ def _event_timing(backend: TensorRtBackend, folder: Path) -> Finding:
 
 
 def _aliasing(backend: TensorRtBackend, folder: Path) -> Finding:
+    if not releases.has(backend.start()[0].trt, releases.ALIASED_OUTPUTS):
+        return Finding("skipped", "This TensorRT updates no input in place.")
     model = probe_models.kv_cache(folder)
     with closing(backend.load(_plan(backend, model, folder))) as engine:
         if all(_error(engine.run(inputs), expected) == 0 for inputs, expected in model.samples):

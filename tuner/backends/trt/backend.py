@@ -21,12 +21,11 @@ from tuner.core.errors import DeviceMemoryError, EngineError, TunerError
 from tuner.core.tensors import Interface, Profile, Tensors
 
 if TYPE_CHECKING:
-    from routes import Knobs
     from tuner.backends.trt.engine import TensorRtEngine
 
 
 class TensorRtBackend:
-    """TensorRT 11, whose own knobs go through `build_route`."""
+    """TensorRT 10.3 or later. Its own knobs go through `build_route`, where it has that."""
 
     engine_suffix = ".plan"
     edition = TENSORRT
@@ -37,11 +36,13 @@ class TensorRtBackend:
         self._engines: WeakSet[TensorRtEngine] = WeakSet()
 
     def describe(self) -> Platform:
+        from tuner.backends.trt.configuration import check_release
         from tuner.backends.trt.network import new_network
 
         check_options(self.edition, self.settings)
         library, gpu = self.start()
-        self._native_knobs()
+        self._refuse_without_routes()
+        check_release(library.trt, self.settings)
         # A plugin library that cannot be registered is refused now, not once for each route.
         new_network(library, self.settings)
         return Platform(
@@ -64,16 +65,24 @@ class TensorRtBackend:
         return replace(inspection, notes=inspection.notes + probe_once(library, gpu, self.settings))
 
     def knobs(self, models: Sequence[Path]) -> KnobList:
-        from tuner.backends.trt.knobs import BUNDLED_NOTE, bundled_knobs, list_knobs
+        from tuner.backends.trt import knobs
 
         check_options(self.edition, self.settings)
         try:
-            native = self._native_knobs()
+            library, _ = self.start()
+            native = knobs.live_knobs(library)
         except TunerError:
-            if not self.settings.dry_run or self.edition.is_rtx:
+            if not self.settings.dry_run:
                 raise
-            return list_knobs(self.edition, self.settings, bundled_knobs(), models, (BUNDLED_NOTE,))
-        return list_knobs(self.edition, self.settings, native, models)
+            return replace(
+                knobs.list_knobs(self.settings, knobs.bundled_knobs(), (), models), notes=(knobs.BUNDLED_NOTE,)
+            )
+        self._refuse_without_routes()
+        listed = knobs.list_knobs(self.settings, native, knobs.lacking_builder_knobs(library), models)
+        if native:
+            return listed
+        note = f"TensorRT {library.trt.__version__} has no build routes, so it offers none of its own knobs."
+        return replace(listed, notes=(note,))
 
     def build(self, model: Path, route: Mapping[str, str], profiles: Sequence[Profile], folder: Path) -> Built:
         from tuner.backends.trt.build import build_engine
@@ -100,8 +109,12 @@ class TensorRtBackend:
             return loaded.declared()
 
     def profile(self, engine: Path, model: Path | None, inputs: Tensors, runs: int) -> list[Layer]:
+        from tuner.backends.trt.network import given_names
+
         with closing(self.load(engine)) as loaded:
-            return loaded.profile(inputs, runs)
+            layers = loaded.profile(inputs, runs)
+        names = given_names(model) if model else {}
+        return [replace(layer, nodes=tuple(names.get(node, node) for node in layer.nodes)) for layer in layers]
 
     def device_state(self) -> DeviceState | None:
         return self._monitor.read() if self._monitor else None
@@ -120,13 +133,12 @@ class TensorRtBackend:
         gpu = Gpu(self.settings.device or 0) if needs_gpu else None
         return open_library(self.edition, self.settings), gpu
 
-    def _native_knobs(self) -> Knobs:
-        from tuner.backends.trt.knobs import live_knobs
+    def _refuse_without_routes(self) -> None:
+        from tuner.backends.trt.knobs import live_knobs, native_request, no_routes_message
 
         library, _ = self.start()
-        with library.starting():
-            builder = library.trt.Builder(library.logger)
-        return live_knobs(library, builder.create_builder_config())
+        if not live_knobs(library) and (asked := native_request(self.settings)):
+            raise TunerError(no_routes_message(library, asked))
 
 
 class TensorRtRtxBackend(TensorRtBackend):
@@ -134,9 +146,19 @@ class TensorRtRtxBackend(TensorRtBackend):
 
     edition = RTX
 
-    def _native_knobs(self) -> Knobs:
+    def knobs(self, models: Sequence[Path]) -> KnobList:
         from routes import Knobs
-        from tuner.backends.trt.knobs import refuse_native_knobs
+        from tuner.backends.trt.knobs import IDLE_ON_RTX, list_knobs
 
-        refuse_native_knobs(self.settings)
-        return Knobs()
+        check_options(self.edition, self.settings)
+        self._refuse_without_routes()
+        return list_knobs(self.settings, Knobs(), IDLE_ON_RTX, models)
+
+    def _refuse_without_routes(self) -> None:
+        from tuner.backends.trt.knobs import native_request
+
+        if asked := native_request(self.settings):
+            raise TunerError(
+                f"TensorRT-RTX has no knobs of its own and drops build routes silently, so {asked} would do nothing. "
+                "Use -builder: and -precision: knobs, or --backend tensorrt."
+            )

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from tuner.backends.trt import releases
 from tuner.backends.trt.datatypes import dtype_name
 from tuner.backends.trt.gpu import Gpu, Memory
 from tuner.backends.trt.layouts import LAYOUTS
@@ -30,8 +31,10 @@ class _Tensor:
         self.is_input = engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT
         self.on_device = engine.get_tensor_location(name) == trt.TensorLocation.DEVICE
         self.is_shape = self.is_input and engine.is_shape_inference_io(name)
-        self.alias: str | None = None if self.is_input else engine.get_aliased_input_tensor(name) or None
+        self.alias: str | None = None
         """The input that this output is written into, as a KV cache is."""
+        if not self.is_input and releases.has(trt, releases.ALIASED_OUTPUTS):
+            self.alias = engine.get_aliased_input_tensor(name) or None
         self.shape: Shape = tuple(engine.get_tensor_shape(name))
         self.host, self.device = Memory(gpu, on_host=True), Memory(gpu, on_host=False, is_managed=is_managed)
         self.device_address = 0

@@ -1,6 +1,7 @@
 """Building one route's engine."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from tuner.backends.protocol import Built
 from tuner.backends.trt import knobs, route_proof
 from tuner.backends.trt.cache_sharing import SweepCache, sharing_folder
 from tuner.backends.trt.compiling import compile_plan
-from tuner.backends.trt.configuration import configure, mark_network
+from tuner.backends.trt.configuration import check_release, configure, mark_network
 from tuner.backends.trt.gpu import Gpu
 from tuner.backends.trt.identity import digest, identify
 from tuner.backends.trt.library import Library
@@ -35,12 +36,17 @@ def build_engine(
             "An engine without weights is refitted from --onnx, so it cannot come from a -precision: knob or a "
             "workload. Tune without --stripWeights, keep the winner's model with --saveModel, and tune that."
         )
+    check_release(library.trt, settings)
     choices = _builder_choices(settings, route)
     parsed = parse(library, settings, model)
     mark_network(library.trt, settings, parsed)
     config = configure(library, settings, parsed, choices, profiles)
 
-    native = knobs.live_knobs(library, config) if native_route(route) and not library.edition.is_rtx else Knobs()
+    native = Knobs()
+    if native_route(route) and not library.edition.is_rtx:
+        native = knobs.live_knobs(library)
+        if not native:
+            raise TunerError(knobs.no_routes_message(library, native_route(route).split()[0]))
     route_proof.check_values(route, native)
     changes = {name: value for name, value in route.items() if name not in native or value != native[name].default}
     # A listed default may not be what the compiler would choose for this GPU and layer if it were left alone.
@@ -57,7 +63,7 @@ def build_engine(
     notes = compile_plan(library, parsed, config, sent, path, route_proof.excused_options(sent, native))
     if cache:
         notes += cache.save()
-    return Built(path, identify(library, settings, path, model, profiles, config.flags), notes)
+    return replace(identify(library, settings, path, model, profiles, config.flags), notes=notes)
 
 
 def _settings_key(settings: BackendOptions, choices: Mapping[str, str], config: Any) -> str:

@@ -1,88 +1,91 @@
-"""Whether a timing cache from the default route hides what another route would change. NVIDIA does not say."""
+"""Whether a timing cache from the default route hides what another route would change. NVIDIA does not say.
+
+What such a cache holds is the tactic that won for each layer. So only a knob that changes a choice of tactic can show
+that sharing is safe, while any knob can show that it is not.
+"""
 
 import json
 import sys
 import tempfile
-from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 
-from routes import Knobs
 from tuner.backends.options import BackendOptions
-from tuner.backends.trt import probe_models
+from tuner.backends.trt import inspector, probe_models
 from tuner.backends.trt.cache_sharing import Verdict, platform_folder, write_verdict
-from tuner.backends.trt.compiling import compile_plan
 from tuner.backends.trt.gpu import Gpu
-from tuner.backends.trt.identity import Kernels, kernels_of
+from tuner.backends.trt.identity import Kernels
+from tuner.backends.trt.knobs import live_knobs
 from tuner.backends.trt.library import TENSORRT, Library, open_library
-from tuner.backends.trt.network import parse
-from tuner.backends.trt.route_proof import excused_options
+from tuner.backends.trt.probe_builder import ProbeBuilder
 from tuner.core.errors import BuildError
 from tuner.core.plain import from_plain
 
-# One changes the graph, two how a kernel is compiled, and one which kernels are tried.
-LIVELY_KNOBS = {
-    "-kgen:lower_fc:all": "on",
-    "-kgen:sigmoid_approx": "off",
-    "-kgen:vectorization": "off",
-    "-tactic:splitk": "off",
-}
+TACTIC_KNOBS = {"-tactic:splitk": "off", "-cask:fp16_acc": "off", "-tactic:cask_conv_xmma_only": "on"}
+"""Each narrows the kernels that are timed for one layer of the probe's model."""
+CODE_KNOBS = {"-kgen:vectorization": "off", "-kgen:sigmoid_approx": "off"}
+"""Each changes how a kernel is compiled, and the cache holds compiled kernels too."""
 _REBUILDS = 2
 
 
-class ProbeBuilder:
-    """Builds a small model with TensorRT's own settings, and with none of our checks on a route's values."""
-
-    def __init__(self, library: Library, settings: BackendOptions, folder: Path) -> None:
-        self._library, self._settings = library, replace(settings, lean_dll_path=None)
-        self._model, self._plan = probe_models.dense(folder, rows=8, layers=1).path, folder / "probe.plan"
-        self.notes: tuple[str, ...] = ()
-        self.cache = b""
-        """As the last build left it."""
-
-    def kernels(self, route: Mapping[str, str], cache: bytes = b"") -> Kernels | None:
-        parsed = parse(self._library, self._settings, self._model)
-        config = parsed.builder.create_builder_config()
-        config.profiling_verbosity = self._library.trt.ProfilingVerbosity.DETAILED
-        timing_cache = config.create_timing_cache(cache)
-        if timing_cache is None or not config.set_timing_cache(timing_cache, ignore_mismatch=False):
-            raise BuildError("TensorRT refuses its own timing cache.")
-        self.notes = compile_plan(self._library, parsed, config, route, self._plan, excused_options(route, Knobs()))
-        self.cache = bytes(timing_cache.serialize())
-        return kernels_of(self._library, self._settings, self._plan)
-
-
 def probe(builder: ProbeBuilder) -> Verdict:
-    """Safe only if some knob changes the kernels, and each one that does still does with the default's cache."""
     default = builder.kernels({})
     if default is None:
         return Verdict(False, "the inspector does not show which kernels a build chose")
     cache = builder.cache
-    defaults, shown = [default, builder.kernels({})], []
-    for name, value in LIVELY_KNOBS.items():
+    repeated = builder.kernels({}, cache)
+    if repeated is None or _tactics_differ(repeated, default):
+        return Verdict(False, "a cache does not repeat the default's tactics, so no change could be laid to a route")
+    shown = []
+    for name, value in (TACTIC_KNOBS | CODE_KNOBS).items():
         route = {name: value}
         try:
-            if builder.kernels(route) in (None, *defaults):
+            cached = builder.kernels(route, cache)
+            if cached is None:
                 continue
+            if name in TACTIC_KNOBS and _tactics_differ(cached, default):
+                shown.append(f"{name}={value}")
+            elif _is_hidden(builder, name, value, cached, repeated):
+                return Verdict(False, f"the default route's cache hides what {name}={value} changes")
         except BuildError:
             continue
-        cached = builder.kernels(route, cache)
-        # A plan's size alone proves nothing, since the plan may hold the route's text.
-        if cached and cached.layers != default.layers:
-            shown.append(f"{name}={value}")
-        # Builds differ by luck too, and a cache rightly removes that.
-        elif cached == default and all(builder.kernels(route) not in defaults for _ in range(_REBUILDS)):
-            return Verdict(False, f"the default route's cache hides what {name}={value} changes")
     if not shown:
-        return Verdict(False, "no knob changed the probe's kernels, so nothing is known of the cache's key")
-    return Verdict(True, f"with the default route's cache, the kernels still change for {' '.join(shown)}")
+        return Verdict(False, "no knob changed a choice of tactic, so nothing is known of the cache's key")
+    return Verdict(True, f"with the default route's cache, another tactic is still chosen for {' '.join(shown)}")
+
+
+def _is_hidden(builder: ProbeBuilder, name: str, value: str, cached: Kernels, default: Kernels) -> bool:
+    """Whether the cache gave the default's kernels where no fresh build does. One build may differ by luck."""
+    differ = _tactics_differ if name in TACTIC_KNOBS else _code_differs
+    if differ(cached, default):
+        return False
+    for _ in range(1 + _REBUILDS):
+        fresh = builder.kernels({name: value})
+        if fresh is None or not differ(fresh, default):
+            return False
+    return True
+
+
+def _tactics_differ(first: Kernels, second: Kernels) -> bool:
+    """Whether some layer that both have runs another of the library's kernels."""
+    ours, theirs = inspector.chosen_tactics(first.layers), inspector.chosen_tactics(second.layers)
+    return any(ours[layer] != theirs[layer] for layer in ours.keys() & theirs.keys())
+
+
+def _code_differs(first: Kernels, second: Kernels) -> bool:
+    # A generated kernel's name does not cover all its code. The size shows more, unless a tactic has changed it.
+    if inspector.generated_kernels(first.layers) != inspector.generated_kernels(second.layers):
+        return True
+    return first.layers == second.layers and first.plan_bytes != second.plan_bytes
 
 
 def probe_and_record(library: Library, gpu: Gpu, settings: BackendOptions, folder: Path) -> Verdict:
-    try:
-        verdict = probe(ProbeBuilder(library, settings, folder))
-    except BuildError as error:
-        verdict = Verdict(False, f"the probe did not build. {str(error).rstrip('.')}")
+    if not live_knobs(library):
+        verdict = Verdict(True, "this TensorRT has no build routes that a cache could hide")
+    else:
+        try:
+            verdict = probe(ProbeBuilder(library, settings, probe_models.choices(folder)))
+        except BuildError as error:
+            verdict = Verdict(False, f"the probe did not build. {str(error).rstrip('.')}")
     write_verdict(platform_folder(library, gpu), verdict)
     return verdict
 

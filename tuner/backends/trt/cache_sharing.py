@@ -26,9 +26,9 @@ from tuner.core.plain import from_plain, to_json
 MAX_IDLE_SECONDS = 24 * 3600
 MAX_CACHE_BYTES = 256 << 20
 MAX_PROBE_SECONDS = 600
-# The probe's ten builds take over a minute, which a smaller budget would not win back.
+# The probe's dozen builds take over a minute, which a smaller budget would not win back.
 MIN_TRIALS_TO_PROBE, MIN_SECONDS_TO_PROBE = 20, 2 * MAX_PROBE_SECONDS
-_VERDICT = "probe.json"
+_VERDICT = "tactic-probe.json"
 _PROBE = (
     "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)];"
     "from tuner.backends.trt.cache_probe import main; main()"

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tuner.backends.options import BackendOptions
-from tuner.backends.trt import knobs, options
+from tuner.backends.trt import knobs, options, releases
 from tuner.backends.trt.library import Library, one_line
 from tuner.backends.trt.network import Parsed, import_polygraphy, unknown_rank_error
 from tuner.backends.trt.precision import set_target
@@ -40,6 +40,10 @@ def configure(
     trt = library.trt
     streams = choices[knobs.AUX_STREAMS.name]
     compatibility = COMPATIBILITY_LEVELS.get(settings.hardware_compatibility_level or "")
+    tiling = None
+    if choices[knobs.TILING.name] != knobs.TILING.default:
+        releases.require(trt, releases.TILING, knobs.TILING.name)
+        tiling = trt.TilingOptimizationLevel(int(choices[knobs.TILING.name]))
     with warnings.catch_warnings():
         # Polygraphy always makes a timing cache, which RTX has deprecated.
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -51,13 +55,15 @@ def configure(
             sparse_weights=choices[knobs.SPARSITY.name] == "enable",
             builder_optimization_level=int(choices[knobs.LEVEL.name]),
             max_aux_streams=None if streams == "auto" else int(streams),
-            tiling_optimization_level=trt.TilingOptimizationLevel(int(choices[knobs.TILING.name])),
+            tiling_optimization_level=tiling,
             hardware_compatibility_level=compatibility and getattr(trt.HardwareCompatibilityLevel, compatibility),
             # Only a detailed plan tells the inspector its kernels.
             profiling_verbosity=getattr(trt.ProfilingVerbosity, (settings.profiling_verbosity or "detailed").upper()),
         )
     with library.logging() as log:
-        config.max_num_tactics = int(choices[knobs.MAX_TACTICS.name])
+        if choices[knobs.MAX_TACTICS.name] != knobs.MAX_TACTICS.default:
+            releases.require(trt, releases.MAX_TACTICS, knobs.MAX_TACTICS.name)
+            config.max_num_tactics = int(choices[knobs.MAX_TACTICS.name])
         config.avg_timing_iterations = int(choices[knobs.AVG_TIMING.name])
         _apply_flags(trt, settings, config)
         set_target(trt, config, settings)
@@ -67,6 +73,36 @@ def configure(
     for profile in profiles:
         _add_profile(library, parsed, config, profile)
     return config
+
+
+def check_release(trt: Any, settings: BackendOptions) -> None:
+    """Refuse the flags that this release of TensorRT does not have."""
+    needs = {}
+    if settings.max_tactics is not None:
+        needs[releases.MAX_TACTICS] = "--maxTactics"
+    if settings.tiling_optimization_level:
+        needs[releases.TILING] = "--tilingOptimizationLevel"
+    if settings.l2_limit_for_tiling is not None:
+        needs["IBuilderConfig.l2_limit_for_tiling"] = "--l2LimitForTiling"
+    if settings.distributive_independence:
+        needs["BuilderFlag.DISTRIBUTIVE_INDEPENDENCE"] = "--distributiveIndependence"
+    if settings.monitor_memory:
+        needs["BuilderFlag.MONITOR_MEMORY"] = "--monitorMemory"
+    if settings.mark_unfused_tensors_as_debug_tensors:
+        needs["INetworkDefinition.mark_unfused_tensors_as_debug_tensors"] = "--markUnfusedTensorsAsDebugTensors"
+    if settings.decomposable_attentions:
+        needs["IAttentionInputLayer"] = "--decomposableAttentions"
+    if settings.enable_plugin_override:
+        needs["OnnxParserFlag.ENABLE_PLUGIN_OVERRIDE"] = "--enablePluginOverride"
+    level = settings.hardware_compatibility_level
+    if level in COMPATIBILITY_LEVELS:
+        needs[f"HardwareCompatibilityLevel.{COMPATIBILITY_LEVELS[level]}"] = f"--hardwareCompatibilityLevel={level}"
+    for name in options.tactic_changes(settings.tactic_sources):
+        needs[f"TacticSource.{name}"] = f"{name} in --tacticSources"
+    for name in options.preview_changes(settings.preview):
+        needs[f"PreviewFeature.{name}"] = f"--preview={settings.preview}"
+    for name, flag in needs.items():
+        releases.require(trt, name, flag)
 
 
 def _apply_flags(trt: Any, settings: BackendOptions, config: Any) -> None:
@@ -142,7 +178,7 @@ def _allow_formats(trt: Any, flag: str, text: str | None, tensors: Sequence[Any]
     for tensor, (dtype, formats) in zip(tensors, given * len(tensors), strict=False):
         if dtype and dtype != tensor.dtype.name:
             raise TunerError(
-                f"{flag} asks for {tensor.name!r} as {dtype}, but it is {tensor.dtype.name}, and TensorRT 11 takes "
+                f"{flag} asks for {tensor.name!r} as {dtype}, but it is {tensor.dtype.name}, and an engine takes its "
                 "types from the model. Cast it there, or give the format alone."
             )
         tensor.allowed_formats = sum(1 << int(getattr(trt.TensorFormat, name)) for name in formats)

@@ -41,7 +41,7 @@ class Gpu:
             if self.driver:
                 raise TunerError(
                     f"The NVIDIA driver ({self.driver}) is too old for cuda-bindings. "
-                    "Update it or, for CUDA 12, install the tuner's tensorrt-cu12 extra in a new environment."
+                    "Update it or, for CUDA 12, install the tuner's tensorrt-cu12 or cuda12 extra in a new environment."
                 )
             raise TunerError(
                 "No NVIDIA driver was found. Install one (in a container, pass --gpus all), "

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.backends.options import BackendOptions
+from tuner.backends.protocol import Built
 from tuner.backends.trt import inspector
 from tuner.backends.trt.library import Library
 from tuner.backends.trt.loading import LoadedPlan
@@ -30,14 +31,16 @@ class Kernels:
 
 def identify(
     library: Library, settings: BackendOptions, path: Path, model: Path, profiles: Sequence[Profile], flags: int
-) -> str:
+) -> Built:
     """`flags` are the builder's. Where the inspector cannot vouch for an engine, only its own bytes can."""
-    # RTX's plans repeat exactly, and it chooses its kernels only when it loads one.
+    # RTX chooses its kernels only when it loads a plan.
     kernels = None if library.edition.is_rtx or settings.skip_inference else kernels_of(library, settings, path)
     if kernels is None:
-        return sha256(path)
+        return Built(path, sha256(path))
     # The inspector says nothing of the weights.
-    return digest([kernels, list(map(sha256, model_files(model))), profiles, flags, library.trt.__version__])
+    identity = digest([kernels, list(map(sha256, model_files(model))), profiles, flags, library.trt.__version__])
+    # A knob can change an accumulator's type under the same kernel's name, and in a plan of the same size.
+    return Built(path, identity, may_hide_code=True)
 
 
 def kernels_of(library: Library, settings: BackendOptions, path: Path) -> Kernels | None:
@@ -50,7 +53,7 @@ def kernels_of(library: Library, settings: BackendOptions, path: Path) -> Kernel
         layers = inspector.describe_layers(library.trt, plan.engine)
         scratch_bytes, aux_streams = plan.engine.device_memory_size_v2, plan.engine.num_aux_streams
     unnamed = inspector.kernels(layers)
-    plan_bytes = path.stat().st_size if inspector.has_generated_kernels(layers) else None
+    plan_bytes = path.stat().st_size if inspector.generated_kernels(layers) else None
     return Kernels(unnamed, scratch_bytes, aux_streams, plan_bytes) if unnamed else None
 
 

@@ -13,6 +13,9 @@ Description = dict[str, Any]
 """One layer, as the inspector gives it. A plan without detailed verbosity has only the name."""
 
 _NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer: |$)")
+_GENERATED = "kgen"
+_UNCHOSEN = "__myelin_CASK_STUB"
+"""In place of a tactic that will be chosen only when the engine is loaded, as TensorRT-RTX does."""
 _OPAQUE_KINDS = ("myelin", "foreign")
 # These have no kernel to choose, so their lack of a tactic hides nothing.
 _WITHOUT_TACTIC = frozenset(
@@ -57,8 +60,23 @@ def kernels(layers: Sequence[Description]) -> list[Description] | None:
     return [unnamed({key: value for key, value in layer.items() if key != "Name"}) for layer in layers]
 
 
-def has_generated_kernels(layers: Sequence[Description]) -> bool:
-    return any(layer.get("LayerType") == "kgen" for layer in layers)
+def generated_kernels(layers: Sequence[Description]) -> list[str]:
+    return [_tactic(layer) for layer in layers if layer.get("LayerType") == _GENERATED]
+
+
+def chosen_tactics(layers: Sequence[Description]) -> dict[tuple[str, ...], str]:
+    """The library's kernel that won the timing for each layer, by the layer's type and its ONNX nodes."""
+    tactics = {}
+    for layer in layers:
+        kind, nodes = str(layer.get("LayerType")), nodes_of(layer)
+        if nodes and kind != _GENERATED:
+            tactics[(kind, *sorted(nodes))] = _tactic(layer)
+    return tactics
+
+
+def nodes_of(layer: Description) -> tuple[str, ...]:
+    """By the parser's names for them."""
+    return tuple(dict.fromkeys(_NODE.findall(str(layer.get("Metadata", "")))))
 
 
 def timed_layers(layers: Sequence[Description], runs: Sequence[Mapping[str, float]], profiles: int) -> list[Layer]:
@@ -77,7 +95,7 @@ def timed_layers(layers: Sequence[Description], runs: Sequence[Mapping[str, floa
 
     return [
         Layer(
-            nodes=tuple(dict.fromkeys(_NODE.findall(str(layer.get("Metadata", ""))))),
+            nodes=nodes_of(layer),
             kind=str(layer.get("LayerType") or layer.get("Name", "")),
             tactic=_tactic(layer),
             time_ms=median(layer.get("Name", "")),
@@ -93,6 +111,8 @@ def _tactic(layer: Description) -> str:
 def _is_opaque(layer: Description) -> bool:
     kind = str(layer.get("LayerType", "")).lower()
     if not kind or kind.startswith(_OPAQUE_KINDS) or "ForeignNode" in str(layer.get("Name")):
+        return True
+    if _tactic(layer) == _UNCHOSEN:
         return True
     # A layer with no outputs, such as one that sets the L2 cache's policy, computes nothing.
     return not (_tactic(layer) or kind in _WITHOUT_TACTIC or layer.get("Outputs") == [])

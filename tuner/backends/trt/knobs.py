@@ -1,18 +1,18 @@
 """TensorRT's own knobs, live or bundled, the `-builder:` knobs, and which of them are worth a search."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 from routes import Knobs, RouteError
 from routes.expression import literal_names
 from routes.knobs import Knob
 from tuner.backends.options import BackendOptions
 from tuner.backends.protocol import KnobList
-from tuner.backends.trt.library import Edition, Library
+from tuner.backends.trt import releases
+from tuner.backends.trt.library import Library
 from tuner.core.errors import TunerError
 
 BUNDLED_NOTE = "No working TensorRT here, so its knobs come from the bundled 11.3 list. Yours may differ."
@@ -26,8 +26,8 @@ SPARSITY = Knob("-builder:sparsity", ("disable", "enable"), "disable", "Consider
 TILING = Knob("-builder:tiling_optimization_level", tuple("0123"), "0", "How hard to search for tilings across layers.")
 MAX_TACTICS = Knob("-builder:max_tactics", ("-1",), "-1", "Kernels timed per layer; -1 is automatic.", open_ended=True)
 AVG_TIMING = Knob("-builder:avg_timing", ("1",), "8", "Timings averaged to choose a kernel.", open_ended=True)
-# The others leave an RTX engine byte for byte the same.
-_RTX_KNOBS = (TF32.name, AUX_STREAMS.name)
+IDLE_ON_RTX = (LEVEL.name, SPARSITY.name, TILING.name, MAX_TACTICS.name, AVG_TIMING.name)
+"""These leave an RTX engine byte for byte the same."""
 
 UNSAFE = frozenset(
     {
@@ -59,6 +59,9 @@ SEARCHED_VALUES = {
     "-mha_fusion:v2:compute_groups": ("0", "1", "2"),
     "-mha_fusion:v2:mutex": ("0", "1", "2"),
     "-mha_fusion:v2:ws:grid_strategy": ("0", "1", "2", "3"),
+    "-mha_fusion:v2:war": ("0", "1", "2"),
+    "-mha_fusion:gemv_v1:intermediate_type": ("0", "2"),
+    "-kgen:red_epilog_fusion:lvl": ("1", "2"),
     "-kgen:reduction_algo": ("0", "1", "2", "4"),
     "-kgen:topk_algo": ("0", "16", "32", "64"),
     # 2 gave no engine in any published sweep, and 3 goes further.
@@ -84,18 +87,30 @@ def bundled_knobs() -> Knobs:
     return Knobs.from_json(resources.files(__package__).joinpath("knobs-11.3.json").read_text(encoding="utf-8"))
 
 
-def live_knobs(library: Library, config: Any) -> Knobs:
-    """From a builder config."""
-    version = library.trt.__version__
-    if not hasattr(config, "all_build_routes"):
-        raise TunerError(f"TensorRT {version} has no build routes. Upgrade to 11.1.0.106 or later.")
-    text = config.all_build_routes
-    if not text.strip():
-        raise TunerError(f"TensorRT {version} lists no knobs, as on Windows. Tune with a Linux build of TensorRT.")
+def live_knobs(library: Library) -> Knobs:
+    """None where there are no build routes: before 11.1.0.106, on Windows, and in TensorRT-RTX."""
+    with library.starting():
+        builder = library.trt.Builder(library.logger)
+    config = builder.create_builder_config()
+    if not hasattr(config, "all_build_routes") or not config.all_build_routes.strip():
+        return Knobs()
     try:
-        return Knobs.from_json(text)
+        return Knobs.from_json(config.all_build_routes)
     except RouteError as error:
-        raise TunerError(f"TensorRT {version} gave a knob list that cannot be used. {error}") from None
+        raise TunerError(f"TensorRT {library.trt.__version__} gave a knob list that cannot be used. {error}") from None
+
+
+def no_routes_message(library: Library, asked: str) -> str:
+    return (
+        f"TensorRT {library.trt.__version__} has no build routes, so {asked} would do nothing. "
+        "Use -builder: and -precision: knobs, or upgrade to a Linux build of 11.1.0.106 or later."
+    )
+
+
+def lacking_builder_knobs(library: Library) -> list[str]:
+    """Those that this release does not have."""
+    needs = {TILING.name: releases.TILING, MAX_TACTICS.name: releases.MAX_TACTICS}
+    return [name for name, member in needs.items() if not releases.has(library.trt, member)]
 
 
 def flag_values(settings: BackendOptions) -> dict[str, str]:
@@ -118,11 +133,9 @@ def builder_knobs(settings: BackendOptions) -> Knobs:
     return Knobs(replace(knob, default=fixed.get(knob.name, knob.default)) for knob in knobs)
 
 
-def list_knobs(
-    edition: Edition, settings: BackendOptions, native: Knobs, models: Sequence[Path], notes: tuple[str, ...] = ()
-) -> KnobList:
-    obeyed = [knob for name, knob in builder_knobs(settings).items() if not edition.is_rtx or name in _RTX_KNOBS]
-    knobs = native + Knobs(obeyed)
+def list_knobs(settings: BackendOptions, native: Knobs, lacking: Collection[str], models: Sequence[Path]) -> KnobList:
+    """`lacking` names the `-builder:` knobs that would not be obeyed."""
+    knobs = native + Knobs(knob for name, knob in builder_knobs(settings).items() if name not in lacking)
     left_out = set(flag_values(settings))
     for word, operators in _SUBJECTS.items():
         names = [name for name in native if word in name]
@@ -135,9 +148,10 @@ def list_knobs(
         left_out.update(() if may_have_sparse_weights(models[0]) else [SPARSITY.name])
     searched = default_space(Knobs(knob for name, knob in knobs.items() if name not in left_out))
     if LEVEL.name not in knobs:
-        return KnobList(knobs, searched, notes)
+        return KnobList(knobs, searched)
     usual = _LEVEL_COSTS[knobs[LEVEL.name].default]
-    return KnobList(knobs, searched, notes, {LEVEL.name: {level: cost / usual for level, cost in _LEVEL_COSTS.items()}})
+    costs = {level: cost / usual for level, cost in _LEVEL_COSTS.items()}
+    return KnobList(knobs, searched, build_costs={LEVEL.name: costs})
 
 
 def default_space(knobs: Knobs) -> tuple[str, ...]:
@@ -160,11 +174,10 @@ def _may_hold(model: Path, operators: Sequence[bytes]) -> bool:
         return True
 
 
-def refuse_native_knobs(settings: BackendOptions) -> None:
-    """For TensorRT-RTX, where "unknown knob" would not say why."""
-    names, native = literal_names(settings.expression), bundled_knobs()
-    if asked := next((name for name in names if name in native), "--knobFile" if settings.knob_file else None):
-        raise TunerError(
-            f"TensorRT-RTX has no knobs of its own and drops build routes silently, so {asked} would do nothing. "
-            "Use -builder: and -precision: knobs, or --backend tensorrt."
-        )
+def native_request(settings: BackendOptions) -> str | None:
+    """The first thing asked for that needs build routes. Where there are none, "unknown knob" would not say why."""
+    native = bundled_knobs()
+    for name in literal_names(settings.expression):
+        if name in native:
+            return name
+    return "--knobFile" if settings.knob_file else None

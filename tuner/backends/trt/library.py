@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.backends.options import BackendOptions
+from tuner.backends.trt import releases
 from tuner.backends.trt.output_watcher import complains
 from tuner.core.errors import TunerError
 from tuner.core.text import shorten
@@ -99,6 +100,8 @@ class Library:
     """There is one for each process, because TensorRT keeps the first logger that it is given."""
 
     def __init__(self, edition: Edition, trt: Any) -> None:
+        if not edition.is_rtx:
+            releases.check_version(trt)
         self.edition = edition
         self.trt = trt
         self.verbose = False

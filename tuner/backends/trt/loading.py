@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.backends.options import BackendOptions
-from tuner.backends.trt import options
+from tuner.backends.trt import options, releases
 from tuner.backends.trt.library import Library, Log
 from tuner.core.errors import DeviceMemoryError, EngineError, TunerError
 
@@ -96,6 +96,9 @@ class LoadedPlan:
     def _lacks_weights(self) -> bool:
         if not self.engine.refittable:
             return False
+        if not releases.has(self.library.trt, releases.ENGINE_STATISTICS):
+            # Such a release cannot say, and an engine without its weights would give wrong outputs.
+            return self.settings.strips_weights or not self.settings.refit
         stripped = self.library.trt.EngineStat.STRIPPED_WEIGHTS_SIZE
         return self.settings.strips_weights or bool(self.engine.get_engine_stat(stripped) > 0)
 
@@ -103,7 +106,7 @@ class LoadedPlan:
         library, trt, model = self.library, self.library.trt, self.settings.model
         if model is None:
             raise EngineError(
-                "The engine was built without its weights. Refit it from its ONNX model first, "
+                "The engine was, or may have been, built without its weights. Refit it from its ONNX model first, "
                 "as --loadEngine does when it is given --onnx."
             )
         with library.logging() as log:

@@ -13,6 +13,8 @@ from tuner.backends.trt.library import Library, Log, one_line, without_driver_er
 from tuner.core.errors import BuildError, TunerError
 from tuner.core.tensors import Interface, TensorSpec
 from tuner.graph.model import read_interface
+from tuner.graph.onnx_files import model_nodes, name_nodes
+from tuner.graph.outline import read_outline
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,14 @@ def parse(library: Library, settings: BackendOptions, model: Path) -> Parsed:
     # The default name holds a counter, which would make equal engines differ.
     network.name = "network"
     return Parsed(builder, network, parser)
+
+
+def given_names(model: Path) -> dict[str, str]:
+    """For each node with no name, the parser's name for it, and the one that it has everywhere else in the tuner."""
+    outline = read_outline(model)
+    unnamed = [node for node in model_nodes(outline) if not node.name and node.output]
+    name_nodes(outline)
+    return {f"node_of_{node.output[0]}": node.name for node in unnamed}
 
 
 def unknown_rank_error(library: Library, name: str) -> TunerError:

@@ -13,7 +13,7 @@ _DLA_POOLS = ("dlasram", "dlalocaldram", "dlaglobaldram")
 _SIZE = re.compile(r"([0-9]{1,20}\.?[0-9]{0,20}|\.[0-9]{1,20})\s*(?:([KMG])(?:iB|B)?|(B))?", re.IGNORECASE)
 _UNITS = {"B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 TACTIC_SOURCES = ("EDGE_MASK_CONVOLUTIONS", "JIT_CONVOLUTIONS")
-_REMOVED_SOURCES = ("CUBLAS", "CUBLAS_LT", "CUBLASLT", "CUDNN")
+_SOURCES_OF_10 = ("CUBLAS", "CUBLAS_LT", "CUDNN")
 PREVIEW_FEATURES = {
     "aliasedPluginIO1003": "ALIASED_PLUGIN_IO_10_03",
     "runtimeActivationResize": "RUNTIME_ACTIVATION_RESIZE_10_10",
@@ -53,10 +53,8 @@ def tactic_changes(text: str | None) -> dict[str, bool]:
     """Whether to add or drop each TacticSource that is named."""
     changes: dict[str, bool] = {}
     for item in items(text):
-        sign, name = item[0], item[1:].upper()
-        if sign in "+-" and name in _REMOVED_SOURCES:
-            raise TunerError(f"--tacticSources names {name}, which TensorRT 11 no longer has. Remove it.")
-        if sign not in "+-" or name not in TACTIC_SOURCES:
+        sign, name = item[0], item[1:].upper().replace("CUBLASLT", "CUBLAS_LT")
+        if sign not in "+-" or name not in TACTIC_SOURCES + _SOURCES_OF_10:
             raise TunerError(f"--tacticSources takes + or - before {' or '.join(TACTIC_SOURCES)}, not {item!r}.")
         if changes.setdefault(name, sign == "+") != (sign == "+"):
             raise TunerError(f"--tacticSources both adds and drops {name}. Keep one.")

@@ -5,8 +5,9 @@ from typing import Any
 
 from tuner.backends.options import BackendOptions
 from tuner.backends.precision import DeviceLimits, PrecisionTraits, Scheme
+from tuner.backends.trt import releases
 from tuner.backends.trt.gpu import Gpu
-from tuner.backends.trt.library import RTX
+from tuner.backends.trt.library import RTX, TENSORRT, import_tensorrt
 from tuner.core.errors import TunerError
 
 _SCHEMES = {
@@ -46,13 +47,21 @@ def _limits(settings: BackendOptions) -> DeviceLimits:
     if (capability := settings.compute_capability or _own_capability(settings)) is None:
         return DeviceLimits(notes=(_NO_TARGET,))
     least = _MIN_CAPABILITY_ON_RTX if settings.backend == RTX.backend else _MIN_CAPABILITY
-    return DeviceLimits(
-        {
-            element: f"it needs compute capability {needed}, and the GPU has {capability}"
-            for element, needed in least.items()
-            if float(capability) < needed
-        }
-    )
+    lacks = {}
+    for element, needed in least.items():
+        if float(capability) < needed:
+            lacks[element] = f"it needs compute capability {needed}, and the GPU has {capability}"
+    if settings.backend != RTX.backend and not _has_fp4():
+        lacks["FLOAT4E2M1"] = "this release of TensorRT does not have it"
+    return DeviceLimits(lacks)
+
+
+def _has_fp4() -> bool:
+    try:
+        return releases.has(import_tensorrt(TENSORRT), releases.FP4)
+    except TunerError:
+        # A dry run plans for the bundled release.
+        return True
 
 
 def _own_capability(settings: BackendOptions) -> str | None:

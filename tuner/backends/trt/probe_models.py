@@ -9,6 +9,9 @@ from onnx import numpy_helper, parser
 
 from tuner.core.tensors import Tensors
 
+SOFTMAX_NODE = "probe_s0"
+"""In the first layer of the dense model."""
+
 
 @dataclass(frozen=True)
 class ProbeModel:
@@ -33,6 +36,23 @@ def dense(folder: Path, rows: int, layers: int) -> ProbeModel:
     graph = f"(float[{rows},256] h0) => (float[{rows},256] h{layers}) {{ {' '.join(nodes)} }}"
     path = _save(folder / "dense.onnx", graph, opset=17, weights={"w": weights})
     return ProbeModel(path, [({"h0": x}, {f"h{layers}": y})])
+
+
+def choices(folder: Path) -> Path:
+    """Layers that leave a choice of tactic: a product with a long inner axis, one in fp16, and a convolution."""
+    random = np.random.default_rng(0)
+    weights: Tensors = {
+        "long": random.standard_normal((8192, 64)).astype(np.float32),
+        "short": random.standard_normal((256, 256)).astype(np.float16),
+        "filters": random.standard_normal((64, 64, 3, 3)).astype(np.float16),
+    }
+    graph = """(float[32,8192] a, float16[256,256] b, float16[1,64,28,28] c)
+        => (float[32,64] gate, float16[256,256] product, float16[1,64,28,28] image) {
+            sums = MatMul(a, long)  shares = Softmax(sums)  gate = Sigmoid(shares)
+            product = MatMul(b, short)
+            image = Conv<pads=[1,1,1,1]>(c, filters)
+        }"""
+    return _save(folder / "choices.onnx", graph, opset=17, weights=weights)
 
 
 def kv_cache(folder: Path) -> ProbeModel:

@@ -1,5 +1,6 @@
 """A candidate engine and the one it is compared with, loaded together where the device has room."""
 
+import hashlib
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -40,6 +41,8 @@ class EnginePair:
         self._next_device_state_at = 0.0
         self.load_seconds = 0.0
         self.conditions: Conditions | None = None
+        self.outputs_seen: hashlib._Hash | None = None
+        """Given a hash, it takes in every output of the candidate that is checked."""
 
     @property
     def method(self) -> str:
@@ -85,7 +88,11 @@ class EnginePair:
 
     def _runner(self, role: str) -> Runner:
         def run(inputs: Mapping[str, Array]) -> Tensors:
-            return self._use(role, lambda engine: engine.run(inputs))
+            outputs = self._use(role, lambda engine: engine.run(inputs))
+            if role == _CANDIDATE and self.outputs_seen is not None:
+                for name in sorted(outputs):
+                    self.outputs_seen.update(outputs[name].tobytes())
+            return outputs
 
         return run
 

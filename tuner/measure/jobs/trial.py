@@ -1,5 +1,6 @@
 """One route: build its engine, check it, and time it beside the default."""
 
+import hashlib
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -31,17 +32,20 @@ class _Trial:
         self._plan = request.shared.plan
         self._opened = request.shared.open(context)
         self._subject = self._opened.subject
+        self._may_hide_code = False
 
     def run(self) -> TrialResult:
         result = self._build()
-        if result.engine is None or self._opened.settings.skip_inference or self._has_twin(result):
+        if result.engine is None or self._opened.settings.skip_inference:
+            return result
+        if not self._may_hide_code and self._has_twin(result):
             return result
         engine = self._context.out / result.engine
         try:
             result = self._check_and_time(engine, result)
         except (BuildError, EngineError) as error:
             return TrialResult("crashed", str(error), build_seconds=result.build_seconds)
-        if self._request.with_profile:
+        if self._request.with_profile and result.timing:
             result = replace(result, time_shares=self._subject.time_shares(engine, self._plan))
         return result
 
@@ -55,6 +59,7 @@ class _Trial:
             if is_disk_full(error):
                 raise
             return TrialResult("build-failed", str(error), build_seconds=time.monotonic() - started)
+        self._may_hide_code = built.may_hide_code
         return TrialResult(
             engine=built.engine.name,
             identity=built.identity,
@@ -71,7 +76,13 @@ class _Trial:
         if self._request.against:
             default = self._context.locate(self._request.against)
         with closing(EnginePair(self._opened, self._plan, engine, default)) as engines:
+            if self._may_hide_code:
+                engines.outputs_seen = hashlib.sha256(str(result.identity).encode())
             accuracy = self._check(engines)
+            if engines.outputs_seen is not None:
+                result = replace(result, identity=engines.outputs_seen.hexdigest())
+                if self._has_twin(result):
+                    return result
             timing = self._time(engines)
             return replace(
                 result,

@@ -1,6 +1,7 @@
 """A stand-in for TensorRT 11.3. It computes real outputs on the CPU, and fails as TensorRT does: quietly."""
 # ruff: noqa: F401
 
+from tensorrt import _release
 from tensorrt._base import ILogger, IOutputAllocator, IPluginRegistry, IProfiler, init_libnvinfer_plugins
 from tensorrt._builder import Builder, IBuilderConfig, IOptimizationProfile, ITimingCache
 from tensorrt._enums import (
@@ -38,4 +39,4 @@ from tensorrt._network import (
 from tensorrt._refit import OnnxParserRefitter, Refitter
 from tensorrt._runtime import ICudaEngine, IExecutionContext, IRuntimeConfig, Runtime
 
-__version__ = "11.3.0.99"
+_release.follow_scenario(globals())

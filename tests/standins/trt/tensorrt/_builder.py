@@ -17,8 +17,13 @@ from tensorrt._network import INetworkDefinition
 
 MAGIC = b"ftrt stand-in"
 _CACHE_MAGIC = b"stand-in timing cache\n"
-# Published sweeps saw these change an engine.
-_CHANGE_KERNELS = ("-kgen:lower_fc:all=on", "-tactic:splitk=off", "-cask:fp16_acc=off")
+# Published sweeps saw these change which of the library's kernels wins.
+TACTIC_TOKENS = ("-tactic:splitk=off", "-cask:fp16_acc=off")
+# What the real compiler does with these is held in test_real_layers.py.
+SPLITS_REDUCTIONS = "-kgen:fuse_reduction=off"
+RENAMES_CODE = "-kgen:vectorization=off"
+LENGTHENS_CODE = "-kgen:sigmoid_approx=off"
+_CHANGE_KERNELS = (*TACTIC_TOKENS, SPLITS_REDUCTIONS, RENAMES_CODE, LENGTHENS_CODE)
 _SHARE_OF_A_KNOB = 0.25
 
 
@@ -43,8 +48,8 @@ class IOptimizationProfile(Bound):
 
 
 class ITimingCache(Bound):
-    def __init__(self, device, entries):
-        self._device, self._entries = device, set(entries)
+    def __init__(self, device, entries, luck=0):
+        self._device, self._entries, self._luck = device, set(entries), luck
 
     def combine(self, input_cache, ignore_mismatch):
         if input_cache._device != self._device and not ignore_mismatch:
@@ -53,7 +58,7 @@ class ITimingCache(Bound):
         return True
 
     def serialize(self):
-        return memoryview(_CACHE_MAGIC + json.dumps([self._device, sorted(self._entries)]).encode())
+        return memoryview(_CACHE_MAGIC + json.dumps([self._device, sorted(self._entries), self._luck]).encode())
 
 
 class IBuilderConfig(Bound):
@@ -170,8 +175,12 @@ class Builder(Bound):
         misses = [token for token in native if not any(token in route.split() for route in cached)]
         if "ERROR_ON_TIMING_CACHE_MISS" in config._flags and (misses or not cached):
             return self._error("Error Code 4: Internal Error (Timing cache miss)")
-        if cached and DEVICE.scenario.cache_hides_knobs:
+        hides = DEVICE.scenario.cache_hides if cached else "nothing"
+        if hides == "everything":
             tokens = []
+        elif hides == "tactics":
+            tokens = [token for token in tokens if token not in TACTIC_TOKENS]
+        luck = _luck(config, is_timed=hides == "nothing" and config._route not in cached)
         _take_time(network, config, bool(cached), len(misses))
         effects = [DEVICE.scenario.effects.get(token, {}) for token in tokens]
         for effect in effects:
@@ -191,6 +200,8 @@ class Builder(Bound):
             "nodes": network._nodes,
             "aliases": network._aliases,
             "kernels": sorted(tokens),
+            "listed": [token for token in sorted(tokens) if _is_listed(token)],
+            "luck": luck,
             "build": "" if self._compiles_late else secrets.token_hex(4),
             "route": config._route,
             "effects": effects,
@@ -211,7 +222,26 @@ class Builder(Bound):
             config._cache._entries.add(config._route)
         # A plan's size follows its kernels, and not the length of this record.
         record = json.dumps(header).encode()
-        return memoryview(b"\n".join([MAGIC, record + b" " * (-len(record) % 32768), network._model]))
+        padding = -len(record) % 32768 + (464 if LENGTHENS_CODE in tokens else 0)
+        return memoryview(b"\n".join([MAGIC, record + b" " * padding, network._model]))
+
+
+def _is_listed(token):
+    """Whether a test gave it an effect that the inspector shows."""
+    return token in DEVICE.scenario.effects and not DEVICE.scenario.effects[token].get("unlisted")
+
+
+def _luck(config, is_timed):
+    """A cache repeats the outcome of the first timing that it took in."""
+    cache = config._cache
+    if cache and not is_timed:
+        return cache._luck
+    luck = 0
+    if DEVICE.scenario.luck and DEVICE.scenario.luck > DEVICE.random.random():
+        luck = DEVICE.random.getrandbits(32)
+    if cache and not cache._entries:
+        cache._luck = luck
+    return luck
 
 
 def _kernel_tokens(config):
@@ -259,12 +289,12 @@ def _obeyed_tokens(config):
         name, _, value = token.partition("=")
         values = allowed.get(name, "")
         is_valid = value in values.strip("[]").split("|") or (value.isdigit() and values.endswith(("int", "...]")))
-        descriptor = DEVICE.scenario.effects.get(token, {}).get("ignored", None if is_valid else 2)
+        descriptor = DEVICE.scenario.effects.get(token, {}).get("ignored", None if is_valid else 1)
         complaint = f'{token} invalid compilation option, ignored (invalid value "{value}")\n'.encode()
         if descriptor and not DEVICE.scenario.complains_of_values:
             continue
         if descriptor == 1:
-            # Through C's buffer, which nothing flushes.
+            # As the real compiler does: through C's buffer for standard output, which nothing flushes.
             ctypes.CDLL(None).printf(b"%s", complaint)
         elif descriptor == 2:
             os.write(2, complaint * 100)

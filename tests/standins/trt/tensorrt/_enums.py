@@ -18,7 +18,7 @@ BuilderFlag = _enum(
     EXCLUDE_LEAN_RUNTIME=13, ERROR_ON_TIMING_CACHE_MISS=15, DISABLE_COMPILATION_CACHE=17, STRIP_PLAN=18,
     WEIGHT_STREAMING=20, MONITOR_MEMORY=24, DISTRIBUTIVE_INDEPENDENCE=27,
 )  # fmt: skip
-DataType = _enum("DataType", FLOAT=0, HALF=1, INT8=2, INT32=3, BOOL=4, UINT8=5, BF16=7, INT64=8, INT4=9)
+DataType = _enum("DataType", FLOAT=0, HALF=1, INT8=2, INT32=3, BOOL=4, UINT8=5, BF16=7, INT64=8, INT4=9, FP4=10)
 DeviceType = _enum("DeviceType", GPU=0, DLA=1)
 DynamicShapesKernelSpecializationStrategy = _enum("DynamicShapesKernelSpecializationStrategy", LAZY=0, EAGER=1)
 EngineStat = _enum("EngineStat", STRIPPED_WEIGHTS_SIZE=1)

@@ -6,19 +6,31 @@ import json
 from simulated_gpu import DEVICE
 
 from tensorrt._base import Bound
+from tensorrt._builder import RENAMES_CODE, SPLITS_REDUCTIONS, TACTIC_TOKENS
 
-_FUSED_INTO_THE_LAST = ("Relu", "Add")
+_FUSED_INTO_THE_LAST = ("Relu", "Add", "Sigmoid")
+_LIBRARY_KINDS = {"MatMul": "gemm", "Conv": "correlation"}
+_KERNELS_OF_A_SPLIT_SOFTMAX = 4
 
 
 def layers_of(header, profile):
     """An effect of a route shows in the tactic of the first layer, or with `unfused` in what is fused."""
-    groups = []
+    groups, tokens = [], header["kernels"]
     may_fuse = not any(effect.get("unfused") for effect in header["effects"])
     for name, operator in header["nodes"]:
         if may_fuse and groups and operator in _FUSED_INTO_THE_LAST:
             groups[-1].append((name, operator))
+        elif operator == "Softmax" and SPLITS_REDUCTIONS in tokens:
+            groups += [[(name, operator)] for _ in range(_KERNELS_OF_A_SPLIT_SOFTMAX)]
         else:
             groups.append([(name, operator)])
+
+    def choices(index, kind):
+        own = [RENAMES_CODE] if kind == "kgen" else TACTIC_TOKENS
+        found = [token for token in tokens if token in own]
+        if index == 0:
+            found += header.get("listed", [])
+        return found if kind == "kgen" else [*found, header.get("luck", 0)]
 
     def tensor(index):
         name = f"__myln_k_arg__{header['build']}_{index}_myl{profile}"
@@ -26,10 +38,11 @@ def layers_of(header, profile):
 
     def layer(index, group):
         stem = "__myl_" + "".join(operator[:4] for _, operator in group)
-        code = hashlib.md5(repr(header["kernels"] if index == 0 else []).encode()).hexdigest()
+        kind = _LIBRARY_KINDS.get(group[0][1], "kgen")
+        code = hashlib.md5(repr(choices(index, kind)).encode()).hexdigest()
         return {
             "Name": f"{stem}_{header['build']}_myl{profile}_{index}",
-            "LayerType": "gemm" if group[0][1] == "MatMul" else "kgen",
+            "LayerType": kind,
             "Inputs": [tensor(index)],
             "Constants": [],
             "Outputs": [tensor(index + 1)],

@@ -141,11 +141,14 @@ class ICudaEngine(_HoldsMemory):
         return self._header["profiles"][profile_index][name]
 
     def create_runtime_config(self):
+        return self._new_runtime_config()
+
+    def _new_runtime_config(self):
         return RtxRuntimeConfig() if self._header["compiles_late"] else IRuntimeConfig()
 
     def create_execution_context(self, strategy=enums.ExecutionContextAllocationStrategy.STATIC):
         """Its other overload takes a runtime config."""
-        config = strategy if isinstance(strategy, IRuntimeConfig) else self.create_runtime_config()
+        config = strategy if isinstance(strategy, IRuntimeConfig) else self._new_runtime_config()
         allocation = config._allocation if config is strategy else strategy
         if self._header["compiles_late"]:
             is_generic = config.dynamic_shapes_kernel_specialization_strategy == _LAZY

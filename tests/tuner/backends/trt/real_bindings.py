@@ -58,7 +58,7 @@ def overloads(function):
 
 
 def differences(ours, real, path):
-    """What a stand-in offers that the real module does not."""
+    """What a stand-in offers that the real module does not, or gives another value."""
     if isinstance(real, property):
         can_be_set = ours.fset if isinstance(ours, property) else True
         return [f"{path} cannot be set"] if can_be_set and not real.fset else []
@@ -112,7 +112,7 @@ def _owner(node, trt):
         return trt
     if isinstance(node, ast.Attribute) and _owner(node.value, trt) is trt:
         return getattr(trt, name, None)
-    return getattr(trt, CLASS_OF_VARIABLE[name]) if name in CLASS_OF_VARIABLE else None
+    return getattr(trt, CLASS_OF_VARIABLE[name], None) if name in CLASS_OF_VARIABLE else None
 
 
 def _fits(call, owner, member):
@@ -155,6 +155,8 @@ def missing_members(trt):
 if __name__ == "__main__":
     sys.path[:1] = [sys.argv[1], str(ROOT), str(ROOT / "tests" / "standins" / "trt")]
     real = importlib.import_module("tensorrt_bindings")
+    if real.__version__.startswith("10."):
+        importlib.import_module("simulated_gpu").DEVICE.reset(release=real.__version__)
     faults, count = misuses(sources(), real, RTX_ONLY)
     faults += missing_members(real) + differences(importlib.import_module("tensorrt"), real, "tensorrt")
     print(json.dumps({"version": real.__version__, "faults": faults, "uses": count}))

@@ -1,5 +1,6 @@
 """Routes share a timing cache only where the probe has seen that it hides nothing."""
 
+import itertools
 import json
 import os
 from pathlib import Path
@@ -54,7 +55,10 @@ def test_a_rebuild_starts_afresh_and_the_default_route_forgets_earlier_sweeps(bu
 @pytest.mark.parametrize(
     ("scenario", "reason"),
     [
-        ({"cache_hides_knobs": True}, "hides what -kgen:lower_fc:all=on changes"),
+        ({"cache_hides": "everything"}, "hides what -tactic:splitk=off changes"),
+        # The knobs of generated code still work here, and must not carry the verdict.
+        ({"cache_hides": "tactics"}, "hides what -tactic:splitk=off changes"),
+        ({"knobs": ["-kgen:vectorization", "-kgen:sigmoid_approx"]}, "no knob changed a choice of tactic"),
         ({"obeys_route": False}, "no knob changed"),
         ({"inspector": "opaque"}, "the inspector does not show"),
         ({"effects": {"-builder:optimization_level=3": {"fail": "no kernels"}}}, "did not build"),
@@ -101,8 +105,15 @@ def test_a_damaged_or_old_cache_is_replaced(build, verdict, spoil):
     assert [is_cached(build(route)) for route in ("-copy_ppg=off", "-reshape_ppg=off")] == [False, True]
 
 
+@pytest.mark.parametrize(("cache_hides", "is_safe"), [("tactics", False), ("nothing", True)])
+def test_timings_that_go_either_way_by_luck_do_not_sway_the_verdict(verdict, device, cache_hides, is_safe):
+    for seed in range(3):
+        device.reset(cache_hides=cache_hides, luck=0.6, seed=seed)
+        assert verdict().is_safe == is_safe
+
+
 class Scripted:
-    """A builder whose engines are given as (tactic, plan's size), by whether there is a route and a cache."""
+    """A builder whose engines are given as (tactic, plan's size), by the route and the cache."""
 
     cache = b"timings"
 
@@ -111,7 +122,7 @@ class Scripted:
 
     def kernels(self, route, cache=b""):
         tactic, size = self._engine(route, cache)
-        return Kernels([{"TacticName": tactic}], 0, 0, size)
+        return Kernels([{"LayerType": "gemm", "TacticName": tactic, "Metadata": "[ONNX Layer: a]"}], 0, 0, size)
 
 
 def test_a_plan_that_only_holds_its_routes_text_proves_nothing():
@@ -120,18 +131,25 @@ def test_a_plan_that_only_holds_its_routes_text_proves_nothing():
 
 def test_a_cache_that_hides_only_how_a_kernel_is_compiled_is_unsafe():
     def engine(route, cache):
-        return "b" if "-kgen:lower_fc:all" in route else "a", int("-kgen:vectorization" in route and not cache)
+        return "b" if "-tactic:splitk" in route else "a", int("-kgen:sigmoid_approx" in route and not cache)
 
-    assert "hides what -kgen:vectorization=off" in probe(Scripted(engine)).reason
+    assert "hides what -kgen:sigmoid_approx=off" in probe(Scripted(engine)).reason
 
 
 def test_a_build_that_differed_by_luck_is_not_held_against_the_cache():
     luck = iter(["lucky"])
 
     def engine(route, cache):
-        return "b" if "-kgen:lower_fc:all" in route else next(luck, "a") if route else "a", 0
+        if "-tactic:splitk" in route:
+            return "b", 0
+        return next(luck, "a") if route and not cache else "a", 0
 
     assert probe(Scripted(engine)).is_safe
+
+
+def test_a_cache_that_does_not_repeat_the_default_proves_nothing():
+    tactics = itertools.count()
+    assert "does not repeat" in probe(Scripted(lambda route, cache: (f"tactic {next(tactics)}", 0))).reason
 
 
 def test_a_default_sweep_probes_once_and_then_shares(simulate, tune, tmp_path):
@@ -157,7 +175,7 @@ def test_a_short_sweep_spends_nothing_on_the_probe_but_heeds_its_verdict(backend
 
 
 def test_a_probe_that_crashes_costs_a_note_and_no_sweep(simulate, tmp_path):
-    simulate(effects={"-kgen:lower_fc:all=on": {"crash": "Assertion failed"}})
+    simulate(effects={"-tactic:splitk=off": {"crash": "Assertion failed"}})
     model = models.dense(tmp_path / "model.onnx")
     assert "the probe did not finish" in TensorRtBackend(Settings()).inspect(model, read_interface(model)).notes[-1]
 

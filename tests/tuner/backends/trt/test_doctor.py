@@ -31,14 +31,15 @@ def test_every_assumption_holds(machine, doctor, tmp_path):
 @pytest.mark.parametrize(
     ("scenario", "name", "status", "words"),
     [
-        ({"routes": "missing"}, "set-up", "failed", "has no build routes"),
+        ({"builder_starts": False}, "set-up", "failed", "cannot start"),
         ({"effects": {LEVEL: {"error": 0.5}}}, "outputs", "failed", "largest error is 0.5"),
         ({"effects": {LEVEL: {"nan": True}}}, "outputs", "failed", "largest error is nan"),
         ({"obeys_route": False}, "route", "failed", "routes may have no effect"),
-        ({"routes": "empty"}, "route", "failed", "lists no knobs"),
+        ({"routes": "empty"}, "route", "skipped", "no build routes"),
+        ({"inspector": "opaque"}, "route", "warning", "was not seen"),
         ({"echoes_route": False}, "route", "warning", "did not log"),
         ({"complains_of_values": False}, "bad value", "failed", "=maybe builds with no complaint"),
-        ({"cache_hides_knobs": True}, "cache key", "warning", "cache hides what"),
+        ({"cache_hides": "tactics"}, "cache key", "warning", "cache hides what"),
         ({"graphs": "fail"}, "graph capture", "warning", "Capture fails"),
         ({"graphs": "are empty"}, "graph capture", "failed", "--noCudaGraph"),
         ({"events_work": False}, "event timing", "failed", "do not span the work"),
@@ -56,8 +57,16 @@ def test_each_broken_assumption_is_named(backend, device, scenario, name, status
     assert finding.status == status and words in finding.detail, finding
 
 
+@pytest.mark.parametrize(("obeys_route", "status"), [(False, "failed"), (True, "ok")])
+def test_builds_that_differ_by_luck_do_not_decide_whether_routes_work(backend, device, obeys_route, status, tmp_path):
+    for seed in range(5):
+        device.reset(obeys_route=obeys_route, luck=0.8, seed=seed)
+        assert try_assumption("route", backend(), tmp_path).status == status
+
+
 def test_a_crash_fails_the_assumptions_that_meet_it_and_no_others(simulate, doctor):
-    simulate(effects={"-kgen:lower_fc:all=on": {"crash": "Assertion tiles > 0 failed"}})
+    crash = {"crash": "Assertion tiles > 0 failed"}
+    simulate(effects={"-kgen:fuse_reduction=off": crash, "-tactic:splitk=off": crash})
     code, report = doctor("--json")
     found = json.loads(report)["assumptions"]
     assert (code, [name for name in ASSUMPTIONS if found[name]["status"] != "ok"]) == (1, ["route", "cache key"])

@@ -8,6 +8,7 @@ from tests.tuner.backends.trt import models
 from tuner.backends.protocol import Layer
 from tuner.backends.trt.inspector import kernels, read_layers, timed_layers
 from tuner.core.files import sha256
+from tuner.graph.opening import open_graph
 
 INPUTS = models.dense_sample()[0]
 
@@ -89,6 +90,12 @@ def test_a_route_that_changes_no_kernel_has_the_defaults_identity_in_other_bytes
     assert sha256(default.engine) != sha256(inert.engine)
 
 
+def test_an_identity_from_the_inspector_does_not_claim_to_cover_the_code(build, device):
+    device.scenario.effects = {"-mha_fusion:v2:bmm2_acc=2": {"unlisted": True}}
+    default, other = build(), build("-mha_fusion:v2:bmm2_acc=2")
+    assert default.identity == other.identity and other.may_hide_code
+
+
 def test_other_weights_profiles_or_flags_give_another_identity(build, tmp_path):
     case = models.Case(models.dense(tmp_path / "m.onnx", "batch", external=True), [], [models.BATCHES])
     identities = [build(case=case).identity, build("-builder:tf32=off", case).identity]
@@ -112,6 +119,14 @@ def test_a_profile_shows_what_a_route_fused_differently(backend, build, device):
     assert [(layer.nodes, layer.time_ms) for layer in default] == [(("dense", "relu"), 1)]
     assert [(layer.nodes, layer.time_ms) for layer in changed] == [(("dense",), 1), (("relu",), 0.5)]
     assert not device.leaks()
+
+
+def test_nodes_with_no_name_get_the_names_that_regions_and_parts_know_them_by(backend, build, tmp_path):
+    rows = ("float32", [4, 16])
+    nodes = [models.node("MatMul", ["x", "w"], ["h"]), models.node("Tanh", ["h"], ["y"])]
+    model = models.save(tmp_path / "unnamed.onnx", nodes, {"x": rows}, {"y": rows}, {"w": models.WEIGHTS})
+    layers = backend().profile(build(case=models.Case(model, [])).engine, model, INPUTS, 1)
+    assert [layer.nodes for layer in layers] == [(node.name,) for node in open_graph(model).graph]
 
 
 def test_only_the_optimisation_profile_that_ran_is_listed(backend, build, tmp_path):

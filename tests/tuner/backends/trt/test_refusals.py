@@ -31,7 +31,7 @@ def refusal(cli, tmp_path, monkeypatch):
     [
         ({"driver": 0}, "auto", "No NVIDIA driver was found"),
         ({"routes": "missing"}, "auto", "has no build routes"),
-        ({"routes": "empty"}, "auto", "lists no knobs"),
+        ({"routes": "empty"}, "auto", "has no build routes"),
         ({}, "tensorrt-rtx", "drops build routes silently"),
     ],
 )

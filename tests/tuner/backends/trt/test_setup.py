@@ -31,8 +31,9 @@ from tuner.sweep.space import plan_search
         ({"devices": 0}, {}, "sees no GPU"),
         ({}, {"device": 1}, "There is no GPU 1: CUDA sees 1"),
         ({"builder_starts": False}, {}, "cannot start on this GPU: CUDA initialization failure"),
-        ({"routes": "missing"}, {}, "has no build routes. Upgrade"),
-        ({"routes": "empty"}, {}, "lists no knobs"),
+        ({"routes": "missing"}, {"setBuildRoute": "-copy_ppg=off"}, "has no build routes, so -copy_ppg would"),
+        ({"routes": "empty"}, {"setBuildRoute": "-copy_ppg=off"}, "has no build routes, so -copy_ppg would"),
+        ({"release": "10.3.0"}, {"maxTactics": 3}, "10.3.0 does not have what --maxTactics needs"),
         ({"knobs": []}, {}, "has no knobs"),
         ({}, {"memPoolSize": "workspce:1"}, "Did you mean workspace"),
         ({}, {"memPoolSize": "workspace:-1"}, "takes a size"),
@@ -41,7 +42,7 @@ from tuner.sweep.space import plan_search
         ({}, {"memPoolSize": "workspace:1,workspace:2"}, "twice"),
         ({}, {"memPoolSize": "dlaSRAM:1"}, "DLA"),
         ({}, {"tacticSources": "JIT_CONVOLUTIONS"}, r"takes \+ or -"),
-        ({}, {"tacticSources": "-CUDNN"}, "no longer has"),
+        ({}, {"tacticSources": "-CUDNN"}, "does not have what CUDNN in --tacticSources needs"),
         ({}, {"tacticSources": "-JIT_CONVOLUTIONS,+JIT_CONVOLUTIONS"}, "both adds and drops"),
         ({}, {"preview": "runtimeActivationResize"}, r"--preview takes \+ or -"),
         ({}, {"preview": "+profileSharing0806"}, "before aliasedPluginIO1003 or"),
@@ -150,7 +151,7 @@ def test_a_search_leaves_out_unsafe_knobs_and_those_that_a_flag_fixed(backend):
 def test_the_default_space_has_the_enums_and_no_bad_values_though_an_expression_may(backend):
     listed = backend().knobs([])
     space = plan_search(Settings(), listed.knobs, listed.searched).space
-    assert sum(listed.knobs[name].open_ended for name in space.choices) == 7
+    assert sum(listed.knobs[name].open_ended for name in space.choices) == 10
     assert space.choices["-kgen:topk_algo"] == ("0", "16", "32", "64")
     assert space.choices["-kgen:codegen:cuda_tile"] == ("0", "1")
     assert parse("-kgen:codegen:cuda_tile=2 -kgen:topk_algo=8 -tactic:cudnn=on", listed.knobs).size == 1

@@ -101,4 +101,4 @@ def test_a_bad_value_builds_and_only_raw_output_says_so(build, monkeypatch, capf
     monkeypatch.setattr("tuner.backends.trt.route_proof.check_values", lambda route, knobs: None)
     monkeypatch.setattr("tuner.backends.trt.route_proof.judge", lambda log: (log.errors, log.echoed_route))
     assert build("-copy_ppg=maybe").notes == ([], True)
-    assert capfd.readouterr().err.count("invalid compilation option, ignored") == 100
+    assert "-copy_ppg=maybe invalid compilation option, ignored" in capfd.readouterr().err

@@ -94,6 +94,14 @@ def test_one_wrong_bit_of_a_bool_int64_or_bfloat16_output_costs_a_route_the_win(
         )
 
 
+def test_engines_that_look_alike_are_duplicates_only_if_their_outputs_agree(simulate, tune, tmp_path):
+    simulate(gpu_ms=2, effects={"-mha_fusion:v2:bmm2_acc=1": {"unlisted": True, "error": 0.5, "time": 0.5}})
+    models.dense(tmp_path / "model.onnx")
+    tune("--onnx=model.onnx", "--tuneBuildRoutes=-mha_fusion:v2:bmm2_acc=[0|1|2]")
+    hidden, idle = (row_with(trials(), f"-mha_fusion:v2:bmm2_acc={value}") for value in (1, 2))
+    assert (hidden["status"], idle["status"]) == ("inaccurate", "duplicate")
+
+
 def test_two_engines_either_side_of_a_tick_of_the_event_clock_are_equally_fast(simulate, tune, tmp_path):
     simulate(tick_ms=0.002048, gpu_ms=0.0298, effects={"-copy_ppg=off": {"time": 0.993}})
     models.dense(tmp_path / "model.onnx")
