@@ -16,6 +16,7 @@ from tuner.measure.timing.estimate import Pair
 from tuner.store.route_file import RouteFile
 
 MAX_ROUNDS = 5
+"""Each costs two builds, and beyond five the recorded figure's own error outweighs today's."""
 E = TypeVar("E")
 
 
@@ -90,7 +91,8 @@ class RouteCheck(Generic[E]):
             route = _Series(self._sound_route(), self._sound_route, self._builder.discard)
             self.engine = route.first.engine
             self._check_size(route.first.size)
-            if failure := self._default_failure:
+            failure = self._default_failure
+            if failure:
                 unknown = "accuracy" if default_gives_references else "speed-up"
                 report.add("default-failed", f"The route's {unknown} is unknown: the default {_verb(failure)}")
             if shipped is not None and not self._is_usable(shipped, route.first):
@@ -102,12 +104,16 @@ class RouteCheck(Generic[E]):
             report.add("failed-once", f"Other builds were sound, but one {_verb(self._lapse)}")
 
     def _check_size(self, size: int | None) -> None:
-        settings, recorded, report = self._recorded.settings, self._recorded.measured.engine_bytes, self._report
+        settings = self._recorded.settings
+        recorded = self._recorded.measured.engine_bytes
+        report = self._report
         report.engine_bytes = size
-        if size and settings.max_engine_size and size > settings.max_engine_size:
+        if not size:
+            return
+        if settings.max_engine_size and size > settings.max_engine_size:
             limit = megabytes(settings.max_engine_size)
             report.add("too-large", f"The engine takes {megabytes(size)}, above maxEngineSize = {limit}.")
-        elif size and recorded and settings.goal.of_size and size * (1 - report.tolerance) > recorded:
+        elif recorded and settings.goal.of_size and size * (1 - report.tolerance) > recorded:
             report.add("too-large", f"The engine took {megabytes(recorded)}, and now takes {megabytes(size)}.")
 
     def _time(self, route: _Series[E], shipped: E | None) -> None:
@@ -145,7 +151,9 @@ class RouteCheck(Generic[E]):
 
     def _build_default(self) -> Build[E] | Failure:
         built = self._build(self._recorded.default, None)
-        return self._build(self._recorded.default, None) if isinstance(built, Failure) else built
+        if isinstance(built, Failure):
+            return self._build(self._recorded.default, None)  # one failure may be chance
+        return built
 
     def _build_first_default(self) -> None:
         built = self._build_default()

@@ -8,13 +8,16 @@ from typing import Literal
 
 from tuner.measure.timing.confirm import student_quantile, summarise
 from tuner.measure.timing.estimate import Pair
+from tuner.measure.timing.luck import BUILD_SPREAD
 
 Outcome = Literal["held", "fell", "unclear"]
 
-_ASSUMED_SPREAD = 0.02
-"""Between builds, until a second one has been timed."""
 _BLIND_SPOT = 0.05
 """A pass rules out a fall of this much more than the tolerance."""
+_SURE_OF_FALL = 0.99
+"""A check runs on every push, so at most one in a hundred may raise a false alarm."""
+_SURE_OF_SIZE = 0.8
+"""The past's luck cannot be averaged away, so demanding 95% at the tolerance would miss falls of twice its size."""
 _quantile = statistics.NormalDist().inv_cdf
 
 
@@ -46,16 +49,19 @@ class Slowdown:
     freedom: int
 
     def standing(self, tolerance: float) -> Outcome:
-        # The past's luck cannot be averaged away, so demanding 95% at the tolerance would miss falls of twice its size.
-        if self.size > self.error * _quantile(0.99) and self.size - self.error * _quantile(0.8) > _limit(tolerance):
+        limit = _limit(tolerance)
+        has_fallen = self.size > self.error * _quantile(_SURE_OF_FALL)
+        is_beyond_limit = self.size - self.error * _quantile(_SURE_OF_SIZE) > limit
+        if has_fallen and is_beyond_limit:
             return "fell"
-        if self.size <= _limit(tolerance) and self._most <= _limit(tolerance) + _BLIND_SPOT:
+        if self.size <= limit and self._most <= limit + _BLIND_SPOT:
             return "held"
         return "unclear"
 
     def is_settled(self, tolerance: float) -> bool:
         """Whether more builds would hardly change the standing. One build never settles a fall."""
-        limit, standing = _limit(tolerance), self.standing(tolerance)
+        limit = _limit(tolerance)
+        standing = self.standing(tolerance)
         if standing == "held":
             return self.size <= limit / 2 or self._most <= limit
         if standing == "fell" and self.freedom:
@@ -81,17 +87,36 @@ def measure_slowdown(
     The spread between builds is a one-way random-effects estimate, by the method of moments (Searle, Casella and
     McCulloch, Variance Components, 1992).
     """
-    sides = [side for side in (route, defaults) if side]
-    means = [statistics.fmean(reading.gain for reading in side) for side in sides]
+    sides = [route]
+    gain = _mean_gain(route)
+    if defaults:
+        sides.append(defaults)
+        gain -= _mean_gain(defaults)
     freedom = sum(len(side) - 1 for side in sides)
-    timing = statistics.fmean(reading.error**2 for reading in (*route, *defaults[1:]))
-    squares = sum((reading.gain - mean) ** 2 for side, mean in zip(sides, means, strict=True) for reading in side)
-    # What the timings' own noise does not explain was there in the past too, unseen.
-    spread = max(0.0, squares / freedom - timing) if freedom else _ASSUMED_SPREAD**2
-    now = LogRatio(means[0] - sum(means[1:]), math.sqrt(sum((spread + timing) / len(side) for side in sides)))
-    luck = math.sqrt(spread) * _expected_best(recorded_gain.contenders) if route_varies and freedom else 0.0
-    error = math.sqrt(recorded_gain.error**2 + len(sides) * spread + now.error**2)
+    # The first of the defaults is the engine that all are timed beside, so it has no error.
+    timing_variance = statistics.fmean(reading.error**2 for reading in [*route, *defaults[1:]])
+
+    build_variance = BUILD_SPREAD**2
+    luck = 0.0
+    if freedom:
+        # What the timings' own noise does not explain was there in the past too, unseen.
+        build_variance = max(0.0, sum(map(_squared_deviations, sides)) / freedom - timing_variance)
+    if freedom and route_varies:
+        luck = math.sqrt(build_variance) * _expected_best(recorded_gain.contenders)
+
+    variance_now = sum((build_variance + timing_variance) / len(side) for side in sides)
+    now = LogRatio(gain, math.sqrt(variance_now))
+    error = math.sqrt(recorded_gain.error**2 + len(sides) * build_variance + variance_now)
     return Slowdown(now, recorded_gain.gain - luck - now.gain, error, freedom)
+
+
+def _mean_gain(readings: Sequence[LogRatio]) -> float:
+    return statistics.fmean(reading.gain for reading in readings)
+
+
+def _squared_deviations(readings: Sequence[LogRatio]) -> float:
+    mean = _mean_gain(readings)
+    return sum((reading.gain - mean) ** 2 for reading in readings)
 
 
 def interval(reading: LogRatio) -> tuple[float, float]:

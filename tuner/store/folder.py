@@ -6,7 +6,6 @@ the contents that we give it is ever deleted.
 
 import contextlib
 import hashlib
-import itertools
 import os
 import re
 import shutil
@@ -32,9 +31,10 @@ class CacheFolder:
     def __init__(self, cache: Path) -> None:
         self.cache = cache
         self.root = cache.with_name(cache.name + ".engines")
-        own = f"tuner-{hashlib.sha256(os.fsencode(cache)).hexdigest()[:16]}"
-        # A link may lead to another sweep's engines, which look just like ours.
-        self.path = self.root / own if self.root.is_symlink() else self.root
+        self.path = self.root
+        if self.root.is_symlink():
+            # A link may lead to another sweep's engines, which look just like ours.
+            self.path = self.root / f"tuner-{hashlib.sha256(os.fsencode(cache)).hexdigest()[:16]}"
 
     @contextmanager
     def claimed(self) -> Iterator[Path]:
@@ -87,17 +87,23 @@ class CacheFolder:
 
     def numbers(self) -> list[int]:
         """The trials whose engines may be here."""
-        names = {path.name for folder in {self.root, self.path} for path in folder.iterdir()}
-        return sorted(int(match[1]) for match in map(_ENGINE_FOLDER.fullmatch, names) if match)
+        numbers = set()
+        for folder in {self.root, self.path}:
+            for path in folder.iterdir():
+                match = _ENGINE_FOLDER.fullmatch(path.name)
+                if match:
+                    numbers.add(int(match[1]))
+        return sorted(numbers)
 
     def holds(self, trial: Trial) -> bool:
         """Whether the very files of that trial are here."""
         folder, files = self.engine_folder(trial), trial.engine_files
         # The others are delivered under their own names, which must not make them code, as `.pth` would.
         others = files.keys() - {trial.engine}
+        if trial.engine not in files or not all(map(_WEIGHTS_FILE.fullmatch, others)):
+            return False
         try:
-            is_whole = trial.engine in files and all(map(_WEIGHTS_FILE.fullmatch, others)) and _is_ours(folder)
-            return is_whole and all(sha256(folder / name) == sha for name, sha in files.items())
+            return _is_ours(folder) and all(sha256(folder / name) == sha for name, sha in files.items())
         except OSError:
             return False
 
@@ -108,13 +114,20 @@ class CacheFolder:
 
     def set_aside(self) -> Path:
         """Move the cache and its engines to the first free numbered name."""
-        names = (self.cache.with_name(f"{self.cache.stem}.{n}{self.cache.suffix}") for n in itertools.count(1))
-        aside = next(each for each in map(CacheFolder, names) if not any(map(os.path.lexists, (each.cache, each.root))))
+        aside = self._first_free_name()
         aside.path.mkdir()
         for path in self._stored().values():
             shutil.move(path, aside.path / path.name)
         self.cache.rename(aside.cache)
         return aside.cache
+
+    def _first_free_name(self) -> "CacheFolder":
+        number = 1
+        while True:
+            other = CacheFolder(self.cache.with_name(f"{self.cache.stem}.{number}{self.cache.suffix}"))
+            if not os.path.lexists(other.cache) and not os.path.lexists(other.root):
+                return other
+            number += 1
 
     def _stored(self) -> dict[int, Path]:
         folders = {number: self.path / f"iter{number}" for number in self.numbers()}

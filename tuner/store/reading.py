@@ -63,7 +63,8 @@ def _lines(file: BinaryIO, path: Path) -> Iterator[tuple[int, bytes, int]]:
     """The number and text of each line that is not blank, and the offset of its end."""
     number = offset = 0
     while line := file.readline(MAX_LINE_BYTES):
-        number, offset = number + 1, offset + len(line)
+        number += 1
+        offset += len(line)
         if len(line) == MAX_LINE_BYTES:
             raise TunerError(f"{path} is not a tuning cache: line {number} is over {MAX_LINE_BYTES >> 20} MiB.")
         if not line.isspace():
@@ -89,7 +90,8 @@ def _read(path: Path, lines: Iterator[tuple[int, bytes, int]]) -> History:
         if damage:
             raise TunerError(damage)
         try:
-            if row := decode(line):
+            row = decode(line)
+            if row:
                 history.apply(row)
             history.intact_bytes = end
         except _DAMAGE as error:
@@ -123,12 +125,22 @@ def _header_fields(path: Path, line: bytes) -> dict[str, Any]:
 def _decode(line: bytes) -> Row | None:
     """None for a kind of row that a later release has added."""
     try:
-        decoder = _DECODERS.get("trial" if line.startswith(_TRIAL_START) else _KIND.decode(line).kind)
-        return decoder.decode(line) if decoder else None
+        decoder = _DECODERS.get(_kind(line))
+        if decoder is None:
+            return None
+        return decoder.decode(line)
     except msgspec.DecodeError:
         if b"\\udc" not in line:
             raise
     # A file name that is not UTF-8 is stored with lone surrogates, which only Python's own reader takes.
     fields = json.loads(line)
     row = LATER_ROWS.get(msgspec.convert(fields, _Kind).kind)
-    return msgspec.convert(fields, row, strict=False) if row else None
+    if row is None:
+        return None
+    return msgspec.convert(fields, row, strict=False)
+
+
+def _kind(line: bytes) -> str:
+    if line.startswith(_TRIAL_START):  # nearly every line, which then need not be read twice
+        return "trial"
+    return _KIND.decode(line).kind

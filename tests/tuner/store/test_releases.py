@@ -219,11 +219,15 @@ def test_an_earlier_winner_that_misses_todays_epsilon_does_not_win(cli, monkeypa
     assert (summary["verdict"], summary["changes"]) == ("keep-default", {})
 
 
-def test_a_continuation_that_is_cut_short_leaves_the_earlier_winner(cli, gpu):
+def test_a_continuation_that_is_cut_short_leaves_the_earlier_winner(cli, gpu, monkeypatch):
+    monkeypatch.setattr("tuner.sweep.renewal.trusted_entries", lambda *_: [])  # as where the winner converts a region
     kept = ["v1r1/tensorrt.plan", "v1r1/tensorrt.yaml", "v1r1/tensorrt.jsonl.engines/iter5/engine.plan"]
     summary, _ = go_on(cli, "v1r1/tensorrt.jsonl", "--tuningTimeOut=0")
-    assert summary["verdict"] == "unconfirmed"
+    assert not summary["complete"]
     assert [name for name in kept if Path(name).read_bytes() != (FIXTURES / name).read_bytes()] == []
+    summary, _ = go_on(cli, "v1r1/tensorrt.jsonl", "--tuningTimeOut=600")
+    assert (summary["verdict"], summary["engine"]) == ("faster", str(Path("v1r1/tensorrt.plan").resolve()))
+    assert read_route(Path("v1r1/tensorrt.yaml")).rules.are_current
 
 
 def checked(cli, path, *flags):
