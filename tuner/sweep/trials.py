@@ -228,7 +228,9 @@ class Trials:
         found = []
         for number in self._folder.numbers():
             entry = self.history.by_iter.get(number)
-            if entry and self._is_current(entry) and self._folder.holds(entry.trial):
+            if not entry or not self._is_current(entry) or not self._folder.holds(entry.trial):
+                continue
+            if not self._settings.traits.is_outdated(self._folder.engine(entry.trial)):
                 found.append(entry)
         return found
 

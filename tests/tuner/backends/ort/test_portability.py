@@ -18,10 +18,12 @@ from tests.tuner.backends.ort.test_profiling import in_int8
 from tuner.backends import BACKENDS
 from tuner.backends.ort import layout, optimised_graph, saturation
 from tuner.backends.ort.backend import OnnxRuntimeBackend
+from tuner.backends.ort.metadata import is_for_one_cpu
 from tuner.backends.ort.options import OPTIMISED
 from tuner.backends.ort.usage import snippet
 from tuner.backends.reference import reference_runner
 from tuner.core.errors import BuildError, EngineError
+from tuner.core.files import sha256
 from tuner.settings import Settings
 
 RELEASED = Path(__file__).parents[3] / "fixtures" / "v1r1"
@@ -206,3 +208,27 @@ def test_session_knobs_are_those_that_leave_the_graph_in_the_file_as_it_is(backe
     for name, knob in backend.knobs([model]).knobs.items():
         graph = onnx.load(build(model, {name: knob.values[-1]}).engine).graph
         assert (graph == default) == name.startswith(BACKENDS["onnxruntime"].session_knobs), name
+
+
+def test_run_and_check_save_engines_for_any_cpu(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = models.residual(tmp_path / "m.onnx", blocks=1)
+    flags = ["--backend=onnxruntime", "--duration=0", "--warmUp=0", "--maxTrials=1", "--saveRoute=route.yaml"]
+    assert cli("run", f"--model={model}", "--saveEngine=swept.onnx", *flags).code == 0
+    assert cli("check", "route.yaml", "--saveEngine=checked.onnx").code == 0
+    assert onnx.load("swept.onnx").graph == onnx.load("checked.onnx").graph == onnx.load(model).graph
+
+
+def test_a_sweep_that_goes_on_does_not_deliver_a_blocked_engine_that_it_kept(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = ["--backend=onnxruntime", "--duration=0", "--warmUp=0", "--maxTrials=1"]
+    assert cli("run", f"--model={RELEASED / 'cnn.onnx'}", "--tuningCacheFile=c.jsonl", *flags).code == 0
+    # Make it the cache that an earlier release would have left.
+    cache, kept = Path("c.jsonl"), Path("c.jsonl.engines/iter0/engine.onnx")
+    cache.write_text(cache.read_text().replace(sha256(kept), sha256(RELEASED / "cnn-blocked.onnx")))
+    shutil.copyfile(RELEASED / "cnn-blocked.onnx", kept)
+
+    ran = cli("run", "--continue", "--tuningCacheFile=c.jsonl", "--saveEngine=best.onnx")
+
+    assert ran.code == 0, ran.err
+    assert not is_for_one_cpu(Path("best.onnx"))
