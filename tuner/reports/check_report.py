@@ -7,8 +7,9 @@ from dataclasses import asdict
 from xml.etree import ElementTree
 
 from tuner.check.findings import CheckResult, Retuned, worst
-from tuner.core.plain import to_json
+from tuner.core.plain import Plain, to_json
 from tuner.core.text import printable, shorten
+from tuner.reports.remarks import remark_text
 
 _MAX_LOSSES = 6
 
@@ -29,7 +30,7 @@ def as_json(reports: Sequence[CheckResult]) -> str:
         {
             "verdict": _overall(reports),
             "reasons": [{**asdict(reason), "file": report.file} for report in reports for reason in report.reasons],
-            "files": [{"file": report.file, "verdict": report.verdict} | asdict(report) for report in reports],
+            "files": [_fields(report) for report in reports],
         },
         indent=2,
     )
@@ -109,10 +110,22 @@ def _rows(report: CheckResult) -> list[tuple[str, str]]:
     rows += [("Note", note) for note in report.notes]
     if report.retune:
         rows.append(("Retuned", _retuned(report.retune)))
-        rows += [("Note", note) for note in report.retune.notes]
+        rows += [("Note", note) for note in _retune_notes(report.retune)]
         if report.retune.rule not in (None, report.rule):
             rows.append(("New rule", f"{report.retune.rule}, from today's default route. It was {report.rule}"))
     return rows
+
+
+def _fields(report: CheckResult) -> Plain:
+    fields: Plain = {"file": report.file, "verdict": report.verdict} | asdict(report)
+    if report.retune:
+        del fields["retune"]["remarks"]
+        fields["retune"]["notes"] = _retune_notes(report.retune)
+    return fields
+
+
+def _retune_notes(found: Retuned) -> list[str]:
+    return [*found.notes, *map(remark_text, found.remarks)]
 
 
 def _retuned(found: Retuned) -> str:

@@ -7,7 +7,7 @@ from tuner.core.text import shell_command
 from tuner.data.accuracy.gate import CUSTOM, check_settings
 from tuner.store.history import History
 from tuner.store.trtexec import one_algorithm_error
-from tuner.sweep.resuming import resume_command
+from tuner.sweep.existing_cache import resume_command
 
 
 def pick_again(history: History, algorithm: str | None, epsilon: float | None, over: str | None = None) -> bool:

@@ -13,7 +13,7 @@ from tuner.reports.summary import summarise
 from tuner.settings.paths import code_to_load
 from tuner.store.history import History
 from tuner.store.rows import Trial
-from tuner.sweep.resuming import continuation_of, resume_command
+from tuner.sweep.existing_cache import continuation_of, resume_command
 
 
 class SweepReport:

@@ -7,7 +7,8 @@ from tuner.core.errors import TunerError
 from tuner.core.progress import Progress
 from tuner.settings import Settings
 from tuner.settings.gathering import check_combination
-from tuner.sweep.resuming import cache_path, find_existing
+from tuner.subject.kinds import kind_of
+from tuner.sweep.existing_cache import cache_path, find_existing
 from tuner.sweep.space import MAX_ROUTES_WITH_NO_BUDGET, check_size, count_text, is_single, list_knobs, plan_search
 
 SHOWN = 1000
@@ -27,7 +28,9 @@ class DryRun:
 
 def dry_run(settings: Settings, progress: Progress) -> DryRun:
     check_combination(settings)
-    cache = cache_path(settings) if settings.model or settings.workload else None
+    cache = None
+    if kind_of(settings):
+        cache = cache_path(settings)
     plan = plan_search(settings, *list_knobs(settings, progress, cache))
     try:  # neither keeps the routes from being listed
         check_size(settings, plan)

@@ -134,7 +134,7 @@ def _timed_rows(plan: SamplePlan) -> float:
     A decoder's cache grows while its rows do not, so a sample is as small as the most shrunken of its inputs.
     """
     sizes = [_input_sizes(sample) for sample in plan.samples]
-    largest: dict[str, int] = {}
+    largest: dict[str | None, int] = {}
     for sample_sizes in sizes:
         for name, size in sample_sizes.items():
             largest[name] = max(size, largest.get(name, 0))
@@ -145,7 +145,7 @@ def _timed_rows(plan: SamplePlan) -> float:
     return rows
 
 
-def _input_sizes(sample: Sample) -> dict[str, int]:
+def _input_sizes(sample: Sample) -> dict[str | None, int]:
     sizes = {}
     for name, shape in split_pairs(sample.shapes):
         sizes[name] = math.prod(map(int, re.findall(r"\d+", shape)))

@@ -4,7 +4,11 @@
       → [trim the winner] → [confirm the finalists afresh] → the verdict's row → engine, route file
 
 `run.py` has prepared the subject and opened the cache. Each step finds in the history what it has done before, so the
-same steps start a sweep and resume one.
+same steps start a sweep and resume one. A new step has its place here:
+
+- what follows from the time or builds at hand goes in `plan`, and `budget.py`;
+- routes to build before the search asks for any go in `_routes_owed`;
+- a test that finalists must pass before they are timed goes in `lineup.line_up`, and its rule in `rules/`.
 """
 
 from dataclasses import replace
@@ -38,6 +42,13 @@ def plan(settings: Settings, space: Space, trials: Trials, measurer: Measurer[Se
     builds = share_builds(history.header.searching_algorithm, space, settings.max_trials)
     budget = Budget(builds, settings, trials, measurer)
     return Sweep(settings, space, history, trials, budget, measurer, progress)
+
+
+def run_steps(sweep: Sweep, delivery: Delivery, final_deadline: float) -> None:
+    search_is_complete = explore(sweep)
+    conclude(sweep, search_is_complete)
+    sweep.measurer.deadline = final_deadline  # the steps above were to end earlier, so that this one has time
+    write_results(sweep, delivery)
 
 
 def explore(sweep: Sweep) -> bool:

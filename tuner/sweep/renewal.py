@@ -14,6 +14,7 @@ from routes.knobs import Knob
 from routes.route import Route
 from routes.space import Space
 from tuner.backends.families import PRECISION
+from tuner.core.progress import Progress
 from tuner.measure.service import Measurer
 from tuner.precision.region import KEEP, Region
 from tuner.settings import Settings
@@ -23,19 +24,18 @@ from tuner.store.migrations.regions import successors
 from tuner.store.migrations.results import trusted_entries, without_own_changes
 from tuner.store.region_names import Names, current_names, regions_within, renamed_route
 from tuner.store.rows import Renewal
-from tuner.sweep.resuming import check_fingerprint
+from tuner.sweep.existing_cache import check_fingerprint
 from tuner.sweep.space import Plan, check_size, plan_search
 
 
-def renew(history: History, measurer: Measurer[Settings]) -> Space:
+def renew(settings: Settings, history: History, measurer: Measurer[Settings], progress: Progress) -> Space:
     """Prepare the measurer, append the renewal, and give the space to search from now on."""
-    settings = measurer.settings
     measurer.require(history.header.fingerprint)
     measurer.prepare()
     check_fingerprint(history, without_own_changes(history, measurer.fingerprint()), whole=True)
 
     names = _todays_names(history, measurer)
-    plan = _plan_again(history, measurer, names)
+    plan = _plan_again(settings, history, measurer, names, progress)
     check_size(settings, plan)
     header = writing.make_header(
         history.path, settings, plan.space, plan.expression, measurer.prepared, measurer.fingerprint()
@@ -48,7 +48,7 @@ def renew(history: History, measurer: Measurer[Settings]) -> Space:
     waiting = _to_measure_again(history, carried, names, plan.space, measurer.prepared.regions)
     numbers = tuple(entry.trial.iter for entry in carried)
     writing.append(history, Renewal(header=header, carried=numbers, waiting=waiting))
-    measurer.progress.note(
+    progress.note(
         "Another release measured this sweep, under other rules for losses and precision. The default and the "
         f"finalists are measured again, and so are the routes whose results no longer hold ({len(waiting)})."
     )
@@ -64,8 +64,9 @@ def _todays_names(history: History, measurer: Measurer[Settings]) -> Names:
     return names
 
 
-def _plan_again(history: History, measurer: Measurer[Settings], names: Names) -> Plan:
-    settings = measurer.settings
+def _plan_again(
+    settings: Settings, history: History, measurer: Measurer[Settings], names: Names, progress: Progress
+) -> Plan:
     typed = _typed_names(settings.expression, names, measurer.knobs)
     if typed:
         # Some regions are knobs only once they are named.
@@ -79,7 +80,7 @@ def _plan_again(history: History, measurer: Measurer[Settings], names: Names) ->
     elif settings.tune_build_routes:
         narrowed = narrow(rename_knobs(settings.tune_build_routes, typed), knobs)
         for sentence in narrowed.sentences():
-            measurer.progress.note(sentence)
+            progress.note(sentence)
         settings = replace(settings, tune_build_routes=narrowed.expression)
     return plan_search(settings, knobs, searched)
 

@@ -1,4 +1,4 @@
-"""From settings and a knob list to the routes to search."""
+"""From the user's expression and a knob list to the routes to search."""
 
 import tempfile
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from tuner.measure.service import open_measurer
 from tuner.settings import Settings
 from tuner.settings.gathering import resolve_backend
 from tuner.settings.table import FLAGS
+from tuner.store.history import History
 from tuner.sweep.delivery import Delivery
 
 MAX_ROUTES_WITH_NO_BUDGET = 100_000
@@ -38,27 +39,51 @@ def is_single(settings: Settings) -> bool:
 def search_name(settings: Settings) -> str:
     if is_single(settings):
         return "fast"
-    return settings.tuning_search or ("adaptive" if settings.tune_build_routes is None else "fast")
+    if settings.tuning_search:
+        return settings.tuning_search
+    if settings.tune_build_routes is None:
+        return "adaptive"
+    return "fast"
 
 
 def plan_search(settings: Settings, knobs: Knobs, searched: Sequence[str]) -> Plan:
     """`searched` are the knobs that make up the space where there is no expression."""
-    expression = settings.tune_build_routes
-    if expression is not None and not literal_names(expression):
-        raise TunerError("The route expression names no knob. Give one such as '-a=[on|off]', or leave it out.")
-    if is_single(settings):
-        expression = settings.set_build_route or expression or ""
-    elif expression is None:
-        expression = " ".join(term if "=" in term else f"{term}=*" for term in searched)
+    expression = _expression(settings, searched)
     space = parse(expression, knobs)
     if settings.tune_precision:
         regions = [name for name in searched if name.startswith(PRECISION) and name not in space.baseline]
-        expression = "\n".join([expression, " ".join(f"{name}=*" for name in regions)]).rstrip()
+        expression = f"{expression}\n{_all_values_of(regions)}".rstrip()
         space = parse(expression, knobs)
     if is_single(settings) and space.choices:
         flag = "--skipInference" if settings.set_build_route is None else "--setBuildRoute"
         raise TunerError(f"{flag} builds one route, so give {next(iter(space.choices))} one value, not a list.")
     return Plan(space, expression, search_name(settings))
+
+
+def stored_plan(history: History, knobs: Knobs) -> Plan:
+    header = history.header
+    # A pattern must match the knobs that it did then, whatever has been added since.
+    then = Knobs(knob for name, knob in knobs.items() if name in history.baseline)
+    space = parse(header.tuning_expr, then)
+    if space.baseline != history.baseline:
+        raise TunerError(f"The header of {history.path} is damaged: its default route does not fit its expression.")
+    return Plan(space, header.tuning_expr, header.searching_algorithm)
+
+
+def _expression(settings: Settings, searched: Sequence[str]) -> str:
+    given = settings.tune_build_routes
+    if given is not None and not literal_names(given):
+        raise TunerError("The route expression names no knob. Give one such as '-a=[on|off]', or leave it out.")
+    if is_single(settings):
+        return settings.set_build_route or given or ""
+    if given is None:
+        return _all_values_of(searched)
+    return given
+
+
+def _all_values_of(terms: Sequence[str]) -> str:
+    """A back end may have narrowed a term to some of its knob's values already."""
+    return " ".join(term if "=" in term else f"{term}=*" for term in terms)
 
 
 def check_size(settings: Settings, plan: Plan) -> None:
@@ -73,7 +98,9 @@ def check_size(settings: Settings, plan: Plan) -> None:
 
 
 def count_text(count: int) -> str:
-    return f"{count:,}" if count < 10**15 else f"about 2^{count.bit_length() - 1}"
+    if count < 10**15:
+        return f"{count:,}"
+    return f"about 2^{count.bit_length() - 1}"
 
 
 def list_knobs(settings: Settings, progress: Progress, cache: Path | None = None) -> tuple[Knobs, Sequence[str]]:
@@ -98,7 +125,7 @@ def list_knobs(settings: Settings, progress: Progress, cache: Path | None = None
     ):
         if cache:
             Delivery(measurer, FLAGS, cache, resumed=None)  # which claims every output
-        offer = measurer.list_knobs()
-    for note in offer.notes:
+        listed = measurer.list_knobs()
+    for note in listed.notes:
         progress.note(note)
-    return offer.parse(), offer.searched
+    return listed.parse(), listed.searched

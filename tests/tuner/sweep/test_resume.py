@@ -17,7 +17,7 @@ from tuner.measure.service import Measurer
 from tuner.settings import Settings
 from tuner.settings.forms import read_settings
 from tuner.store.reading import read_cache
-from tuner.sweep.resuming import resume_command, resumed_settings
+from tuner.sweep.existing_cache import resume_command, resumed_settings
 
 ALL = "--tuneBuildRoutes=-.*=*"
 MIXED = (ALL, "--tuningSearch=mixed")

@@ -1,23 +1,25 @@
-"""Deciding what an existing cache means for this invocation: resume it, set it aside, or refuse."""
+"""What an existing cache means for this invocation: it is resumed, set aside, or a reason to refuse."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from routes.route import Route
 from tuner.core.errors import TunerError
 from tuner.core.flag import Role
+from tuner.core.plain import Plain
 from tuner.core.text import shell_command
 from tuner.measure import fingerprint
 from tuner.settings import Settings
 from tuner.settings.forms import Given, write_settings
 from tuner.store.history import History
 from tuner.store.reading import EmptyCacheError, read_cache
-from tuner.store.rows import Prior
 from tuner.store.trtexec import check_continuable
+from tuner.subject.kinds import kind_of, subject_name
 
 SUFFIX = ".tuning.jsonl"
-MAX_PRIOR_ROUTES = 2000
+_OUR_MARK = b'"format_version"'
+"""A key of our header that trtexec's lacks."""
+_MAX_HEADER_BYTES = 1 << 25
 _AFRESH = "start afresh with --overwrite or another --tuningCacheFile"
 
 
@@ -29,13 +31,19 @@ class ExistingCache:
     imported: History | None = None
     is_finished: bool = False
 
+    @property
+    def continued(self) -> History | None:
+        return self.resumed or self.imported
+
 
 def cache_path(settings: Settings) -> Path:
     if settings.tuning_cache_file:
         return settings.tuning_cache_file.resolve()
-    file = settings.model or settings.load_engine
-    if name := file.stem if file else settings.workload:
-        return Path(Path(name).name + SUFFIX).resolve()
+    kind = kind_of(settings)
+    if kind:
+        subject = kind.named_in(settings)
+        name = subject.stem if isinstance(subject, Path) else subject_name(settings)
+        return Path(name + SUFFIX).resolve()
     if not settings.resume:
         raise TunerError("Say what to tune: --model FILE, --workload NAME or --config FILE.")
     found = list(Path.cwd().glob("*" + SUFFIX))
@@ -49,7 +57,7 @@ def foreign_history(path: Path, settings: Settings) -> History | None:
     if not (settings.resume and path.is_file()):
         return None
     with path.open("rb") as file:
-        if b'"format_version"' in file.readline(1 << 25):
+        if _OUR_MARK in file.readline(_MAX_HEADER_BYTES):
             return None
     history = _read(path)
     if history is None or not history.is_foreign:
@@ -70,9 +78,11 @@ def find_existing(path: Path, settings: Settings, foreign: History | None) -> Ex
             return ExistingCache()
         raise
     if settings.resume:
-        if history is None and foreign is None and not (settings.model or settings.workload):
+        if history:
+            return ExistingCache(resumed=history)
+        if foreign is None and kind_of(settings) is None:
             raise TunerError(f"There is no sweep in {path} to continue. Check the path, or give the whole command.")
-        return ExistingCache(resumed=history, imported=None if history else foreign)
+        return ExistingCache(imported=foreign)
     if history is None or settings.overwrite or not history.entries:
         return ExistingCache()
     if history.result is None:
@@ -84,29 +94,35 @@ def find_existing(path: Path, settings: Settings, foreign: History | None) -> Ex
 
 
 def _read(path: Path) -> History | None:
+    if not path.exists():
+        return None
     try:
-        return read_cache(path) if path.exists() else None
+        return read_cache(path)
     except EmptyCacheError:
         return None
 
 
 def _starts_like_a_cache(path: Path) -> bool:
     with path.open("rb") as file:
-        return b'"format_version"' in file.read(200)
+        return _OUR_MARK in file.read(200)
 
 
 def resumed_settings(history: History, given: Given) -> Settings:
     """The stored settings under this invocation's. Files may have moved: the fingerprint judges their content."""
     stored = history.settings
-    merged = replace(stored, **{name: value for name, value in given.items() if (name, value) != ("backend", "auto")})
+    merged = replace(stored, **given)
+    if merged.backend == "auto":
+        merged = replace(merged, backend=stored.backend)
     if (merged.devices or merged.scheduler) and "device" not in given:
         merged = replace(merged, device=None)
     if merged.tuning_search is None:
         merged = replace(merged, tuning_search=stored.tuning_search)
-    if _tokens(merged.tune_build_routes) == _tokens(stored.tune_build_routes):
+    if _words(merged.tune_build_routes) == _words(stored.tune_build_routes):
         merged = replace(merged, tune_build_routes=stored.tune_build_routes)
-    then, now = (write_settings(each, lambda _: "file", [Role.SWEEP]) for each in (stored, merged))
-    if changed := [f"--{name}" for name in then | now if then.get(name) != now.get(name)]:
+    then = _defining(stored)
+    now = _defining(merged)
+    changed = [f"--{name}" for name in then | now if then.get(name) != now.get(name)]
+    if changed:
         raise TunerError(
             f"Cannot continue {history.path} with a different {', '.join(changed)}. "
             f"Give only --continue, --tuningCacheFile and budgets, or {_AFRESH}."
@@ -114,59 +130,38 @@ def resumed_settings(history: History, given: Given) -> Settings:
     return merged
 
 
-def _tokens(expression: str | None) -> list[str]:
-    return [word for line in (expression or "").splitlines() for word in line.partition("#")[0].split()]
+def _defining(settings: Settings) -> Plain:
+    """The settings that make a sweep what it is, with every path as the same word."""
+    return write_settings(settings, lambda _: "file", [Role.SWEEP])
 
 
-def check_timed(history: History) -> None:
-    """A report can show a route that worked and has no time, but a search cannot compare it."""
-    for entry in () if history.settings.skip_inference else history.entries.values():
-        if not entry.failed and entry.trial.ratio is None:
-            raise TunerError(
-                f"The tuning cache {history.path} is damaged: trial {entry.trial.iter} has no ratio. "
-                "Delete its line to go on without it."
-            )
+def _words(expression: str | None) -> list[str]:
+    """What the user typed, without its comments and layout."""
+    words = []
+    for line in (expression or "").splitlines():
+        words += line.partition("#")[0].split()
+    return words
 
 
 def check_fingerprint(history: History, now: fingerprint.Fingerprint, whole: bool) -> None:
     """Without `whole`, only the parts in `now` are compared."""
     then = history.header.fingerprint
-    if changed := fingerprint.changes(then if whole else {name: then[name] for name in now if name in then}, now):
+    if not whole:
+        then = {name: then[name] for name in now if name in then}
+    changed = fingerprint.changes(then, now)
+    if changed:
         raise TunerError(
             f"Cannot continue {history.path}, as these have changed: {'; '.join(changed)}. "
             f"Put them back, or {_AFRESH} (--warmStart can learn from this one)."
         )
 
 
-def prior_row(path: Path, settings: Settings | None = None) -> Prior:
-    """It is stored in the new cache, so that resuming does not depend on the old one.
-
-    Losses are shares of the ε in `settings`, where those give one that the old records can be judged by.
-    """
-    earlier = read_cache(path)
-    if (
-        settings
-        and settings.accuracy_threshold is not None
-        and (earlier.settings.accuracy_function or not settings.accuracy_function)
-    ):
-        rule = ("accuracy_algorithm", "accuracy_threshold", "accuracy_over", "accuracy_function")
-        own = earlier.settings
-        earlier.adjust(replace(own, **{name: getattr(settings, name) for name in rule}))
-        try:
-            earlier.check_recorded()
-        except TunerError:
-            earlier.adjust(own)
-    results = [earlier.search_result(entry) for entry in earlier.entries.values()]
-    if len(results) > MAX_PRIOR_ROUTES:
-        results.sort(key=lambda result: (bool(result[0].changes), result[2] > 1, result[1] or float("inf")))
-    return Prior(
-        baseline=str(earlier.baseline),
-        results=[(str(Route(route.changes)), time, share) for route, time, share in results[:MAX_PRIOR_ROUTES]],
-    )
-
-
 def resume_command(path: Path, settings: Settings, more: Sequence[str] = ()) -> str:
-    place = [f"--devices={','.join(map(str, settings.devices))}"] if settings.devices else []
-    place += [f"--scheduler={settings.scheduler}"] if settings.scheduler else []
-    retry = ["--retryFailed"] if settings.retry_failed else []
-    return shell_command(["tuner", "run", "--continue", "--tuningCacheFile", str(path), *place, *retry, *more])
+    words = ["tuner", "run", "--continue", "--tuningCacheFile", str(path)]
+    if settings.devices:
+        words.append(f"--devices={','.join(map(str, settings.devices))}")
+    if settings.scheduler:
+        words.append(f"--scheduler={settings.scheduler}")
+    if settings.retry_failed:
+        words.append("--retryFailed")
+    return shell_command([*words, *more])
