@@ -32,7 +32,7 @@ def angle_nodes(graph: ir.Graph, operators: Mapping[ir.Node, Operator]) -> set[i
         return set()
     flow = DataFlow(graph)
     features = _features(flow, operators, periodic)
-    layer_results = set()
+    layer_results: set[ir.Value] = set()
     for node, operator in operators.items():
         if _is_layer(operator, features):
             layer_results.update(node.outputs)

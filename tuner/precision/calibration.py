@@ -1,8 +1,9 @@
-"""Measuring tensors on the samples."""
+"""Probes that measure tensors on the samples."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
 
 import numpy as np
@@ -19,8 +20,16 @@ from tuner.precision.network import Network
 from tuner.precision.plan import Measured
 
 MIN_OPSET = 11
-_EXAMPLE_ROWS, _MAX_EXAMPLE_ROWS = 16, 128
-_MAX_DRAWS, _MAX_DRAWS_IN_ALL, _MAX_NESTED_DRAWS = 1 << 16, 1 << 23, 1 << 10
+"""The first in which the probes can be written."""
+_EXAMPLE_ROWS_PER_RUN = 16
+_MAX_EXAMPLE_ROWS = 128
+"""So they come from eight samples or more, and multiplying them by a weight takes no time."""
+_MAX_DRAWS = 1 << 16
+"""Of one tensor on one sample. Some six of these lie above the 99.99th percentile."""
+_MAX_DRAWS_IN_ALL = 1 << 23
+"""That is 32 MiB of outputs for a sample."""
+_MAX_NESTED_DRAWS = 1 << 10
+"""A loop draws on each of its passes."""
 
 Smoothing = tuple[Array | None, Array | None]
 """What to take from each channel, and what then to divide it by."""
@@ -36,6 +45,19 @@ class Channels:
     """A few rows of the first samples."""
 
 
+class _Figure(Enum):
+    """What one probe tells of a tensor, each time that the tensor is computed."""
+
+    LOW = auto()
+    HIGH = auto()
+    SIZE = auto()
+    DRAWS = auto()
+    CHANNEL_MEANS = auto()
+    CHANNEL_LOWS = auto()
+    CHANNEL_HIGHS = auto()
+    EXAMPLE_ROWS = auto()
+
+
 @dataclass
 class _Watch:
     """What is wanted of one tensor beside its range, and what has been seen of it."""
@@ -43,35 +65,59 @@ class _Watch:
     histogram: Histogram | None = None
     rank: int = 0
     """Of a tensor whose channel means are wanted."""
-    width: int = 0
-    """Its channels."""
+    channels: int = 0
     smoother: Callable[[Channels], Smoothing] | None = None
-    seen: dict[str, list[Array]] = field(default_factory=lambda: defaultdict(list))
+    rows: dict[_Figure, list[Array]] = field(default_factory=lambda: defaultdict(list))
 
-    def add(self, figure: str, values: Array) -> None:
-        if figure == "draws" and self.histogram:
+    def add(self, figure: _Figure, values: Array) -> None:
+        """`values` are those of every pass of one run, end to end."""
+        rows = self.rows[figure]
+        if figure is _Figure.DRAWS:
+            assert self.histogram
             self.histogram.add(values)
-        elif figure != "examples" or len(self.seen[figure]) < _MAX_EXAMPLE_ROWS:
-            rows = values.reshape(-1, 1 if figure in ("low", "high", "size") else self.width)
-            self.seen[figure].extend(rows[:_MAX_EXAMPLE_ROWS] if figure == "examples" else rows)
-
-    def finite(self, figure: str) -> list[Array]:
-        # An empty tensor gives infinities, and so may a mask.
-        return [row for row in self.seen[figure] if np.isfinite(row).all()]
+        elif figure in (_Figure.LOW, _Figure.HIGH, _Figure.SIZE):
+            rows.extend(values.reshape(-1, 1))
+        elif figure is not _Figure.EXAMPLE_ROWS:
+            rows.extend(values.reshape(-1, self.channels))
+        elif len(rows) < _MAX_EXAMPLE_ROWS:
+            rows.extend(values.reshape(-1, self.channels)[:_MAX_EXAMPLE_ROWS])
 
     def measured(self) -> Measured:
-        extremes = [0.0, *(float(row[0]) for row in self.finite("low") + self.finite("high"))]
-        found = Measured(min(extremes), max(extremes), int(np.max(self.seen["size"], initial=0)))
-        found.is_infinite = bool(np.isneginf(self.seen["low"]).any() or np.isposinf(self.seen["high"]).any())
+        extremes = [0.0]
+        for row in self._finite(_Figure.LOW) + self._finite(_Figure.HIGH):
+            extremes.append(float(row[0]))
+        found = Measured(min(extremes), max(extremes), int(np.max(self.rows[_Figure.SIZE], initial=0)))
+        if np.isneginf(self.rows[_Figure.LOW]).any() or np.isposinf(self.rows[_Figure.HIGH]).any():
+            found.is_infinite = True
         if self.histogram:
             found.thresholds = self.histogram.thresholds(max(found.high, -found.low))
-        if means := self.finite("means"):
+        means = self._finite(_Figure.CHANNEL_MEANS)
+        if means:
             found.means = np.mean(means, 0).tolist()
-        lows, highs, examples = map(self.finite, ("lows", "highs", "examples"))
-        if self.smoother and lows and highs and examples:
-            chosen = self.smoother(Channels(np.min(lows, 0), np.max(highs, 0), np.stack(examples)))
-            found.centre, found.divisors = (None if each is None else each.tolist() for each in chosen)
+        centre, divisors = self._smoothing()
+        if centre is not None:
+            found.centre = centre.tolist()
+        if divisors is not None:
+            found.divisors = divisors.tolist()
         return found
+
+    def _smoothing(self) -> Smoothing:
+        lows = self._finite(_Figure.CHANNEL_LOWS)
+        highs = self._finite(_Figure.CHANNEL_HIGHS)
+        examples = self._finite(_Figure.EXAMPLE_ROWS)
+        if not (self.smoother and lows and highs and examples):
+            return None, None
+        return self.smoother(Channels(np.min(lows, 0), np.max(highs, 0), np.stack(examples)))
+
+    def _finite(self, figure: _Figure) -> list[Array]:
+        # An empty tensor gives infinities, and so may a mask.
+        return [row for row in self.rows[figure] if np.isfinite(row).all()]
+
+
+_Readers = Mapping[ir.Value, list[tuple[_Watch, _Figure]]]
+"""Who takes the values of each probe, and as what."""
+_Flow = list[tuple[set[ir.Value], list[ir.Value]]]
+"""For each node in order, the data that it reads and the tensors that it makes."""
 
 
 class Calibration:
@@ -86,73 +132,116 @@ class Calibration:
 
     def watch_distribution(self, value: ir.Value) -> None:
         """For a tensor that will be clipped."""
-        self._watches[value].histogram = self._watches[value].histogram or Histogram()
-
-    def watch_means(self, value: ir.Value, rank: int, width: int) -> None:
-        """Along axis 1."""
-        if not self._watches[value].smoother:
-            self._watches[value].rank, self._watches[value].width = rank, width
-
-    def watch_channels(self, value: ir.Value, width: int, smoother: Callable[[Channels], Smoothing]) -> None:
         watch = self._watches[value]
-        watch.smoother, watch.width, watch.rank = smoother, width, 0
+        if not watch.histogram:
+            watch.histogram = Histogram()
+
+    def watch_means(self, value: ir.Value, rank: int, channels: int) -> None:
+        """Along axis 1."""
+        watch = self._watches[value]
+        if not watch.smoother:
+            watch.rank = rank
+            watch.channels = channels
+
+    def watch_channels(self, value: ir.Value, channels: int, smoother: Callable[[Channels], Smoothing]) -> None:
+        """Along the last axis, in place of any means."""
+        watch = self._watches[value]
+        watch.smoother = smoother
+        watch.channels = channels
+        watch.rank = 0
 
     def run(self, samples: Iterable[Tensors]) -> dict[str, Measured]:
         """By the tensor's name, and empty with no samples. This uses up the network. Raises EngineError."""
-        network, graph = self._network, self._network.model.graph
+        # Both are taken before the probes go in, which rename and rewire some tensors.
         names = {value: str(value.name) for value in self._watches}
-        flow = [(network.data.intersection(reads(node)), node.outputs) for node in graph.all_nodes()]
-        draws = min(
-            _MAX_DRAWS, _MAX_DRAWS_IN_ALL // (sum(bool(each.histogram) for each in self._watches.values()) or 1)
-        )
+        flow = []
+        for node in self._network.model.graph.all_nodes():
+            flow.append((self._network.data.intersection(reads(node)), list(node.outputs)))
+        readers = self._add_probes()
+        if not readers or not self._run_samples(samples, readers):
+            return {}
+        measured = {value: watch.measured() for value, watch in self._watches.items()}
+        _mark_unexercised(measured, names, flow)
+        return {names[value]: found for value, found in measured.items()}
+
+    def _add_probes(self) -> _Readers:
+        """Make them the graph's only outputs."""
+        histograms = [watch for watch in self._watches.values() if watch.histogram]
+        draws = min(_MAX_DRAWS, _MAX_DRAWS_IN_ALL // max(len(histograms), 1))
         readers = defaultdict(list)
         for value, watch in self._watches.items():
             for figure, probe in self._probes(value, watch, draws).items():
-                readers[probe].append(partial(watch.add, figure))
-        outputs = surface(network, readers)
+                readers[probe].append((watch, figure))
+        outputs = surface(self._network, readers)
+        graph = self._network.model.graph
         graph.outputs.clear()
         graph.outputs.extend(outputs.values())
-        network.finish()
-        run, path = None, network.folder / "probe.onnx"
+        self._network.finish()
+        return {output: readers[probe] for probe, output in outputs.items()}
+
+    def _run_samples(self, samples: Iterable[Tensors], readers: _Readers) -> bool:
+        """Whether there was any."""
+        path = self._network.folder / "probe.onnx"
+        run = None
         try:
-            save_graph(network.model, path)
-            for sample in samples if outputs else ():
-                run = run or reference_runner(path)
-                found = run(sample)
-                for probe, output in outputs.items():
-                    for read in readers[probe]:
-                        read(found[str(output.name)])
+            save_graph(self._network.model, path)
+            for sample in samples:
+                if run is None:
+                    run = reference_runner(path)
+                results = run(sample)
+                for output, own_readers in readers.items():
+                    for watch, figure in own_readers:
+                        watch.add(figure, results[str(output.name)])
         finally:
             path.unlink(missing_ok=True)
-        measured = {value: watch.measured() for value, watch in self._watches.items() if run}
-        unexercised = {value: names[value] for value, found in measured.items() if not (found.low or found.high)}
-        for given, results in flow:
-            if given and all(value in unexercised for value in given):
-                unexercised.update(dict.fromkeys(results, min(unexercised[value] for value in given)))
-        for value, found_of_one in measured.items():
-            found_of_one.unexercised = unexercised.get(value)
-        return {names[value]: each for value, each in measured.items()}
+        return run is not None
 
-    def _probes(self, value: ir.Value, watch: _Watch, draws: int) -> dict[str, ir.Value]:
+    def _probes(self, value: ir.Value, watch: _Watch, draws: int) -> dict[_Figure, ir.Value]:
         network = self._network
         # In the graph that defines the tensor, where it is seen whichever branches go on to read it.
         assert value.graph is not None
         place = value.producer() or value.graph[0]
-        add, reduce = partial(network.add, place), partial(network.reduce, place)
+        add = partial(network.add, place)
+        reduce = partial(network.reduce, place)
         value = add("Cast", value, to=ir.DataType.FLOAT)
-        size = add("Size", value)
-        probes = {"low": reduce("ReduceMin", value), "high": reduce("ReduceMax", value)}
-        probes["size"] = add("Cast", size, to=ir.DataType.FLOAT)
+        probes = {
+            _Figure.LOW: reduce("ReduceMin", value),
+            _Figure.HIGH: reduce("ReduceMax", value),
+            _Figure.SIZE: add("Cast", add("Size", value), to=ir.DataType.FLOAT),
+        }
         if watch.histogram:
-            count = draws if place.graph is network.model.graph else min(draws, _MAX_NESTED_DRAWS)
-            # One zero more, which the histogram leaves out, so that an empty tensor has something to draw.
-            flat = add("Concat", network.reshape(place, value, [-1]), network.constant([0], np.float32), axis=0)
-            drawn = network.constant(np.random.default_rng(0).integers(1 << 40, size=count))
-            probes["draws"] = add("Gather", flat, add("Mod", drawn, add("Size", flat)))
+            probes[_Figure.DRAWS] = self._draws(place, value, draws)
         if watch.rank:
-            probes["means"] = reduce("ReduceMean", value, [0, *range(2, watch.rank)])
+            probes[_Figure.CHANNEL_MEANS] = reduce("ReduceMean", value, [0, *range(2, watch.rank)])
         if watch.smoother:
             rows = add("Flatten", value, axis=-1)
-            probes["examples"] = add("Slice", rows, network.constant([0]), network.constant([_EXAMPLE_ROWS]))
-            probes.update(lows=reduce("ReduceMin", rows, [0]), highs=reduce("ReduceMax", rows, [0]))
+            start, end = network.constant([0]), network.constant([_EXAMPLE_ROWS_PER_RUN])
+            probes[_Figure.EXAMPLE_ROWS] = add("Slice", rows, start, end)
+            probes[_Figure.CHANNEL_LOWS] = reduce("ReduceMin", rows, [0])
+            probes[_Figure.CHANNEL_HIGHS] = reduce("ReduceMax", rows, [0])
         return {figure: network.reshape(place, probe, [-1]) for figure, probe in probes.items()}
+
+    def _draws(self, place: ir.Node, value: ir.Value, count: int) -> ir.Value:
+        """Elements from places that are random, but the same on every run."""
+        network = self._network
+        add = partial(network.add, place)
+        if place.graph is not network.model.graph:
+            count = min(count, _MAX_NESTED_DRAWS)
+        # One zero more, which the histogram leaves out, so that an empty tensor has something to draw.
+        flat = add("Concat", network.reshape(place, value, [-1]), network.constant([0], np.float32), axis=0)
+        random = network.constant(np.random.default_rng(0).integers(1 << 40, size=count))
+        return add("Gather", flat, add("Mod", random, add("Size", flat)))
+
+
+def _mark_unexercised(measured: Mapping[ir.Value, Measured], names: Mapping[ir.Value, str], flow: _Flow) -> None:
+    """Blame each tensor that was always zero, or that comes from such tensors alone, on the one where that began."""
+    origins = {}
+    for value, found in measured.items():
+        if found.low == found.high == 0:
+            origins[value] = names[value]
+    for sources, results in flow:
+        if sources and sources <= origins.keys():
+            origin = min(origins[source] for source in sources)
+            origins.update(dict.fromkeys(results, origin))
+    for value, found in measured.items():
+        found.unexercised = origins.get(value)

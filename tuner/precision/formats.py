@@ -40,7 +40,10 @@ FORMATS: Formats = {
         MatMulNBits(DataType.INT4, opset=7, block=32, speed=Speed(CPU, 1.15)),
     ),
 }
-"""Each value of a `-precision:` knob, with the ways to get it. An operator gets the first that takes it."""
+"""Each value of a `-precision:` knob, with the rewrites that give it. An operator gets the first that takes it.
+
+The speeds are guesses, which only tell the search where to start and decide no verdict.
+"""
 
 FLAGS = {"--fp16": ["fp16"], "--bf16": ["bf16"], "--int8": ["int8", "int8_token"], "--fp8": ["fp8"], "--int4": ["w4"]}
 """The formats that each of trtexec's old flags asks for."""

@@ -1,4 +1,4 @@
-"""Where to clip a tensor, from a histogram of its magnitudes.
+"""A histogram of a tensor's magnitudes, and where each calibration method would clip it.
 
 The entropy method is that of Migacz, "8-bit inference with TensorRT" (GTC 2017).
 """
@@ -7,10 +7,17 @@ import numpy as np
 
 from tuner.graph.constants import Array
 
-_BINS_PER_OCTAVE, _OCTAVES = 32, 48
+_BINS_PER_OCTAVE = 32
+"""A threshold is then right to about 2%."""
+_OCTAVES = 48
+"""From 2^-24 to 2^24. Anything beyond counts in the outermost bins."""
 _EDGES = 2.0 ** (np.arange(_BINS_PER_OCTAVE * _OCTAVES + 1) / _BINS_PER_OCTAVE - _OCTAVES / 2)
 _PERCENTILE = 99.99
-_LINEAR_BINS, _LEVELS = 2048, 128
+"""One of the two that do best in Wu et al., "Integer quantization for deep learning inference" (2020)."""
+_LINEAR_BINS = 2048
+"""As in Migacz."""
+_LEVELS = 128
+"""The magnitudes that int8 has."""
 
 
 class Histogram:
@@ -21,29 +28,35 @@ class Histogram:
 
     def add(self, values: Array) -> None:
         magnitudes = np.abs(values[np.isfinite(values) & (values != 0)])
-        bins = ((np.log2(magnitudes) + _OCTAVES / 2) * _BINS_PER_OCTAVE).clip(0, len(self._counts) - 1)
-        self._counts += np.bincount(bins.astype(np.intp), minlength=len(self._counts))
+        bins = (np.log2(magnitudes) + _OCTAVES / 2) * _BINS_PER_OCTAVE
+        bins = bins.clip(0, len(self._counts) - 1).astype(np.intp)
+        self._counts += np.bincount(bins, minlength=len(self._counts))
 
     def thresholds(self, peak: float) -> dict[str, float]:
         """By calibration method."""
-        below = np.concatenate([[0], np.cumsum(self._counts)])
-        if not (below[-1] and peak):
+        below_edges = np.concatenate([[0], np.cumsum(self._counts)])
+        total = below_edges[-1]
+        if not total or not peak:
             return {}
-        counts = np.diff(np.interp(np.linspace(0, peak, _LINEAR_BINS + 1), _EDGES, below))
+        percentile = float(_EDGES[np.searchsorted(below_edges, total * _PERCENTILE / 100)])
+        linear_edges = np.linspace(0, peak, _LINEAR_BINS + 1)
+        linear_counts = np.diff(np.interp(linear_edges, _EDGES, below_edges))
         ends = range(_LINEAR_BINS, _LEVELS - 1, -_LEVELS // 4)
-        return {
-            "percentile": min(float(_EDGES[np.searchsorted(below, below[-1] * _PERCENTILE / 100)]), peak),
-            "entropy": peak * min(ends, key=lambda end: _divergence(counts, end)) / _LINEAR_BINS,
-        }
+        best_end = min(ends, key=lambda end: _divergence(linear_counts, end))
+        return {"percentile": min(percentile, peak), "entropy": peak * best_end / _LINEAR_BINS}
 
 
 def _divergence(counts: Array, end: int) -> float:
-    """Of the clipped distribution from its rounded form, by Kullback and Leibler."""
-    kept, levels = counts[:end], np.arange(end) * _LEVELS // end
+    """Of the distribution clipped at that bin from its rounded form, by Kullback and Leibler."""
+    kept = counts[:end]
     clipped = np.append(kept[:-1], counts[end - 1 :].sum())
+    # Rounding spreads each level's count evenly over those of its bins that are not empty.
+    levels = np.arange(end) * _LEVELS // end
     spread = np.bincount(levels, kept) / np.maximum(np.bincount(levels, kept > 0), 1)
-    rounded, seen = spread[levels] * (kept > 0), clipped > 0
-    if not (seen.any() and rounded[seen].all()):
+    rounded = spread[levels] * (kept > 0)
+    seen = clipped > 0
+    if not seen.any() or not rounded[seen].all():
         return np.inf
-    p, q = clipped[seen] / clipped.sum(), rounded[seen] / rounded.sum()
+    p = clipped[seen] / clipped.sum()
+    q = rounded[seen] / rounded.sum()
     return float(p @ np.log(p / q))

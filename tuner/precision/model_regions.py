@@ -18,6 +18,7 @@ from tuner.precision.formats import Formats, first_taker, supported_formats
 from tuner.precision.network import Network
 from tuner.precision.operators import RECURRENT, Operator, why_none
 from tuner.precision.region import CALIBRATION, Region
+from tuner.precision.rewrites.base import Rewrite
 
 _MAX_DECIDING_SHARE = 0.9
 """Where more of the work decides a shape, as in a detector that filters its boxes, nothing would be left to tune."""
@@ -36,7 +37,7 @@ class ModelRegions:
         self._total_work = sum(self._work.values())
         self._places = _places(self.network)
         operators = self._without_deciders(_convertible(self.network, traits))
-        cuts = cut(self.network.model.graph, {operator: self._work[operator] for operator in operators})
+        cuts = cut({operator: self._work[operator] for operator in operators})
         self.regions = self._regions_of(cuts)
         """By knob name: the listed ones first, then each before its parts."""
         self._note_angles(operators)
@@ -123,7 +124,7 @@ def _normalised_network(model: Path) -> Network:
 
 def _convertible(network: Network, traits: PrecisionTraits) -> list[Operator]:
     """The operators that some format of the back end takes."""
-    rewrites = []
+    rewrites: list[Rewrite] = []
     for of_one_format in supported_formats(traits).values():
         rewrites.extend(of_one_format)
     return [operator for operator in network.operators.values() if first_taker(rewrites, operator)]

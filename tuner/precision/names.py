@@ -2,66 +2,67 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from itertools import pairwise, takewhile
+from collections.abc import Sequence
+from itertools import pairwise
 
 import onnx_ir as ir
 
 from tuner.core.text import printable, shorten
-from tuner.graph.editor import sole_reader
+from tuner.graph.editor import operand, sole_reader
 from tuner.precision.operators import Operator
-from tuner.precision.roles import Role
+from tuner.precision.roles import Role, shapes
 
-Path = list[str]
-_MAX_WORDS, _MAX_LABEL = 3, 40
+ModulePath = list[str]
+_MAX_WORDS = 3
+"""As in attention.output.dense."""
+_MAX_LABEL = 40
+"""Characters, since people type these."""
+_MAX_SHOWN_NAME = 90
+_MAX_SHOWN_NODES = 3
 _DOTTED_PART = re.compile(r"[^.]+(?:\.\d+(?![^.]))*")
+"""One module of a dotted path, with any index that follows it: `layers.0`."""
+_KEEPS_A_WEIGHT = ("Cast", "Identity", "Reshape", "Transpose")
 
 
-def node_path(operator: Operator) -> Path:
-    return operator.name.split("/")[:-1]
-
-
-def module_path(operator: Operator) -> Path:
+def module_path(operator: Operator) -> ModulePath:
     """From the node's name, else from the metadata that torch.export leaves, else from a parameter's name."""
-    if any(path := node_path(operator)):
+    path = operator.name.split("/")[:-1]
+    if any(path):
         return path
     scopes = re.findall(r"'([^']*)'", operator.node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
     if len(scopes) > 1 and scopes[-2]:
         return ["", *_DOTTED_PART.findall(scopes[-2])]
-    # An exporter that transposes a weight gives it a number for a name, and then only the bias tells.
-    reader = sole_reader(operator.node.outputs[0])
-    values = [*operator.node.inputs[1:], *(reader.inputs if reader and reader.op_type == "Add" else ())]
-    for name in (_stored_name(value) for value in values if value):
-        if len(path := name.split("/") if "/" in name else _DOTTED_PART.findall(name)) > 1:
+    for name in _parameter_names(operator):
+        path = name.split("/") if "/" in name else _DOTTED_PART.findall(name)
+        if len(path) > 1:
             return ["", *path[:-1]]
     return []
 
 
-def _stored_name(value: ir.Value) -> str:
-    while (node := value.producer()) and node.op_type in ("Cast", "Identity", "Reshape", "Transpose"):
-        value = node.inputs[0] or node.outputs[0]
-    return str(value.name) if value.is_initializer() and not str(value.name).startswith("tuner") else ""
-
-
-def labels(roles: Sequence[Role], path_of: Callable[[Operator], Path]) -> list[str]:
+def labels(roles: Sequence[Role]) -> list[str]:
     """One for each role: from the module path that its nodes share, such as attention.output.dense, or from shapes."""
-    paths = [_shared_words(role, path_of) for role in roles]
-    repeated = [path for path, role in zip(paths, roles, strict=True) if path and len(role.units) > 1]
-    everywhere = set.intersection(*map(set, repeated)) if len(repeated) > 1 else set()
-    spoken = [".".join([word for word in path if word not in everywhere][-_MAX_WORDS:]) for path in paths]
-    plain = [_from_shapes(role) for role in roles]
-    uses = Counter(label.lower() for label in (*spoken, *plain))
-    chosen = [
-        label if 0 < len(label) <= _MAX_LABEL and uses[label.lower()] == 1 else fallback
-        for label, fallback in zip(spoken, plain, strict=True)
-    ]
-    return [f"{label}.{index}" if chosen.count(label) > 1 else label for index, label in enumerate(chosen)]
+    from_paths = _path_labels(roles)
+    from_shapes = [_shape_label(role) for role in roles]
+    # A knob may be named in any letter case.
+    uses = Counter(label.lower() for label in from_paths + from_shapes)
+    chosen = []
+    for label, fallback in zip(from_paths, from_shapes, strict=True):
+        is_usable = 0 < len(label) <= _MAX_LABEL and uses[label.lower()] == 1
+        chosen.append(label if is_usable else fallback)
+    unique = []
+    for index, label in enumerate(chosen):
+        unique.append(label if chosen.count(label) == 1 else f"{label}.{index}")
+    return unique
 
 
-def enclosing_module(paths: Sequence[Path]) -> str:
+def enclosing_module(paths: Sequence[ModulePath]) -> str:
     """The last words of the innermost module that holds them all, or ''."""
-    levels = takewhile(lambda level: len(set(level)) == 1, zip(*paths, strict=False))
-    words = _words([level[0] for level in levels])[-_MAX_WORDS:]
+    shared = []
+    for level in zip(*paths, strict=False):
+        if len(set(level)) > 1:
+            break
+        shared.append(level[0])
+    words = _words(shared)[-_MAX_WORDS:]
     while len(".".join(words)) > _MAX_LABEL:
         del words[0]
     return ".".join(words)
@@ -71,36 +72,87 @@ def summary(operators: Sequence[Operator]) -> str:
     if not operators:
         return "Nothing: its operators stay in float"
     kinds = Counter(operator.node.op_type for operator in operators)
-    first, last = (shorten(printable(operator.name), 90) for operator in (operators[0], operators[-1]))
     counts = " and ".join(f"{number} {kind}" for kind, number in kinds.items())
     weights = sum(operator.size for operator in operators)
-    return f"{counts}, {weights:,} weights: {first}{f' to {last}' if len(operators) > 1 else ''}"
+    text = f"{counts}, {weights:,} weights: {_shown(operators[0].name)}"
+    if len(operators) > 1:
+        text += f" to {_shown(operators[-1].name)}"
+    return text
 
 
-def first_few(names: Sequence[str], most: int = 3) -> str:
-    shown = ", ".join(shorten(printable(name), 90) for name in names[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"
+def first_few(names: Sequence[str]) -> str:
+    text = ", ".join(map(_shown, names[:_MAX_SHOWN_NODES]))
+    if len(names) > _MAX_SHOWN_NODES:
+        text += f" and {len(names) - _MAX_SHOWN_NODES} more"
+    return text
 
 
-def _shared_words(role: Role, path_of: Callable[[Operator], Path]) -> Path:
-    if role.units[0][0].is_convolution:
+def _shown(name: str) -> str:
+    return shorten(printable(name), _MAX_SHOWN_NAME)
+
+
+def _parameter_names(operator: Operator) -> list[str]:
+    values = list(operator.node.inputs[1:])
+    # An exporter that transposes a weight gives it a number for a name, and then only the bias tells.
+    reader = sole_reader(operator.node.outputs[0])
+    if reader and reader.op_type == "Add":
+        values += reader.inputs
+    return [_stored_name(value) for value in values if value]
+
+
+def _stored_name(value: ir.Value) -> str:
+    """Of the exporter's own weight behind a tensor, or ''."""
+    node = value.producer()
+    while node and node.op_type in _KEEPS_A_WEIGHT:
+        value = operand(node, 0)
+        node = value.producer()
+    if not value.is_initializer() or str(value.name).startswith("tuner"):
+        return ""
+    return str(value.name)
+
+
+def _path_labels(roles: Sequence[Role]) -> list[str]:
+    paths = [_shared_words(role) for role in roles]
+    # Words that every repeated role has, such as `encoder`, tell none of them apart.
+    repeated = []
+    for role, path in zip(roles, paths, strict=True):
+        if path and len(role.units) > 1:
+            repeated.append(set(path))
+    everywhere = set.intersection(*repeated) if len(repeated) > 1 else set()
+    found = []
+    for path in paths:
+        words = [word for word in path if word not in everywhere]
+        found.append(".".join(words[-_MAX_WORDS:]))
+    return found
+
+
+def _shared_words(role: Role) -> list[str]:
+    shared = module_path(role.operators[0])
+    for operator in role.operators[1:]:
+        path = module_path(operator)
+        shared = [part for part in shared if part in path]
+    return _words(shared)
+
+
+def _words(path: ModulePath) -> list[str]:
+    """The parts that can stand in a knob's name. Numbers alone say nothing."""
+    words = []
+    for part, following in pairwise([*path, ""]):
+        # PyTorch writes the first of a sequence as /head/head.0/.
+        is_repeated = following.startswith(f"{part}.")
+        word = re.sub(r"[^A-Za-z0-9]+", "_", part).strip("_")
+        if word and not is_repeated:
+            words.append(word)
+    if all(map(str.isdigit, words)):
         return []
-    paths = list(map(path_of, role.operators))
-    return _words([part for part in paths[0] if all(part in path for path in paths)])
+    return words
 
 
-def _words(path: Path) -> Path:
-    # PyTorch writes the first of a sequence as /head/head.0/.
-    path = [part for part, following in pairwise([*path, ""]) if not following.startswith(f"{part}.")]
-    words = [word for part in path if (word := re.sub(r"[^A-Za-z0-9]+", "_", part).strip("_"))]
-    return words if any(not word.isdigit() for word in words) else []
-
-
-def _from_shapes(role: Role) -> str:
-    if role.units[0][0].is_convolution:
-        return "conv"
-    shapes = {tuple(sorted(operator.channels for operator in unit)) for unit in role.units}
-    if len(shapes) > 1:
+def _shape_label(role: Role) -> str:
+    kinds = set(map(shapes, role.units))
+    if len(kinds) > 1:
         return "matmul"
-    (unit,) = shapes
-    return f"matmul_{unit[0][0]}x{sum(outputs for _, outputs in unit)}"
+    channels = kinds.pop()
+    inputs = channels[0][0]
+    outputs = sum(each for _, each in channels)
+    return f"matmul_{inputs}x{outputs}"

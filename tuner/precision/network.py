@@ -15,6 +15,8 @@ from tuner.precision.operators import heavy_operators
 from tuner.precision.plan import Measured
 from tuner.precision.region import CALIBRATION
 
+_UNKNOWN_TYPE = (0, None)
+
 
 class Network(Editor):
     """An editor that knows the heavy operators and what calibration found. `folder` holds the weights."""
@@ -27,7 +29,9 @@ class Network(Editor):
         method: str = CALIBRATION.default,
     ) -> None:
         super().__init__(model)
-        self.folder, self.method, self.is_measured = folder, method, bool(measured)
+        self.folder = folder
+        self.method = method
+        self.is_measured = bool(measured)
         self._measured = measured or {}
         self.find_operators()
 
@@ -56,11 +60,18 @@ class Network(Editor):
     def depths(self) -> dict[ir.Value, int]:
         return depths(self.model.graph, self.operators)
 
-    def type_of(self, value: ir.Value) -> tuple[int, int | None]:
-        """Its element type and rank, or 0 and None where they are not known."""
-        if constant := self.constants.get(value):
-            return constant.dtype, len(constant.shape)
-        return self._types.get(str(value.name), (0, None))
+    def element_type(self, value: ir.Value) -> int:
+        """0 where it is not known."""
+        constant = self.constants.get(value)
+        if constant:
+            return constant.dtype
+        return self._types.get(str(value.name), _UNKNOWN_TYPE)[0]
+
+    def rank(self, value: ir.Value) -> int | None:
+        constant = self.constants.get(value)
+        if constant:
+            return len(constant.shape)
+        return self._types.get(str(value.name), _UNKNOWN_TYPE)[1]
 
     @cached_property
     def _types(self) -> dict[str, tuple[int, int | None]]:

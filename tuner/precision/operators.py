@@ -15,6 +15,7 @@ RECURRENT = ("GRU", "LSTM", "RNN")
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _QUANTISED = ("MatMulInteger", "MatMulNBits", "ConvInteger", "QLinear", "QGemm", "DynamicQuantizeMatMul")
 _IS_QUANTISED = "already quantised"
+_MAX_SHOWN_REASONS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,64 +54,92 @@ class Operator:
         """The weight's axis of output channels."""
         if self.is_convolution:
             return int(self.node.op_type == "ConvTranspose")
-        return 0 if attribute(self.node, "transB") else len(self.weight.shape) - 1
+        if attribute(self.node, "transB"):
+            return 0
+        return len(self.weight.shape) - 1
 
     @property
     def channels(self) -> tuple[int, int]:
         """How many it reads and how many it writes, in all its groups."""
-        shape, groups = self.weight.shape, attribute(self.node, "group", 1)
+        shape = self.weight.shape
+        groups = attribute(self.node, "group", 1)
         if self.node.op_type == "ConvTranspose":
             return shape[0], shape[1] * groups
-        return (shape[1] * groups, shape[0]) if self.output_axis == 0 else (shape[-2], shape[-1])
+        if self.output_axis == 0:
+            return shape[1] * groups, shape[0]
+        return shape[-2], shape[-1]
 
     def matrix(self) -> Array:
         """A product's weight in float32, as inputs by outputs, with a Gemm's transpose and factor folded in."""
-        weight = self.weight.read() if self.output_axis else self.weight.read().T
+        weight = self.weight.read()
+        if self.output_axis == 0:
+            weight = weight.T
         return np.asarray(weight, np.float32) * np.float32(attribute(self.node, "alpha", 1))
 
 
 def heavy_operators(model: ir.Model, constants: Constants) -> list[Operator]:
     """In the order in which they run, the main graph's first."""
-    nodes = [node for graph in model.graphs() for node in graph if standard_type(node) in PRODUCTS]
-    found = (_operator(node, constants, node.graph is not model.graph) for node in nodes)
-    return [operator for operator in found if isinstance(operator, Operator)]
+    operators = []
+    for graph in model.graphs():
+        for node in graph:
+            if standard_type(node) not in PRODUCTS or _why_not_heavy(node, constants):
+                continue
+            weight = constants.get(node.inputs[1])
+            assert weight
+            operators.append(Operator(node, weight, constants.get(_bias(node)), is_nested=graph is not model.graph))
+    return operators
 
 
 def why_none(model: ir.Model, constants: Constants) -> str:
     """What each operator is that might have been heavy."""
-    reasons = Counter[tuple[str, str]]()
+    reasons = Counter[str]()
     for node in model.graph.all_nodes():
+        is_custom_with_weights = node.domain and any(value in constants for value in node.inputs)
         if standard_type(node) in PRODUCTS:
-            found = _operator(node, constants, False)
-            is_heavy = isinstance(found, Operator)
-            reasons[node.op_type, "that no format here converts" if is_heavy else str(found)] += 1
+            reason = _why_not_heavy(node, constants) or "that no format here converts"
         elif node.op_type.startswith(_QUANTISED):
-            reasons[node.op_type, _IS_QUANTISED] += 1
-        elif node.op_type in RECURRENT or (node.domain and any(map(constants.__contains__, node.inputs))):
-            reasons[node.op_type, "whose products lie inside the operator"] += 1
-    listed = ", ".join(f"{count} {kind} {reason}" for (kind, reason), count in reasons.most_common(4))
-    return f"it has only {listed}" if listed else "it has no matrix product and no convolution"
+            reason = _IS_QUANTISED
+        elif node.op_type in RECURRENT or is_custom_with_weights:
+            reason = "whose products lie inside the operator"
+        else:
+            continue
+        reasons[f"{node.op_type} {reason}"] += 1
+    if not reasons:
+        return "it has no matrix product and no convolution"
+    listed = ", ".join(f"{count} {reason}" for reason, count in reasons.most_common(_MAX_SHOWN_REASONS))
+    return f"it has only {listed}"
 
 
-def _operator(node: ir.Node, constants: Constants, is_nested: bool) -> Operator | str:
-    """Or why it is none."""
-    data, weight_value, bias_value = (*node.inputs, None, None, None)[:3]
-    if not data or (data in constants) == (weight_value in constants):
-        return "of constants alone" if data in constants else "whose weights depend on the inputs or on a branch"
-    source = data.producer()
-    while source and source.op_type == "Cast":
-        source = operand(source, 0).producer()
-    if source and source.op_type == "DequantizeLinear" and data not in constants:
+def _why_not_heavy(node: ir.Node, constants: Constants) -> str | None:
+    data, weight_value = (*node.inputs, None, None)[:2]
+    if data in constants and weight_value in constants:
+        return "of constants alone"
+    if not data or (data not in constants and weight_value not in constants):
+        return "whose weights depend on the inputs or on a branch"
+    if data not in constants and _is_dequantised(data):
         return _IS_QUANTISED
     if data in constants or node.op_type == "Einsum" or attribute(node, "transA"):
         return "that cannot be written as rows times weights"
-    if not (weight := constants.get(weight_value)):
+    weight = constants.get(weight_value)
+    if not weight:
         return "whose weights pass through an operator that ONNX cannot evaluate"
     if weight.dtype not in _FLOATS:
         return f"in {weight.dtype.numpy().name}, where float32, float16 or bfloat16 is needed"
-    operator = Operator(node, weight, constants.get(bias_value), is_nested)
-    if 0 in weight.shape or len(weight.shape) < 2 + operator.is_convolution:
+    is_convolution = node.op_type.startswith("Conv")
+    least_rank = 3 if is_convolution else 2
+    if 0 in weight.shape or len(weight.shape) < least_rank:
         return "whose weights are empty or lack an axis"
-    if operator.is_convolution and bias_value and not operator.bias:
+    if is_convolution and _bias(node) and not constants.get(_bias(node)):
         return "whose bias is computed from the inputs"
-    return operator
+    return None
+
+
+def _is_dequantised(value: ir.Value) -> bool:
+    source = value.producer()
+    while source and source.op_type == "Cast":
+        source = operand(source, 0).producer()
+    return source is not None and source.op_type == "DequantizeLinear"
+
+
+def _bias(node: ir.Node) -> ir.Value | None:
+    return node.inputs[2] if len(node.inputs) > 2 else None

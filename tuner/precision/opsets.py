@@ -15,24 +15,39 @@ from tuner.graph import ir_model
 from tuner.precision.plan import graph_file
 
 _TOLERANCE = 1e-3
+"""Of an output's peak: far above what another float32 kernel changes, and below what another meaning of a node does."""
 
 
 def write_upgrades(model: ir.Model, opsets: Iterable[int], folder: Path, sample: Tensors | None) -> dict[int, str]:
     """Write the model's graph beside its weights, in its own opset and in these. Gives why some cannot be had."""
     own = ir_model.opset(model)
     ir_model.save_graph(model, folder / graph_file(own))
-    higher, failures = sorted(opset for opset in opsets if opset > own), {}
-    expected = _steady_outputs(folder / graph_file(own), sample) if higher else {}
+    higher = sorted(opset for opset in opsets if opset > own)
+    if not higher:
+        return {}
+    expected = _steady_outputs(folder / graph_file(own), sample)
+    failures = {}
     for opset in higher:
+        path = folder / graph_file(opset)
         try:
-            ir_model.save_graph(ir_model.upgraded(model, opset), folder / graph_file(opset))
+            ir_model.save_graph(ir_model.upgraded(model, opset), path)
         except ValueError as error:
             failures[opset] = str(error)
             continue
-        found = _steady_outputs(folder / graph_file(opset), sample) if expected else {}
-        if differing := [name for name in expected if name in found and not _agree(expected[name], found[name])]:
-            failures[opset] = f"onnx's converter changes the output {differing[0]!r}"
+        changed = _changed_output(path, sample, expected)
+        if changed is not None:
+            failures[opset] = f"onnx's converter changes the output {changed!r}"
     return failures
+
+
+def _changed_output(graph: Path, sample: Tensors | None, expected: Tensors) -> str | None:
+    if not expected:
+        return None
+    found = _steady_outputs(graph, sample)
+    for name in expected:
+        if name in found and not _agree(expected[name], found[name]):
+            return name
+    return None
 
 
 def _steady_outputs(graph: Path, sample: Tensors | None) -> Tensors:

@@ -16,7 +16,8 @@ from tuner.precision.rewrites.base import unseen_inputs
 from tuner.precision.rewrites.half import InHalf, is_wide_matrix, set_matrix
 from tuner.precision.rewrites.scales import as_scale, largest, quantise
 
-_BLOCK, _SCALE = 16, ir.DataType.FLOAT8E4M3FN
+_BLOCK = 16
+_SCALE = ir.DataType.FLOAT8E4M3FN
 # TensorRT has this operator built in. Its definition lets any other runtime check the saved model.
 _QUANTISER = """<domain: "trt", opset_import: ["" : 23]>
 TRT_FP4DynamicQuantize <axis, block_size, scale_type> (x, overall) => (values, scales) {
@@ -32,7 +33,8 @@ TRT_FP4DynamicQuantize <axis, block_size, scale_type> (x, overall) => (values, s
 class Blocks(InHalf):
     """Both operands of each matrix product. The input's block scales are found anew on each run."""
 
-    scheme, clips = Scheme.BLOCKS, True
+    scheme = Scheme.BLOCKS
+    clips = True
 
     def takes(self, operator: Operator) -> bool:
         return is_wide_matrix(operator) and operator.channels[0] % _BLOCK == 0
@@ -46,33 +48,38 @@ class Blocks(InHalf):
         return unseen_inputs(network, nodes)
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
+        # Taken before the casts go in, whose results were not measured.
         ranges = {node: network.clipped(operand(node, 0)) for node in chosen}
-        type_of = self.to_half(network, chosen, chosen)
+        types = self.to_half(network, chosen, chosen)
         quantiser = ir.serde.deserialize_function(onnx.parser.parse_function(_QUANTISER))
         network.model.functions[quantiser.identifier()] = quantiser
         for node, (low, high) in ranges.items():
-            node.replace_input_with(0, self._input(network, node, max(high, -low), type_of(node)))
-            set_matrix(node, self._weight(network, node, type_of(node)))
+            node.replace_input_with(0, self._input(network, node, max(high, -low), types[node]))
+            set_matrix(node, self._weight(network, node, types[node]))
 
     def _input(self, network: Network, node: ir.Node, peak: float, dtype: ir.DataType) -> ir.Value:
-        data, add, overall = operand(node, 0), partial(network.add, node), network.constant(self._overall(peak))
+        add = partial(network.add, node)
+        data = operand(node, 0)
+        overall = network.constant(self._overall(peak))
         rows = network.reshape(node, data, [-1, network.operators[node].channels[0]])
         layout = {"axis": -1, "block_size": _BLOCK}
-        maker = add("trt.TRT_FP4DynamicQuantize", rows, overall, outputs=2, scale_type=_SCALE, **layout).producer()
-        assert maker
-        values, scales = maker.outputs
-        rows = add("DequantizeLinear", values, add("DequantizeLinear", scales, overall), **layout)
-        return add("Reshape", add("Cast", rows, to=dtype), add("Shape", data))
+        quantiser = add("trt.TRT_FP4DynamicQuantize", rows, overall, outputs=2, scale_type=_SCALE, **layout).producer()
+        assert quantiser
+        values, scales = quantiser.outputs
+        steps = add("DequantizeLinear", scales, overall)
+        rounded_rows = add("DequantizeLinear", values, steps, **layout)
+        return add("Reshape", add("Cast", rounded_rows, to=dtype), add("Shape", data))
 
     def _weight(self, network: Network, node: ir.Node, dtype: ir.DataType) -> ir.Value:
-        matrix, add = network.operators[node].matrix(), partial(network.add, node)
-        blocks, overall = matrix.reshape(-1, _BLOCK, matrix.shape[1]), self._overall(np.abs(matrix).max())
+        add = partial(network.add, node)
+        matrix = network.operators[node].matrix()
+        blocks = matrix.reshape(-1, _BLOCK, matrix.shape[1])
+        overall = self._overall(np.abs(matrix).max())
         scales = as_scale(np.abs(blocks).max(1) / largest(self.element) / overall, _SCALE)
         values = quantise(blocks, (scales.astype(np.float32) * overall)[:, None], self.element).reshape(matrix.shape)
         steps = add("DequantizeLinear", network.constant(scales), network.constant(overall))
-        return add(
-            "Cast", add("DequantizeLinear", network.constant(values), steps, axis=0, block_size=_BLOCK), to=dtype
-        )
+        weight = add("DequantizeLinear", network.constant(values), steps, axis=0, block_size=_BLOCK)
+        return add("Cast", weight, to=dtype)
 
     def _overall(self, peak: float) -> np.ndarray:
         return as_scale(peak / largest(self.element) / largest(_SCALE))

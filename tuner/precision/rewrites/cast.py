@@ -12,14 +12,16 @@ from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import PRODUCTS, Operator
 from tuner.precision.rewrites.base import Rewrite, unseen_inputs
-from tuner.precision.rewrites.light_nodes import Member, follow
-from tuner.precision.rewrites.overflow import NORMS, Ranges
+from tuner.precision.rewrites.light_nodes import Attachment, attach
+from tuner.precision.rewrites.overflow import ATTENTION_MASK, OverflowGuard
+from tuner.precision.rewrites.tensor_kinds import NORMS
 
 _ARITHMETIC = ("Add", "BatchNormalization", "Clip", "Concat", "Div", "Max", "Min", "Mul", "PRelu", "Sub")
 _ALL_INPUTS = (*PRODUCTS, *NORMS, *_ARITHMETIC)
 _ACTIVATIONS = ("Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Softmax", "Tanh")
 _MOVES = ("Expand", "Flatten", "Gather", "Identity", "Reshape", "Resize", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _FIRST_INPUT = (*_ACTIVATIONS, *_MOVES, "AveragePool", "GlobalAveragePool", "MaxPool", "Neg")
+_ATTENTION_LENGTHS = 6
 _FLOAT = ir.DataType.FLOAT
 
 
@@ -32,17 +34,19 @@ class Cast(Rewrite):
         return operator.weight.dtype == _FLOAT
 
     def watch(self, network: Network, calibration: Calibration) -> None:
-        for node, member in light_members(network).items():
-            for value in (*(operand(node, index) for index in member.inputs), *node.outputs):
+        for node, attachment in castable_nodes(network).items():
+            values = [operand(node, index) for index in attachment.inputs]
+            for value in (*values, *node.outputs):
                 if value.name and value not in network.constants:
                     calibration.watch_range(value)
 
     def objections(self, network: Network, nodes: Collection[ir.Node]) -> dict[ir.Node, str]:
-        ranges = Ranges(network, self.element)
-        unfit = (node for node in nodes if not (ranges.holds(node, [0]) and ranges.holds_weights(node)))
-        return dict.fromkeys(unfit, f"their values may not fit in {self.element.numpy().name}") | unseen_inputs(
-            network, nodes
-        )
+        guard = OverflowGuard(network, self.element)
+        reasons = {}
+        for node in nodes:
+            if not guard.holds(node, [0]) or not guard.holds_weights(node):
+                reasons[node] = f"their values may not fit in {self.element.numpy().name}"
+        return reasons | unseen_inputs(network, nodes)
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         self.convert(network, chosen)
@@ -51,60 +55,103 @@ class Cast(Rewrite):
         self, network: Network, chosen: Container[ir.Node], own_weights: Container[ir.Node] = ()
     ) -> set[ir.Node]:
         """Gives the nodes that it converted. The caller replaces the weights of those in `own_weights`."""
-        ranges = Ranges(network, self.element)
-
-        def data_inputs(node: ir.Node) -> list[int]:
-            inputs = _data_inputs(network, node)
-            return inputs if node in network.operators or ranges.holds(node, inputs) else []
-
-        members = follow(network.model.graph.all_nodes(), network.operators, data_inputs)
-        members = {node: member for node, member in members.items() if member.leader in chosen}
-        masks = {
-            (node, index) for node, each in members.items() for index in each.inputs if ranges.is_mask(node, index)
-        }
+        guard = OverflowGuard(network, self.element)
+        converted = _nodes_that_fit(network, guard, chosen)
+        # Found first, since the edits rewire the tensors that the guard knows.
+        masks = set()
+        for node, attachment in converted.items():
+            for index in attachment.inputs:
+                if guard.is_mask(node, index):
+                    masks.add((node, index))
         narrow: dict[ir.Value, ir.Value] = {}
-        for node, member in members.items():
-            for index in member.inputs:
-                if index != 1 or node not in own_weights:
-                    value, least = operand(node, index), ranges.mask if (node, index) in masks else None
-                    node.replace_input_with(index, narrow.get(value) or self._cast(network, node, value, least, ranges))
+        for node, attachment in converted.items():
+            for index in attachment.inputs:
+                if index == 1 and node in own_weights:
+                    continue
+                value = operand(node, index)
+                if value in narrow:
+                    node.replace_input_with(index, narrow[value])
+                else:
+                    node.replace_input_with(index, self._narrowed(network, guard, node, value, (node, index) in masks))
             if node.op_type == "Cast":
                 node.attributes["to"] = ir.AttrInt64("to", self.element)
-            for value in filter(lambda value: value.name, node.outputs):
-                # Pruned again where only converted nodes read the result.
-                widen = partial(network.add, node, "Cast", value, to=_FLOAT)
-                network.replace(value, widen)
-                narrow[widen()] = value
-        return set(members)
+            narrow.update(_widen_results(network, node))
+        return set(converted)
 
-    def _cast(self, network: Network, node: ir.Node, value: ir.Value, least: float | None, ranges: Ranges) -> ir.Value:
+    def _narrowed(
+        self, network: Network, guard: OverflowGuard, node: ir.Node, value: ir.Value, is_mask: bool
+    ) -> ir.Value:
         """A finite mask stays finite, or a row that is all padding would give NaN. An infinite one stays infinite."""
-        if fixed := network.constants.get(value):
+        fixed = network.constants.get(value)
+        if fixed:
             array = fixed.read()
-            clipped = np.where(np.isinf(array), array, array.clip(least or -ranges.largest, ranges.largest))
+            least = guard.mask_floor if is_mask else -guard.largest
+            clipped = np.where(np.isinf(array), array, array.clip(least, guard.largest))
             return network.constant(clipped, self.element.numpy())
         add = partial(network.add, node)
-        if least:
-            floor, lowest = (network.constant(each, np.float32) for each in (least, np.finfo(np.float32).min))
-            value = add("Where", add("Less", value, lowest), value, add("Max", value, floor))
+        if is_mask:
+            floor = network.constant(guard.mask_floor, np.float32)
+            lowest_finite = network.constant(np.finfo(np.float32).min, np.float32)
+            value = add("Where", add("Less", value, lowest_finite), value, add("Max", value, floor))
         return add("Cast", value, to=self.element)
 
 
-def light_members(network: Network) -> dict[ir.Node, Member]:
-    """Every node that could follow a heavy one, whatever its values."""
-    return follow(network.model.graph.all_nodes(), network.operators, partial(_data_inputs, network))
+def castable_nodes(network: Network) -> dict[ir.Node, Attachment]:
+    """The heavy nodes, and every light one that could be converted with them, whatever its values."""
+    return attach(network.model.graph.all_nodes(), network.operators, partial(_data_inputs, network))
+
+
+def _nodes_that_fit(network: Network, guard: OverflowGuard, chosen: Container[ir.Node]) -> dict[ir.Node, Attachment]:
+    """The chosen nodes, and the light ones that go with them."""
+
+    def data_inputs(node: ir.Node) -> list[int]:
+        inputs = _data_inputs(network, node)
+        if node in network.operators or guard.holds(node, inputs):
+            return inputs
+        return []
+
+    attached = attach(network.model.graph.all_nodes(), network.operators, data_inputs)
+    return {node: attachment for node, attachment in attached.items() if attachment.heavy in chosen}
+
+
+def _widen_results(network: Network, node: ir.Node) -> dict[ir.Value, ir.Value]:
+    """Gives the narrow result behind each wide one. The cast is pruned again where only converted nodes read it."""
+    narrow = {}
+    for value in node.outputs:
+        if value.name:
+            widen = partial(network.add, node, "Cast", value, to=_FLOAT)
+            network.replace(value, widen)
+            narrow[widen()] = value
+    return narrow
 
 
 def _data_inputs(network: Network, node: ir.Node) -> list[int]:
+    """Those that must be narrow for the node to compute in a short float. None, for a node that never does."""
     if node in network.angle_nodes and node not in network.operators:
         return []
-    kind, given = standard_type(node), [index for index, value in enumerate(node.inputs) if value]
+    kind = standard_type(node)
+    given = [index for index, value in enumerate(node.inputs) if value]
     if kind == "Attention":
-        # Its mask may be boolean, and its last input holds lengths.
-        mask = network.type_of(operand(node, 3))[0] if 3 in given else ir.DataType.BOOL
-        return [index for index in given if index < 6 and (index != 3 or mask != ir.DataType.BOOL)] if mask else []
-    if len(node.outputs) > 1 and kind != "Split":
+        return _attention_inputs(network, node, given)
+    if kind == "Split":
+        return [0]
+    if len(node.outputs) > 1:
         return []
-    if kind in (*_ALL_INPUTS, "Where"):
-        return given[kind == "Where" :]
-    return [0] if kind in (*_FIRST_INPUT, "Split") or (kind == "Cast" and attribute(node, "to") == _FLOAT) else []
+    if kind in _ALL_INPUTS:
+        return given
+    if kind == "Where":
+        return given[1:]
+    if kind in _FIRST_INPUT or (kind == "Cast" and attribute(node, "to") == _FLOAT):
+        return [0]
+    return []
+
+
+def _attention_inputs(network: Network, node: ir.Node, given: list[int]) -> list[int]:
+    inputs = [index for index in given if index < _ATTENTION_LENGTHS]
+    if ATTENTION_MASK in inputs:
+        mask_type = network.element_type(operand(node, ATTENTION_MASK))
+        if not mask_type:
+            return []
+        if mask_type == ir.DataType.BOOL:
+            inputs.remove(ATTENTION_MASK)
+    return inputs

@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tuner.backends.precision import Scheme
+from tuner.graph.constants import Array
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
@@ -17,6 +18,7 @@ from tuner.precision.rewrites.base import Rewrite
 from tuner.precision.rewrites.scales import pairwise_scale, quantise
 
 _MIN_PEAK = 1e-20
+"""So that a row of zeros is not divided by zero."""
 
 
 @dataclass(frozen=True)
@@ -34,25 +36,33 @@ class Dynamic(Rewrite):
         outliers.watch(self.operators(network).values(), calibration)
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
-        for operator in map(network.operators.__getitem__, chosen):
+        for node in chosen:
+            operator = network.operators[node]
             multiply = partial(self._product, network, operator)
             in_float32(network, operator, partial(outliers.centred, network, operator, multiply))
 
     def _product(self, network: Network, operator: Operator, data: ir.Value) -> ir.Value:
-        weight, add = operator.matrix(), partial(network.add, operator.node)
-        if found := network.measured(operator.data).divisors:
-            divisors = np.array(found, np.float32)
-            data, weight = add("Mul", data, network.constant(1 / divisors)), weight * divisors[:, None]
-        peaks = None
-        if self.per_token:
-            peaks = network.reduce(operator.node, "ReduceMax", add("Abs", data), [-1], keep=1)
-            peaks = add("Max", peaks, network.constant(_MIN_PEAK, np.float32))
-            data = add("Div", data, peaks)
+        add = partial(network.add, operator.node)
+        weight = operator.matrix()
+        measured = network.measured(operator.data)
+        if measured.divisors:
+            divisors = np.array(measured.divisors, np.float32)
+            data = add("Mul", data, network.constant(1 / divisors))
+            weight = weight * divisors[:, None]
+        if not self.per_token:
+            return self._integer_product(network, operator.node, data, weight)
+        peaks = network.reduce(operator.node, "ReduceMax", add("Abs", data), [-1], keep=1)
+        peaks = add("Max", peaks, network.constant(_MIN_PEAK, np.float32))
+        product = self._integer_product(network, operator.node, add("Div", data, peaks), weight)
+        return add("Mul", product, peaks)
+
+    def _integer_product(self, network: Network, node: ir.Node, data: ir.Value, weight: Array) -> ir.Value:
+        add = partial(network.add, node)
         steps = pairwise_scale(weight)
-        values, weight_scale = map(network.constant, (quantise(weight, steps, self.element), steps))
+        weight_values = network.constant(quantise(weight, steps, self.element))
+        weight_scale = network.constant(steps)
         quantiser = add("DynamicQuantizeLinear", data, outputs=3).producer()
         assert quantiser
-        data, scale, zero = quantiser.outputs
-        sums = add("Cast", add("MatMulInteger", data, values, zero), to=ir.DataType.FLOAT)
-        product = add("Mul", sums, add("Mul", scale, weight_scale))
-        return add("Mul", product, peaks) if peaks else product
+        data_values, data_scale, data_zero = quantiser.outputs
+        sums = add("MatMulInteger", data_values, weight_values, data_zero)
+        return add("Mul", add("Cast", sums, to=ir.DataType.FLOAT), add("Mul", data_scale, weight_scale))

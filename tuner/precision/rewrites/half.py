@@ -1,6 +1,6 @@
 """Quantising inside fp16, as NVIDIA's guide does: what is not quantised in a region computes in fp16."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import onnx_ir as ir
 
@@ -9,11 +9,11 @@ from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.rewrites.base import Rewrite
-from tuner.precision.rewrites.cast import Cast, light_members
+from tuner.precision.rewrites.cast import Cast, castable_nodes
 
 MIN_CHANNELS = 16
 """Tensor cores work on tiles at least this wide, so a narrower operator gains nothing."""
-_HALF, _FLOAT = Cast(ir.DataType.FLOAT16, opset=9), ir.DataType.FLOAT
+_HALF = Cast(ir.DataType.FLOAT16, opset=9)
 
 
 class InHalf(Rewrite):
@@ -24,19 +24,28 @@ class InHalf(Rewrite):
 
     def to_half(
         self, network: Network, chosen: Collection[ir.Node], quantised: Collection[ir.Node]
-    ) -> Callable[[ir.Node], ir.DataType]:
-        """Gives the type in which each chosen node, or any that follows one, now computes."""
-        types: dict[ir.Node | None, ir.DataType] = {}
-        for node, member in light_members(network).items():
-            sources = (operand(node, index).producer() for index in member.inputs)
-            if node in network.operators:
-                types[node] = network.operators[node].weight.dtype
-            else:
-                # A float16 model may widen its attention, and only casts to float32 are members.
-                types[node] = _FLOAT if node.op_type == "Cast" else next(filter(None, map(types.get, sources)))
+    ) -> dict[ir.Node, ir.DataType]:
+        """Gives the type in which each heavy node, and each light one that goes with it, now computes."""
+        types = _own_types(network)
         wide = [node for node in chosen if _HALF.takes(network.operators[node])]
-        halves = _HALF.convert(network, set(wide) - _HALF.objections(network, wide).keys(), set(quantised))
-        return lambda node: _HALF.element if node in halves else types[node]
+        fitting = set(wide) - _HALF.objections(network, wide).keys()
+        for node in _HALF.convert(network, fitting, own_weights=set(quantised)):
+            types[node] = _HALF.element
+        return types
+
+
+def _own_types(network: Network) -> dict[ir.Node, ir.DataType]:
+    types: dict[ir.Node, ir.DataType] = {}
+    for node, attachment in castable_nodes(network).items():
+        if node in network.operators:
+            types[node] = network.operators[node].weight.dtype
+        elif node.op_type == "Cast":
+            # A float16 model may widen its attention, and only casts to float32 are attached.
+            types[node] = ir.DataType.FLOAT
+        else:
+            sources = [operand(node, index).producer() for index in attachment.inputs]
+            types[node] = next(types[source] for source in sources if source in types)
+    return types
 
 
 def is_wide_matrix(operator: Operator) -> bool:

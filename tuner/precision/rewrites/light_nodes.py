@@ -1,4 +1,4 @@
-"""The light operators that take the precision of the heavy one before them, which saves converting to and fro."""
+"""The light nodes that take the precision of the heavy one before them, which saves converting to and fro."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
@@ -6,28 +6,43 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 
-class Member(NamedTuple):
-    """A node that is converted whenever its leader is."""
+class Attachment(NamedTuple):
+    """Ties a node to the heavy one with which it is converted. A heavy node is tied to itself."""
 
-    leader: ir.Node
+    heavy: ir.Node
     inputs: Sequence[int]
-    """Those that carry data."""
+    """Those of the node that carry data."""
 
 
-def follow(
+def _outputs(node: ir.Node) -> Sequence[ir.Value]:
+    return node.outputs
+
+
+def attach(
     nodes: Iterable[ir.Node],
-    heavy: Container[ir.Node],
+    heavy_nodes: Container[ir.Node],
     data_inputs: Callable[[ir.Node], Sequence[int]],
-    results: Callable[[ir.Node], Sequence[ir.Value]] = lambda node: node.outputs,
-) -> dict[ir.Node, Member]:
-    """A node's leader is the latest heavy node of its own graph whose data reaches it through members alone."""
-    members = {}
-    origins: dict[ir.Value | None, tuple[int, ir.Node]] = {}
+    results: Callable[[ir.Node], Sequence[ir.Value]] = _outputs,
+) -> dict[ir.Node, Attachment]:
+    """Tie each node to the latest heavy node of its own graph whose data reaches it through attached nodes alone.
+
+    `data_inputs` is empty for a node that cannot be converted.
+    """
+    attached = {}
+    places = {}
+    origins: dict[ir.Value | None, ir.Node] = {}
     for place, node in enumerate(nodes):
+        places[node] = place
         inputs = data_inputs(node)
-        reaching = [origins[node.inputs[index]] for index in inputs if node.inputs[index] in origins]
-        reaching = [origin for origin in reaching if origin[1].graph is node.graph]
-        if origin := (place, node) if node in heavy else max(reaching, default=None):
-            members[node] = Member(origin[1], inputs)
-            origins.update(dict.fromkeys(results(node), origin))
-    return members
+        candidates = []
+        if node in heavy_nodes:
+            candidates.append(node)
+        for index in inputs:
+            origin = origins.get(node.inputs[index])
+            if origin and origin.graph is node.graph:
+                candidates.append(origin)
+        if candidates:
+            latest = max(candidates, key=places.__getitem__)
+            attached[node] = Attachment(latest, inputs)
+            origins.update(dict.fromkeys(results(node), latest))
+    return attached

@@ -34,24 +34,40 @@ class MatMulNBits(Rewrite):
         outliers.watch(self.operators(network).values(), calibration)
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
-        for operator in map(network.operators.__getitem__, chosen):
+        for node in chosen:
+            operator = network.operators[node]
             multiply = partial(self._product, network, operator)
             in_float32(network, operator, partial(outliers.centred, network, operator, multiply))
 
     def _product(self, network: Network, operator: Operator, data: ir.Value) -> ir.Value:
         inputs, outputs = operator.channels
-        stored = map(network.constant, self._packed(operator.matrix()))
-        layout = {"K": inputs, "N": outputs, "bits": self.element.bitwidth, "block_size": self.block}
-        kind = "com.microsoft.MatMulNBits"
-        return network.add(operator.node, kind, data, *stored, accuracy_level=_INT8_ARITHMETIC, **layout)
+        values, scales = self._packed(operator.matrix())
+        return network.add(
+            operator.node,
+            "com.microsoft.MatMulNBits",
+            data,
+            network.constant(values),
+            network.constant(scales),
+            accuracy_level=_INT8_ARITHMETIC,
+            K=inputs,
+            N=outputs,
+            bits=self.element.bitwidth,
+            block_size=self.block,
+        )
 
     def _packed(self, matrix: Array) -> tuple[Array, Array]:
+        inputs, outputs = matrix.shape
         zero = 1 << (self.element.bitwidth - 1)
-        blocks = np.pad(matrix.T, [(0, 0), (0, -len(matrix) % self.block)]).reshape(matrix.shape[1], -1, self.block)
+        padded = np.pad(matrix.T, [(0, 0), (0, -inputs % self.block)])
+        blocks = padded.reshape(outputs, -1, self.block)
         # There is one step more below zero than above, so the sign of the scale puts each block's peak there.
-        lows, highs = blocks.min(2), blocks.max(2)
+        lows = blocks.min(2)
+        highs = blocks.max(2)
         scales = np.where(highs > -lows, highs, lows) / np.float32(-zero)
         with np.errstate(invalid="ignore"):
             steps = np.rint(blocks / np.where(scales == 0, 1, scales)[..., None])
             values = (steps.clip(-zero, zero - 1) + zero).astype(np.uint8)
-        return values[..., ::2] | values[..., 1::2] << 4 if self.element.bitwidth == 4 else values, scales
+        if self.element.bitwidth == 4:
+            # Two to a byte, with the first in the low half.
+            values = values[..., ::2] | (values[..., 1::2] << 4)
+        return values, scales

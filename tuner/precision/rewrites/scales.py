@@ -1,4 +1,4 @@
-"""Rounding weights to a narrow type."""
+"""Scales, and the rounding of weights and tensors to them."""
 
 import ml_dtypes
 import numpy as np
@@ -21,21 +21,24 @@ def as_scale(steps: Array | float, dtype: ir.DataType = ir.DataType.FLOAT) -> Ar
     facts = ml_dtypes.finfo(dtype.numpy())  # type: ignore[no-untyped-call]
     wanted = np.where(np.asarray(steps) >= np.finfo(np.float32).tiny, steps, 1).clip(max=float(facts.max))
     # Steps between the smallest values of a type are coarse.
-    coarse = float(facts.smallest_subnormal) * np.ceil(wanted.astype(np.float64) / float(facts.smallest_subnormal))
+    smallest = float(facts.smallest_subnormal)
+    coarse = smallest * np.ceil(wanted.astype(np.float64) / smallest)
     return np.asarray(np.where(wanted < float(facts.smallest_normal), coarse, wanted), dtype.numpy())
 
 
 def quantise(weight: Array, scale: Array, element: ir.DataType, limit: float | None = None) -> Array:
-    limit = limit or largest(element)
+    if limit is None:
+        limit = largest(element)
     with np.errstate(invalid="ignore", over="ignore"):
         steps = np.asarray(weight, np.float32) / scale.astype(np.float32)
-        return (steps if element.is_floating_point() else np.rint(steps)).clip(-limit, limit).astype(element.numpy())
+        if not element.is_floating_point():
+            steps = np.rint(steps)
+        return steps.clip(-limit, limit).astype(element.numpy())
 
 
 def channel_peaks(weight: Array, axis: int) -> Array:
-    return np.asarray(
-        np.abs(weight).max(tuple(other for other in range(weight.ndim) if other != axis), initial=0), np.float64
-    )
+    other_axes = tuple(other for other in range(weight.ndim) if other != axis)
+    return np.asarray(np.abs(weight).max(other_axes, initial=0), np.float64)
 
 
 def per_channel(weight: Array, axis: int, element: ir.DataType, scale_type: ir.DataType) -> tuple[Array, Array]:
@@ -52,11 +55,14 @@ def pairwise_scale(matrix: Array) -> Array:
 
 
 def along(vector: Array, axis: int, rank: int) -> Array:
-    return vector.reshape([-1 if other == axis else 1 for other in range(rank)])
+    shape = [1] * rank
+    shape[axis] = -1
+    return vector.reshape(shape)
 
 
 def dequantised(editor: Editor, place: ir.Node, values: Array, scale: Array, axis: int) -> ir.Value:
-    stored = map(editor.constant, (values, scale, np.zeros(scale.shape, values.dtype)))
+    zero = np.zeros(scale.shape, values.dtype)
+    stored = editor.constant(values), editor.constant(scale), editor.constant(zero)
     return editor.add(place, "DequantizeLinear", *stored, axis=axis)
 
 

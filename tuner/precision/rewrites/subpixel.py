@@ -27,13 +27,16 @@ _TO_THE_END = np.iinfo(np.int64).max
 class Subpixel(Rewrite):
     """The convolution between Q/DQ, and the interleaving in float."""
 
-    scheme, clips = Scheme.QLINEAR, True
+    scheme = Scheme.QLINEAR
+    clips = True
 
     def takes(self, operator: Operator) -> bool:
         node = operator.node
-        is_plain = attribute(node, "auto_pad", "NOTSET") == "NOTSET" and "output_shape" not in node.attributes
-        is_dense = math.prod(attribute(node, "dilations", ())) == 1
-        return node.op_type == "ConvTranspose" and operator.weight.dtype == ir.DataType.FLOAT and is_plain and is_dense
+        if node.op_type != "ConvTranspose" or operator.weight.dtype != ir.DataType.FLOAT:
+            return False
+        if attribute(node, "auto_pad", "NOTSET") != "NOTSET" or "output_shape" in node.attributes:
+            return False
+        return bool(math.prod(attribute(node, "dilations", ())) == 1)
 
     def watch(self, network: Network, calibration: Calibration) -> None:
         for node, operator in self.operators(network).items():
@@ -42,7 +45,12 @@ class Subpixel(Rewrite):
             calibration.watch_means(operator.data, len(operator.weight.shape), operator.channels[0])
 
     def objections(self, network: Network, nodes: Collection[ir.Node]) -> dict[ir.Node, str]:
-        return {node: why for node in nodes if (why := unexercised(network, operand(node, 0), node.outputs[0]))}
+        reasons = {}
+        for node in nodes:
+            reason = unexercised(network, operand(node, 0), node.outputs[0])
+            if reason:
+                reasons[node] = reason
+        return reasons
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         for node in chosen:
@@ -50,37 +58,64 @@ class Subpixel(Rewrite):
 
 
 def _convert(network: Network, operator: Operator) -> ir.Value:
-    node, kernel, channels = operator.node, np.array(operator.weight.shape[2:]), operator.channels[1]
-    add, rank, groups = partial(network.add, node), len(kernel), attribute(node, "group", 1)
+    node = operator.node
+    kernel = np.array(operator.weight.shape[2:])
+    rank = len(kernel)
     strides = np.array(attribute(node, "strides", [1] * rank))
-    pads, extra = np.array(attribute(node, "pads", [0] * 2 * rank)), attribute(node, "output_padding", 0)
+    pads = np.array(attribute(node, "pads", [0] * 2 * rank))
     taps = -(-kernel // strides)
-    weight = _phases(operator.weight.read(), strides, taps, groups)
-    bias = np.repeat(operator.bias.read() if operator.bias else np.zeros(channels), strides.prod())
     # The interleaved result is longer than the true one by this much at its end, or shorter, which more padding mends.
-    surplus = taps * strides - kernel + pads[rank:] - extra
-    more = np.maximum(-(surplus // strides), 0)
-    data_grid, means = grid(network, operator.data), network.measured(operator.data).means
-    stored = quantised_weights(network, node, weight, bias, data_grid[0], means)
+    surplus = taps * strides - kernel + pads[rank:] - attribute(node, "output_padding", 0)
+    more_padding = np.maximum(-(surplus // strides), 0)
+    surplus += more_padding * strides
+
+    phases = _convolution(network, operator, strides, taps, more_padding)
+    result = _interleaved(network, node, phases, operator.channels[1], strides)
+    integers = partial(network.constant, dtype=np.int64)
+    ends = [-int(count) if count else _TO_THE_END for count in surplus]
+    return network.add(node, "Slice", result, integers(pads[:rank]), integers(ends), integers(np.arange(2, 2 + rank)))
+
+
+def _convolution(network: Network, operator: Operator, strides: Array, taps: Array, more_padding: Array) -> ir.Value:
+    """In int8, with an output channel for each phase of each of the operator's own."""
+    node = operator.node
+    groups = attribute(node, "group", 1)
+    weight = _phases(operator.weight.read(), strides, taps, groups)
+    own_bias = operator.bias.read() if operator.bias else np.zeros(operator.channels[1])
+    bias = np.repeat(own_bias, strides.prod())
+    data_grid = grid(network, operator.data)
+    stored = quantised_weights(network, node, weight, bias, data_grid.scale, network.measured(operator.data).means)
     data = rounded(network, node, operator.data, *data_grid)
-    result = add("Conv", data, *stored, group=groups, pads=[*(taps - 1).tolist(), *(taps - 1 + more).tolist()])
-    result = rounded(network, node, result, *grid(network, node.outputs[0]))
+    pads = (taps - 1).tolist() + (taps - 1 + more_padding).tolist()
+    result = network.add(node, "Conv", data, *stored, group=groups, pads=pads)
+    return rounded(network, node, result, *grid(network, node.outputs[0]))
 
-    def integers(values: Array | list[int]) -> ir.Value:
-        return network.constant(values, np.int64)
 
-    sizes = add("Gather", add("Shape", result), integers(np.arange(2, 2 + rank)))
-    result = add("Reshape", result, add("Concat", integers([0, channels, *strides]), sizes, axis=0))
-    result = add("Transpose", result, perm=[0, 1, *(axis for at in range(rank) for axis in (2 + rank + at, 2 + at))])
-    result = add("Reshape", result, add("Concat", integers([0, 0]), add("Mul", sizes, integers(strides)), axis=0))
-    ends = [-int(count) or _TO_THE_END for count in surplus + more * strides]
-    return add("Slice", result, integers(pads[:rank]), integers(ends), integers(np.arange(2, 2 + rank)))
+def _interleaved(network: Network, node: ir.Node, phases: ir.Value, channels: int, strides: Array) -> ir.Value:
+    add = partial(network.add, node)
+    integers = partial(network.constant, dtype=np.int64)
+    rank = len(strides)
+    sizes = add("Gather", add("Shape", phases), integers(np.arange(2, 2 + rank)))
+    apart = add("Reshape", phases, add("Concat", integers([0, channels, *strides]), sizes, axis=0))
+    # From batch × channel × phases × sizes, to each size followed by its phase.
+    order = [0, 1]
+    for axis in range(rank):
+        order += [2 + rank + axis, 2 + axis]
+    paired = add("Transpose", apart, perm=order)
+    return add("Reshape", paired, add("Concat", integers([0, 0]), add("Mul", sizes, integers(strides)), axis=0))
 
 
 def _phases(weight: Array, strides: Array, taps: Array, groups: int) -> Array:
     """From inputs × outputs × kernel to (outputs and their phases) × inputs × taps, with the taps reversed."""
-    rank, inputs = len(strides), len(weight) // groups
-    weight = np.pad(weight, [(0, 0), (0, 0), *((0, more) for more in taps * strides - weight.shape[2:])])
-    weight = weight.reshape(groups, inputs, -1, *(size for pair in zip(taps, strides, strict=True) for size in pair))
-    weight = weight.transpose(0, 2, *range(4, 3 + 2 * rank, 2), 1, *range(3, 3 + 2 * rank, 2))
-    return np.flip(weight.reshape(-1, inputs, *taps), tuple(range(2, 2 + rank)))
+    rank = len(strides)
+    inputs = len(weight) // groups
+    padding = [(0, 0), (0, 0)]
+    split_kernel = []
+    for tap_count, stride, size in zip(taps, strides, weight.shape[2:], strict=True):
+        padding.append((0, tap_count * stride - size))
+        split_kernel += [tap_count, stride]
+    weight = np.pad(weight, padding).reshape(groups, inputs, -1, *split_kernel)
+    tap_axes = range(3, 3 + 2 * rank, 2)
+    phase_axes = range(4, 3 + 2 * rank, 2)
+    weight = weight.transpose(0, 2, *phase_axes, 1, *tap_axes).reshape(-1, inputs, *taps)
+    return np.flip(weight, tuple(range(2, 2 + rank)))
