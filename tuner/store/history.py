@@ -75,8 +75,9 @@ class History:
         self.earlier_winner: int | None = None
         """The trial that won under other rules. Its files stand until it has been weighed under these."""
         self.is_foreign = False
-        self.is_from_torch = False
         """trtexec wrote the file, so it is never appended to."""
+        self.is_from_torch = False
+        """Torch-TensorRT wrote it, in trtexec's format."""
         self.engine_run: EngineRun | None = None
         """What this invocation was asked to show of the winner. It is not stored."""
         self.is_temporary = False
@@ -112,6 +113,8 @@ class History:
         """Every verdict so far, oldest first."""
         self.notes = dict.fromkeys(header.notes)
         self._to_measure_again: list[Route] = []
+        self._owed_for_winner: Route | None = None
+        """The route that stands for `earlier_winner`, where that must be measured again before any verdict counts."""
         self._default_accuracy: Accuracy | None = None
         self._gate: Gate | None = None
         self._passing: dict[Entry, bool] = {}
@@ -170,11 +173,8 @@ class History:
         self.result = row
         self.results.append(row)
         self.search_ended = row.complete
-        if row.verdict != "unconfirmed" and self._has_measured_best_again():
+        if row.verdict != "unconfirmed" and self._owed_for_winner not in self.waiting:
             self.earlier_winner = None
-
-    def _has_measured_best_again(self) -> bool:
-        return not self._to_measure_again or self._to_measure_again[0] in self.entries
 
     def _require_trials(self, numbers: Iterable[int | None]) -> None:
         for number in numbers:
@@ -191,10 +191,14 @@ class History:
         for number in row.carried:
             self._carry(self.by_iter[number])
         self._to_measure_again = [self.baseline.derive(changes) for changes in row.waiting]
+        if row.waiting and self.earlier_winner not in row.carried:
+            self._owed_for_winner = self._to_measure_again[0]
 
     def _carry(self, earlier: Entry) -> None:
         """Keep a trial's time, without its losses and its engine."""
         trial = structs.replace(earlier.trial, accuracy=None, accuracy_loss=None, engine=None, notes=())
+        if trial.status == "inaccurate":  # it passed under a later ε
+            trial = structs.replace(trial, status="ok", error_message="")
         route = self.baseline.with_changes(earlier.route.changes)
         entry = Entry(route, trial, is_carried=True)
         self.told[route] = self.by_iter[trial.iter] = entry
@@ -258,7 +262,8 @@ class History:
 
     @property
     def gate(self) -> Gate:
-        self._gate = self._gate or make_gate(self.settings, self._default_accuracy, self.header.reduced_precision)
+        if self._gate is None:
+            self._gate = make_gate(self.settings, self._default_accuracy, self.header.reduced_precision)
         return self._gate
 
     def gate_under(self, epsilon: float) -> Gate:
@@ -280,37 +285,49 @@ class History:
     @property
     def passing_default(self) -> Entry | None:
         default = self.default
-        return default if default and self.passes(default) else None
+        if default and self.passes(default):
+            return default
+        return None
 
     @property
     def minimal(self) -> Entry | None:
         """The search's winner, less the changes whose absence did not show."""
-        number = self.trimming.minimal if self.trimming else None
-        return None if number is None else self.entries.get(self.by_iter[number].route)
+        if self.trimming is None or self.trimming.minimal is None:
+            return None
+        return self.entries.get(self.by_iter[self.trimming.minimal].route)
 
     def check_recorded(self) -> None:
         """Refuse a rule that needs a loss which the trials lack, as all of them would seem to miss ε."""
-        checks = (entry.trial.accuracy for entry in self.entries.values())
-        first = next((checked.overall for checked in checks if checked and checked.overall.fault is None), None)
-        if first and (problem := self.gate.unrecorded(first)):
-            raise TunerError(problem)
+        for entry in self.entries.values():
+            checked = entry.trial.accuracy
+            if checked and checked.overall.fault is None:
+                problem = self.gate.unrecorded(checked.overall)
+                if problem:
+                    raise TunerError(problem)
+                return  # every trial records the same losses
 
     def notes_on(self, entry: Entry | None) -> tuple[str, ...]:
         """All that is to be said of the sweep, with `entry` as its pick."""
-        routes = filter(None, [entry, *self.entries.values()])
-        checked = next((each.trial.accuracy for each in routes if each.trial.accuracy), None)
-        warnings = rule_notes(checked, self.settings) if checked else []
-        return (*self.notes, *self._loose_rule(), *warnings, *(self.result.notes if self.result else ()))
+        notes = [*self.notes, *self._loose_rule()]
+        for each in [entry, *self.entries.values()]:
+            if each and each.trial.accuracy:
+                notes += rule_notes(each.trial.accuracy, self.settings)
+                break
+        if self.result:
+            notes += self.result.notes
+        return tuple(notes)
 
     def _loose_rule(self) -> tuple[str, ...]:
         """With no ε the default sets the bar, and an expression's fixed values can make that bar low."""
         default = self.passing_default
         if self.settings.accuracy_threshold is not None or default is None or default.trial.accuracy is None:
             return ()
-        judged = self.gate.judged(default.trial.accuracy.overall)
-        derived = (each for each in judged if each.algorithm == "relL2" and not rule_for(self.settings, each.name))
-        own = max((each.loss or 0.0 for each in derived), default=0.0)
-        if own <= (REDUCED_PRECISION_FLOOR if self.header.reduced_precision else FLOOR):
+        own = 0.0
+        for output in self.gate.judged(default.trial.accuracy.overall):
+            if output.algorithm == "relL2" and output.loss and not rule_for(self.settings, output.name):
+                own = max(own, output.loss)
+        floor = REDUCED_PRECISION_FLOOR if self.header.reduced_precision else FLOOR
+        if own <= floor:
             return ()
         who = "This route's" if self.settings.set_build_route is not None else "The default route's"
         return (f"{who} own relL2 is {own:.3g}, and no ε was given to hold it to. Give --accuracyThreshold.",)
@@ -318,7 +335,9 @@ class History:
     def size_share(self, trial: Trial) -> float:
         """Of --maxEngineSize."""
         limit = self.settings.max_engine_size
-        return (trial.engine_bytes or 0) / limit if limit else 0.0
+        if not limit or not trial.engine_bytes:
+            return 0.0
+        return trial.engine_bytes / limit
 
     def passes(self, entry: Entry) -> bool:
         """Remembered while the rule stands, since a long report asks several times of each route."""
@@ -337,19 +356,28 @@ class History:
         """Under today's ε, which may not be the one that the row was written under."""
         if entry.failed or entry.trial.status == "duplicate":
             return entry.trial.status
-        return "ok" if self.passes(entry) else "too-large" if self.size_share(entry.trial) > 1 else "inaccurate"
+        if self.passes(entry):
+            return "ok"
+        if self.size_share(entry.trial) > 1:
+            return "too-large"
+        return "inaccurate"
 
     def reason(self, entry: Entry) -> str | None:
         """Why a route cannot win."""
         if self.size_share(entry.trial) > 1:
-            size, limit = (megabytes(each or 0) for each in (entry.trial.engine_bytes, self.settings.max_engine_size))
+            size = megabytes(entry.trial.engine_bytes or 0)
+            limit = megabytes(self.settings.max_engine_size or 0)
             return f"its engine takes {size}, above --maxEngineSize = {limit}"
         if entry.trial.accuracy and not entry.failed:
             return self.gate.why(entry.trial.accuracy.overall)
-        return None if self.passes(entry) else entry.trial.error_message or f"misses {self.gate.describe()}"
+        if self.passes(entry):
+            return None
+        return entry.trial.error_message or f"misses {self.gate.describe()}"
 
     def loss(self, entry: Entry) -> dict[str, float] | None:
-        return self.gate.loss(entry.trial.accuracy.overall) if entry.trial.accuracy else entry.trial.accuracy_loss
+        if entry.trial.accuracy:
+            return self.gate.loss(entry.trial.accuracy.overall)
+        return entry.trial.accuracy_loss
 
     def speedup(self, entry: Entry) -> float | None:
         """As the search measured it, which flatters whichever routes are picked for it."""
@@ -364,8 +392,9 @@ class History:
         if entry.failed:
             return entry.route, None, 0.0
         share = self.gate.share(checked.for_search) if checked else self._unchecked_share(entry.trial)
-        is_large = self.size_share(entry.trial) > 1
-        return entry.route, entry.trial.ratio, max(share, self.size_share(entry.trial)) if is_large else share
+        if self.size_share(entry.trial) > 1:
+            share = max(share, self.size_share(entry.trial))
+        return entry.route, entry.trial.ratio, share
 
     def _unchecked_share(self, trial: Trial) -> float:
         """trtexec records one algorithm's losses, so its own judgement stands unless only ε has changed."""
@@ -373,8 +402,10 @@ class History:
         epsilon = now.accuracy_threshold
         same_algorithm = (then.accuracy_algorithm or "l0") == (now.accuracy_algorithm or "l0")
         if trial.accuracy_loss and same_algorithm and epsilon is not None and epsilon != then.accuracy_threshold:
-            return 0.0 if all(loss <= epsilon for loss in trial.accuracy_loss.values()) else math.inf
-        return math.inf if trial.status == "inaccurate" else 0.0
+            passes = all(loss <= epsilon for loss in trial.accuracy_loss.values())
+        else:
+            passes = trial.status != "inaccurate"
+        return 0.0 if passes else math.inf
 
     def _settings(self, stored: Plain, folder: str) -> Settings:
         for key in stored:

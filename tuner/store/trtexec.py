@@ -70,12 +70,9 @@ def open_history(path: Path, fields: dict[str, Any]) -> tuple[History, Callable[
     settings = _settings(theirs, path.parent)
     _, lacking = _read_argv(theirs.argv, path.parent)
     samples = len(settings.load_ref_outputs)
-    notes = [_UNPAIRED, *[_UNCHECKED] * (samples == 0), *[_LAST_SAMPLE] * (samples > 1)]
     # Torch-TensorRT writes the same format, with a key that names the part of a PyTorch graph that it tuned.
     is_from_torch = "partition_key" in fields
-    if is_from_torch:
-        notes = [_FROM_TORCH]
-    notes += [f"trtexec ran with {', '.join(lacking)}, which the tuner does not take."] if lacking else []
+    notes = _notes(samples, lacking, is_from_torch)
     header = Header(
         **asdict(replace(theirs, default_build_route=str(_baseline(theirs)), files=theirs.files or {})),
         format_version=FORMAT_VERSION,
@@ -93,6 +90,21 @@ def open_history(path: Path, fields: dict[str, Any]) -> tuple[History, Callable[
     return history, lambda line: _trial(msgspec.convert(json.loads(line), _Row, strict=False), history)
 
 
+def _notes(samples: int, lacking: list[str], is_from_torch: bool) -> list[str]:
+    """`samples` is how many had references, and `lacking` are the flags that we cannot read."""
+    if is_from_torch:
+        notes = [_FROM_TORCH]
+    elif samples == 0:
+        notes = [_UNPAIRED, _UNCHECKED]
+    elif samples == 1:
+        notes = [_UNPAIRED]
+    else:
+        notes = [_UNPAIRED, _LAST_SAMPLE]
+    if lacking:
+        notes.append(f"trtexec ran with {', '.join(lacking)}, which the tuner does not take.")
+    return notes
+
+
 def check_continuable(foreign: History) -> None:
     if foreign.is_from_torch:
         raise TunerError(
@@ -104,7 +116,8 @@ def check_continuable(foreign: History) -> None:
 def continued_rows(foreign: History, settings: Settings) -> list[Row]:
     """The rows with which a sweep under `settings` goes on from trtexec's."""
     _, lacking = _read_argv(foreign.header.argv, foreign.path.parent)
-    if needed := [flag for flag in lacking if not _HARMLESS.fullmatch(flag)]:
+    needed = [flag for flag in lacking if not _HARMLESS.fullmatch(flag)]
+    if needed:
         raise TunerError(
             f"Cannot continue {foreign.path}: trtexec ran with {', '.join(needed)}, which the tuner does not take, so "
             "it would tune other engines. Continue it with trtexec, or start a new sweep with --warmStart on it."
@@ -116,16 +129,18 @@ def continued_rows(foreign: History, settings: Settings) -> list[Row]:
     # The first route that ran is built again for others to be timed beside, so let that be the default.
     entries = sorted(foreign.entries.values(), key=lambda entry: entry.route != foreign.baseline)
     unit = next((entry.ratio for entry in entries if not entry.failed), 1.0)
-    return [
-        replace(
+    rows: list[Row] = []
+    for entry in entries:
+        row = replace(
             entry.trial,
             build_route=str(entry.route),
             status=foreign.status(entry),
             error_message=foreign.reason(entry) or "",
-            ratio=None if entry.failed else entry.ratio / unit,
         )
-        for entry in entries
-    ]
+        if not entry.failed:
+            row = replace(row, ratio=entry.ratio / unit)
+        rows.append(row)
+    return rows
 
 
 def one_algorithm_error(recorded: str, asked: str) -> TunerError:
@@ -189,29 +204,33 @@ def _baseline(theirs: _Header) -> Route:
     defaults = {name: knob.default for name, knob in trtexec_knobs().items()}
     defaults |= re.findall(r"([^\s=]+)=(\S+)", theirs.default_build_route)
     terms = Route.parse(re.sub(r"\[[^\[\]]*\]", lambda found: "".join(found[0].split()), theirs.tuning_expr))
-    return Route(
-        {
-            name: defaults.get(name, value.strip("[]").split("|")[0]) if value.startswith("[") else value
-            for name, value in terms.items()
-        }
-    )
+    values = {}
+    for name, value in terms.items():
+        values[name] = value
+        if value.startswith("["):
+            first_listed = value.strip("[]").split("|")[0]
+            values[name] = defaults.get(name, first_listed)
+    return Route(values)
 
 
 def _trial(row: _Row, history: History) -> Trial:
-    time = row.gpu_time if not row.crash and row.gpu_time and 1e-9 <= row.gpu_time <= 1e9 else None
-    first = history.told[history.anchor].trial.gpu_time if history.anchor is not None else time
-    status, message, losses = _judge(row, history.settings) if time else (*_failure(row), None)
-    return Trial(
+    time = row.gpu_time
+    trial = Trial(
         iter=history.next_iter,  # trtexec 11.1 counts each phase from 0
         build_route=row.build_route,
-        crash=time is None,
-        error_message=message,
-        accuracy_loss=losses,
-        gpu_time=time,
-        status=status,
-        ratio=time / first if time and first else None,
+        crash=False,
+        error_message="",
+        status="ok",
         imported=True,
     )
+    if row.crash or time is None or not 1e-9 <= time <= 1e9:
+        status, message = _failure(row)
+        return replace(trial, crash=True, status=status, error_message=message)
+    first = time
+    if history.anchor is not None:
+        first = history.told[history.anchor].trial.gpu_time or time
+    status, message, losses = _judge(row, history.settings)
+    return replace(trial, status=status, error_message=message, accuracy_loss=losses, gpu_time=time, ratio=time / first)
 
 
 def _failure(row: _Row) -> tuple[Status, str]:

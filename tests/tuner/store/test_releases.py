@@ -219,6 +219,12 @@ def test_an_earlier_winner_that_misses_todays_epsilon_does_not_win(cli, monkeypa
     assert (summary["verdict"], summary["changes"]) == ("keep-default", {})
 
 
+def test_a_winner_that_is_confirmed_again_is_saved_though_other_routes_still_wait(cli, gpu):
+    summary, _ = go_on(cli, "v1r1/tensorrt.jsonl", "--tuningTimeOut=0")
+    assert (summary["verdict"], summary["complete"]) == ("faster", False)
+    assert read_route(Path("v1r1/tensorrt.yaml")).rules.are_current
+
+
 def test_a_continuation_that_is_cut_short_leaves_the_earlier_winner(cli, gpu, monkeypatch):
     monkeypatch.setattr("tuner.sweep.renewal.trusted_entries", lambda *_: [])  # as where the winner converts a region
     kept = ["v1r1/tensorrt.plan", "v1r1/tensorrt.yaml", "v1r1/tensorrt.jsonl.engines/iter5/engine.plan"]
