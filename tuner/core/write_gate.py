@@ -90,14 +90,14 @@ class WriteGate:
         self._reserved.append(_real(folder))
 
     def claim(self, flag: str, path: Path, kind: FileKind, stored: StoredPath | None = None) -> Destination:
+        destination = Destination(self, flag, path, kind, stored)
+        self.check(destination)
         real = _real(path)
         for other, other_flag in self._claimed.items():
             if other == real:
                 raise TunerError(f"{flag} {path} is also {other_flag}, which it would replace. Choose another path.")
             if other in real.parents or real in other.parents:
                 raise TunerError(f"One of {flag} and {other_flag} names the other's folder. Choose another path.")
-        destination = Destination(self, flag, path, kind, stored)
-        self.check(destination)
         check_writable(path, flag)
         self._claimed[real] = flag
         return destination
@@ -146,7 +146,7 @@ def _check_existing_file(destination: Destination, real: Path) -> None:
         is_of_kind = kind.recognises(real)
         if stored and not (is_of_kind and stored.is_own(real)):
             raise TunerError(
-                f"The cache's {stored.flag} would replace {path}, which is not this sweep's own any more. "
+                f"The cache's {stored.flag} would replace {path}, and cannot show that it is this sweep's. "
                 f"Give {stored.flag} yourself, with the path that you mean."
             )
     except OSError as error:

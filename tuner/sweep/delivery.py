@@ -97,6 +97,9 @@ class Delivery:
             if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder.path)):
                 raise TunerError(f"{path} is in the cache's own folder, which is tidied. Copy it elsewhere first.")
         self._gate.protect(paths_read(settings))
+        for flag, file in {"--config": settings.config, "--tuneBuildRouteFile": settings.tune_build_route_file}.items():
+            if file:
+                self._gate.protect([file], f"the {flag}")
         protect_surveyed(self._gate, surveyed)
         self._gate.reserve(folder.root)
 

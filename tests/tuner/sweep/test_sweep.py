@@ -56,11 +56,12 @@ def test_a_failing_default_gives_a_winner_but_no_speed_up(rig, cli, fault):
 
 def test_when_all_fail_the_reasons_are_given_and_the_old_engine_stays(rig, cli):
     rig.script({"build": "refuse"})
-    Path("best.onnx").write_text("shipped")
+    shipped = '[{"-a": "on"}, 1.0]'
+    Path("best.onnx").write_text(shipped)
     ran = cli(*rig.sweep(ALL, "--saveEngine=best.onnx"))
     assert ran.code == 1
     assert "4 × no tactic fits" in ran.out
-    assert Path("best.onnx").read_text() == "shipped"
+    assert Path("best.onnx").read_text() == shipped
 
 
 def test_nan_on_one_sample_never_wins_under_any_epsilon(rig, cli):

@@ -116,7 +116,7 @@ def test_no_flag_that_writes_replaces_any_input(rig, cli, every_input, flag):
         for link in links if number < 2 else [links[number % len(links)]]:
             ran = cli("run", "--config=tune.yaml", *NOT_IN_THE_FILE.get(role, []), *aim(flag, target, link))
             Path(NAMED_BY_THE_TUNER.get(flag, "link")).unlink(missing_ok=True)
-            reason = "not a tuning cache" if flag == "tuningCacheFile" else "is also an input"
+            reason = "not a tuning cache" if flag == "tuningCacheFile" else "is also"
             assert (ran.code, reason in ran.err) == (2, True), (role, ran.err)
             assert contents() == before, role
 
