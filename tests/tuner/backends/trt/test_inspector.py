@@ -8,7 +8,7 @@ from tests.tuner.backends.trt import models
 from tuner.backends.protocol import Layer
 from tuner.backends.trt.inspector import kernels, read_layers, timed_layers
 from tuner.core.files import sha256
-from tuner.graph.opening import open_graph
+from tuner.graph.ir_model import open_graph
 
 INPUTS = models.dense_sample()[0]
 
