@@ -3,8 +3,8 @@
     python scripts/bench/same_graphs.py BEFORE AFTER FOLDER [FOLDER ...] [--routes NAME ...]
 
 BEFORE and AFTER are `tuner` executables, or checkouts with a .venv. Each FOLDER holds model.onnx and samples/. Every
-route is built by both with --saveModel, and the models are compared byte for byte, but for their metadata. The routes for
-TensorRT-RTX need that package, but no GPU. The exit code is 1 where a pair differs.
+route is built by both with --saveModel, and the models are compared byte for byte, but for their metadata.
+The routes for TensorRT-RTX need that package, but no GPU. The exit code is 1 where a pair differs.
 """
 
 import argparse
