@@ -59,11 +59,6 @@ def literal_names(expr: str) -> list[str]:
     return [term.name for term in read_terms(expr)]
 
 
-def named_knobs(expr: str, knobs: Knobs) -> list[str]:
-    """The knobs that the expression's names and patterns hit. Names that hit nothing, and all values, go unchecked."""
-    return matching_knobs(literal_names(expr), knobs)
-
-
 def matching_knobs(names: Iterable[str], knobs: Knobs) -> list[str]:
     """The knobs that these names and patterns hit, each once."""
     matcher = NameMatcher(knobs)

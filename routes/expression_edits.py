@@ -32,6 +32,26 @@ class Narrowed:
         return said
 
 
+def write_term(name: str, values: Sequence[str] | None = None) -> str:
+    """The term that varies a knob over these values, or over all that it has."""
+    if values is None:
+        return f"{name}=*"
+    return f"{name}=[{'|'.join(values)}]"
+
+
+def with_varied(expression: str, choices: Mapping[str, Sequence[str] | None]) -> str:
+    """Add a term for each of these knobs, on a line of their own, since the expression may end in a comment."""
+    added = " ".join(write_term(name, values) for name, values in choices.items())
+    if not expression:
+        return added
+    return f"{expression}\n{added}".rstrip()
+
+
+def on_one_line(expression: str) -> str:
+    """Without its comments, which would seem to take in the terms after them."""
+    return " ".join(_COMMENT.sub("", expression).split())
+
+
 def with_route(expression: str | None, route: Mapping[str, str]) -> str:
     """An expression that also names this route's knobs and values. It may name a knob twice, so it is no space."""
     return f"{expression or ''}\n{Route(route)}"
@@ -63,7 +83,7 @@ def narrow(expression: str, knobs: Knobs) -> Narrowed:
         values = [value for value in listed.strip("[]").split("|") if _parses(f"{name}={value}", knobs)]
         changes[term] = None
         if values:
-            kept.append(f"{name}=[{'|'.join(values)}]")
+            kept.append(write_term(name, values))
             changes[term] = kept[-1]
     return Narrowed(" ".join(kept) or None, changes)
 

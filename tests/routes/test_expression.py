@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from routes import Knobs, RouteError, make_search, parse
-from routes.expression import MAX_EXPRESSION_LENGTH, literal_names, named_knobs
+from routes.expression import MAX_EXPRESSION_LENGTH, literal_names, matching_knobs
 from routes.knobs import Knob
 from routes.patterns import NameMatcher
 from tests.routes.sweeps import KNOBS
@@ -108,7 +108,7 @@ def test_a_pattern_that_backtracks_without_end_is_refused(monkeypatch):
 def test_names_can_be_read_without_checking_them():
     expr = "-gone=1 -copy.*=maybe # -peep:max=1\n-COPY_PPG=*"
     assert literal_names(expr) == ["-gone", "-copy.*", "-COPY_PPG"]
-    assert named_knobs(expr, KNOBS) == ["-copy_ppg", "-copy_ppg_fwd"]
+    assert matching_knobs(literal_names(expr), KNOBS) == ["-copy_ppg", "-copy_ppg_fwd"]
 
 
 PIECES = [*KNOBS, "-.*", "=*", "=[on|off]", "=1", "on", *"-=[]|*#( )\\{}?+\n1"]

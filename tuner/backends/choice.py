@@ -4,10 +4,11 @@ import importlib.util
 from pathlib import Path
 
 from routes import Knobs
-from routes.expression import literal_names, named_knobs
+from routes.expression import literal_names, matching_knobs
 from tuner.backends import BACKENDS, BUILDER
 from tuner.backends.families import is_native
 from tuner.backends.options import BackendOptions
+from tuner.backends.protocol import KnobList
 from tuner.core.errors import TunerError
 
 TRTEXEC_BACKEND = "tensorrt"
@@ -63,8 +64,8 @@ def _need_for_tensorrt(settings: BackendOptions) -> str | None:
     names = [name for name in _names(settings) if name[1].isalnum()]
     if builder := next((name for name in names if name.lower().startswith(BUILDER)), None):
         return f"The knob {builder}"
-    native = " ".join(f"{name}=*" for name in names if is_native(name))
-    if native and (known := named_knobs(native, trtexec_knobs())):
+    native = [name for name in names if is_native(name)]
+    if native and (known := matching_knobs(native, trtexec_knobs())):
         return f"The knob {known[0]}"
     return None
 
@@ -94,8 +95,8 @@ def trtexec_knobs() -> Knobs:
     return bundled_knobs()
 
 
-def searched_by_default(knobs: Knobs) -> list[str]:
+def searched_by_default(knobs: Knobs) -> KnobList:
     """Of a list that a user has saved from trtexec."""
     from tuner.backends.trt.knobs import default_space
 
-    return list(default_space(knobs))
+    return default_space(knobs)

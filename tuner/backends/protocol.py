@@ -53,6 +53,8 @@ class KnobList:
     """By knob and value, how many times as long as the default a build is expected to take."""
     slowdowns: dict[str, dict[str, float]] = field(default_factory=dict)
     """For the values that seldom help, the share of the time that each is expected to add."""
+    searched_values: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """For those of `searched` of which only some values are worth trying."""
     odds: dict[str, float] = field(default_factory=dict)
     """By name=value, how many times as likely as other values it is to change the engine."""
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import click
 
 from routes import Knobs, RouteError
+from routes.expression_edits import write_term
 from tuner.backends.choice import TRTEXEC_BACKEND, trtexec_knobs
 from tuner.backends.options import BACKEND_NAMES
 from tuner.core.errors import TunerError, suggestion
@@ -12,6 +13,7 @@ from tuner.core.progress import Progress
 from tuner.core.text import printable
 from tuner.settings import Settings
 from tuner.settings.gathering import gather
+from tuner.subject.kinds import kind_of
 from tuner.sweep.space import list_knobs
 
 
@@ -19,7 +21,7 @@ def find_knobs(settings: Settings, pattern: str, progress: Progress, exact: bool
     """With no back end chosen, a pattern that only TensorRT's knobs match means TensorRT."""
     if pattern and settings.backend == "auto" and not settings.knob_file:
         name = "-" + pattern.strip().removeprefix("-")
-        settings = replace(settings, tune_build_routes=f"{name}=*" if len(name.split()) == 1 < len(name) else None)
+        settings = replace(settings, tune_build_routes=write_term(name) if len(name.split()) == 1 < len(name) else None)
     knobs, _ = list_knobs(replace(settings, tune_precision=bool(settings.model)), progress)
     if not pattern:
         return knobs
@@ -28,7 +30,7 @@ def find_knobs(settings: Settings, pattern: str, progress: Progress, exact: bool
     try:
         return knobs.matching(pattern)
     except RouteError as error:
-        if settings.model or settings.workload or settings.knob_file:
+        if kind_of(settings) or settings.knob_file:
             raise
         if settings.backend == "auto" and _is_trtexecs(pattern):
             return find_knobs(replace(settings, backend=TRTEXEC_BACKEND), pattern, progress)

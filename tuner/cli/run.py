@@ -114,6 +114,7 @@ def _shown(progress: Progress) -> Collection[str]:
 
 
 def _dry_run(settings: Settings, progress: Progress) -> str:
+    from routes.expression_edits import write_term
     from tuner.sweep.dry_run import dry_run
 
     found = dry_run(settings, progress)
@@ -121,7 +122,7 @@ def _dry_run(settings: Settings, progress: Progress) -> str:
         return to_json(found, indent=2)
     if found.search == "adaptive":
         lines = [f"{found.count} routes over {len(found.knobs)} knobs; adaptive builds at most {found.budget}"]
-        lines += [f"{name}=[{'|'.join(values)}]" for name, values in found.knobs.items()]
+        lines += [write_term(name, values) for name, values in found.knobs.items()]
     else:
         shown = f", of which the first {len(found.routes)} are shown" if len(found.routes) < found.count else ""
         lines = [f"{found.count} route{'s' * (found.count != 1)}{shown}"]

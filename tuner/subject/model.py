@@ -121,7 +121,7 @@ class Model(SingleGraph):
         return precision
 
     def _all_knobs(self, converted: Sequence[Path], own: PrecisionKnobs) -> SubjectKnobs:
-        return self.with_backend_knobs([self._file, *converted], own.knobs, own.searched, own.notes)
+        return SubjectKnobs.of(self.backend.knobs([self._file, *converted]), own.knobs, own.searched, own.notes)
 
     def _calibration_inputs(self, plan: SamplePlan) -> Iterator[Tensors]:
         for index, sample in enumerate(plan.samples):

@@ -8,13 +8,15 @@ from tempfile import mkdtemp
 from typing import Protocol
 
 from routes import Knobs
-from tuner.backends.protocol import Backend, Built, Engine, Layer, Platform
+from tuner.backends.protocol import Backend, Built, Engine, KnobList, Layer, Platform
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.result import Checked
 from tuner.data.options import DataOptions
 from tuner.data.samples.plan import SamplePlan
 from tuner.precision.region import Region
 
+DefaultSpace = dict[str, tuple[str, ...] | None]
+"""The knobs to search where there is no expression, each with its values. None stands for all of them."""
 UNCHECKED = "unchecked"
 """In place of where references came from, for an existing engine that has none."""
 
@@ -49,6 +51,28 @@ class SubjectKnobs:
     build_costs: dict[str, dict[str, float]] = field(default_factory=dict)
     slowdowns: dict[str, dict[str, float]] = field(default_factory=dict)
     odds: dict[str, float] = field(default_factory=dict)
+    searched_values: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, backend: KnobList, own: Knobs | None = None, searched: Sequence[str] = (), notes: Sequence[str] = ()
+    ) -> "SubjectKnobs":
+        """A back end's knobs, and then a subject's own."""
+        knobs = backend.knobs
+        if own is not None:
+            knobs += own
+        return cls(
+            knobs=knobs.to_json(),
+            searched=(*backend.searched, *searched),
+            notes=(*backend.notes, *notes),
+            build_costs=backend.build_costs,
+            slowdowns=backend.slowdowns,
+            searched_values=backend.searched_values,
+        )
+
+    @property
+    def default_space(self) -> DefaultSpace:
+        return {name: self.searched_values.get(name) for name in self.searched}
 
     def parse(self) -> Knobs:
         if '"option"' not in self.knobs:  # the format has no way to list none

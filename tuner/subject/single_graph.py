@@ -53,7 +53,7 @@ class SingleGraph(ABC):
         model = self._default_graph()
         self.refuse_bad_samples(model)
         own = self.own_knobs()
-        return self.with_backend_knobs([model], own, tuple(own))
+        return SubjectKnobs.of(self.backend.knobs([model]), own, tuple(own))
 
     def prepare(self, stored_knobs: Sequence[str]) -> Preparation:
         self.workspace.begin("starting the back end")
@@ -64,7 +64,7 @@ class SingleGraph(ABC):
         plan = self.prepare_samples(model, inspection)
         self.workspace.begin("listing the knobs")
         own = self.own_knobs()
-        knobs = self.with_backend_knobs([model], own, tuple(own))
+        knobs = SubjectKnobs.of(self.backend.knobs([model]), own, tuple(own))
         notes = (*inspection.notes, *plan.notes, *knobs.notes)
         return Preparation(platform, knobs, plan, inspection.reduced_precision, notes)
 
@@ -127,20 +127,6 @@ class SingleGraph(ABC):
         check_output_names(settings, [spec.name for spec in interface.outputs])
         if settings.load_inputs or settings.shapes or settings.all_profiles != (ProfileText(),):
             prepare_samples(settings, model, interface, self.workspace.new_folder())
-
-    def with_backend_knobs(
-        self, variants: Sequence[Path], own: Knobs, searched: Sequence[str], notes: Sequence[str] = ()
-    ) -> SubjectKnobs:
-        """The knobs that the back end obeys for these variants of the graph, and then the subject's own."""
-        listed = self.backend.knobs(variants)
-        return SubjectKnobs(
-            knobs=(listed.knobs + own).to_json(),
-            searched=(*listed.searched, *searched),
-            notes=(*listed.notes, *notes),
-            build_costs=listed.build_costs,
-            slowdowns=listed.slowdowns,
-            odds=listed.odds,
-        )
 
     def _default_graph(self) -> Path:
         return self.graph({}, self.workspace.new_folder())

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from routes.expression_edits import on_one_line
 from tuner.core.errors import TunerError
 from tuner.core.flag import Role
 from tuner.core.plain import Plain
@@ -117,7 +118,7 @@ def resumed_settings(history: History, given: Given) -> Settings:
         merged = replace(merged, device=None)
     if merged.tuning_search is None:
         merged = replace(merged, tuning_search=stored.tuning_search)
-    if _words(merged.tune_build_routes) == _words(stored.tune_build_routes):
+    if on_one_line(merged.tune_build_routes or "") == on_one_line(stored.tune_build_routes or ""):
         merged = replace(merged, tune_build_routes=stored.tune_build_routes)
     then = _defining(stored)
     now = _defining(merged)
@@ -133,14 +134,6 @@ def resumed_settings(history: History, given: Given) -> Settings:
 def _defining(settings: Settings) -> Plain:
     """The settings that make a sweep what it is, with every path as the same word."""
     return write_settings(settings, lambda _: "file", [Role.SWEEP])
-
-
-def _words(expression: str | None) -> list[str]:
-    """What the user typed, without its comments and layout."""
-    words = []
-    for line in (expression or "").splitlines():
-        words += line.partition("#")[0].split()
-    return words
 
 
 def check_fingerprint(history: History, now: fingerprint.Fingerprint, whole: bool) -> None:

@@ -35,7 +35,7 @@ def start_sweep(
     if settings.warm_start and settings.tuning_search != "adaptive":
         progress.note("--warmStart guides only the adaptive search. Add --tuningSearch adaptive.")
     measurer.prepare()
-    plan = plan_search(settings, measurer.knobs, measurer.prepared.knob_list.searched)
+    plan = plan_search(settings, measurer.knobs, measurer.prepared.knob_list.default_space)
     check_size(settings, plan)
     header = writing.make_header(
         folder.cache, settings, plan.space, plan.expression, measurer.prepared, measurer.fingerprint()

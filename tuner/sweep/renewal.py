@@ -74,7 +74,8 @@ def _plan_again(
 
     # A knob that has been added since is no part of this sweep.
     knobs = Knobs(knob for name, knob in measurer.knobs.items() if _may_search(history, name))
-    searched = [name for name in measurer.prepared.knob_list.searched if _may_search(history, name)]
+    default_space = measurer.prepared.knob_list.default_space
+    searched = {name: values for name, values in default_space.items() if _may_search(history, name)}
     if settings.set_build_route:
         settings = replace(settings, set_build_route=rename_knobs(settings.set_build_route, typed))
     elif settings.tune_build_routes:

@@ -1,12 +1,12 @@
 """From the user's expression and a knob list to the routes to search."""
 
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from routes import Knobs, RouteError, make_search, parse
 from routes.expression import literal_names
+from routes.expression_edits import with_varied
 from routes.space import Space
 from tuner.backends.choice import searched_by_default
 from tuner.backends.families import PRECISION
@@ -18,6 +18,7 @@ from tuner.settings import Settings
 from tuner.settings.gathering import resolve_backend
 from tuner.settings.table import FLAGS
 from tuner.store.history import History
+from tuner.subject.protocol import DefaultSpace, SubjectKnobs
 from tuner.sweep.delivery import Delivery
 
 MAX_ROUTES_WITH_NO_BUDGET = 100_000
@@ -46,13 +47,12 @@ def search_name(settings: Settings) -> str:
     return "fast"
 
 
-def plan_search(settings: Settings, knobs: Knobs, searched: Sequence[str]) -> Plan:
-    """`searched` are the knobs that make up the space where there is no expression."""
+def plan_search(settings: Settings, knobs: Knobs, searched: DefaultSpace) -> Plan:
     expression = _expression(settings, searched)
     space = parse(expression, knobs)
     if settings.tune_precision:
         regions = [name for name in searched if name.startswith(PRECISION) and name not in space.baseline]
-        expression = f"{expression}\n{_all_values_of(regions)}".rstrip()
+        expression = with_varied(expression, dict.fromkeys(regions))
         space = parse(expression, knobs)
     if is_single(settings) and space.choices:
         flag = "--skipInference" if settings.set_build_route is None else "--setBuildRoute"
@@ -70,20 +70,15 @@ def stored_plan(history: History, knobs: Knobs) -> Plan:
     return Plan(space, header.tuning_expr, header.searching_algorithm)
 
 
-def _expression(settings: Settings, searched: Sequence[str]) -> str:
+def _expression(settings: Settings, searched: DefaultSpace) -> str:
     given = settings.tune_build_routes
     if given is not None and not literal_names(given):
         raise TunerError("The route expression names no knob. Give one such as '-a=[on|off]', or leave it out.")
     if is_single(settings):
         return settings.set_build_route or given or ""
     if given is None:
-        return _all_values_of(searched)
+        return with_varied("", searched)
     return given
-
-
-def _all_values_of(terms: Sequence[str]) -> str:
-    """A back end may have narrowed a term to some of its knob's values already."""
-    return " ".join(term if "=" in term else f"{term}=*" for term in terms)
 
 
 def check_size(settings: Settings, plan: Plan) -> None:
@@ -103,7 +98,7 @@ def count_text(count: int) -> str:
     return f"about 2^{count.bit_length() - 1}"
 
 
-def list_knobs(settings: Settings, progress: Progress, cache: Path | None = None) -> tuple[Knobs, Sequence[str]]:
+def list_knobs(settings: Settings, progress: Progress, cache: Path | None = None) -> tuple[Knobs, DefaultSpace]:
     """The knobs, and those of them in the default space, with no build and no need of a GPU.
 
     Given the `cache` of a sweep, it also refuses the samples and the outputs that the sweep would.
@@ -113,7 +108,7 @@ def list_knobs(settings: Settings, progress: Progress, cache: Path | None = None
             knobs = Knobs.from_json(read_text(settings.knob_file, "knob list"))
         except RouteError as error:
             raise TunerError(f"{settings.knob_file}: {error}") from None
-        return knobs, searched_by_default(knobs)
+        return knobs, SubjectKnobs.of(searched_by_default(knobs)).default_space
     settings = replace(settings, dry_run=True)
     if cache is None:
         settings = replace(settings, load_inputs=(), load_ref_outputs=(), load_labels=())
@@ -128,4 +123,4 @@ def list_knobs(settings: Settings, progress: Progress, cache: Path | None = None
         listed = measurer.list_knobs()
     for note in listed.notes:
         progress.note(note)
-    return listed.parse(), listed.searched
+    return listed.parse(), listed.default_space

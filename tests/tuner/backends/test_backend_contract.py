@@ -97,7 +97,9 @@ def test_an_unknown_operator_is_refused_by_name(backend, model, tmp_path):
 
 def test_searched_knobs_are_bounded_and_survive_json(backend, model):
     listed = backend.knobs([model])
-    assert listed.searched and all("=[" in term or not listed.knobs[term].open_ended for term in listed.searched)
+    assert listed.searched and all(
+        name in listed.searched_values or not listed.knobs[name].open_ended for name in listed.searched
+    )
     assert dict(Knobs.from_json(listed.knobs.to_json())) == dict(listed.knobs)
 
 

@@ -146,23 +146,25 @@ def list_knobs(settings: BackendOptions, native: Knobs, lacking: Collection[str]
 
         # Other variants are conversions of the first, and have its zeros.
         left_out.update(() if may_have_sparse_weights(models[0]) else [SPARSITY.name])
-    searched = default_space(Knobs(knob for name, knob in knobs.items() if name not in left_out))
+    listed = replace(default_space(Knobs(knob for name, knob in knobs.items() if name not in left_out)), knobs=knobs)
     if LEVEL.name not in knobs:
-        return KnobList(knobs, searched)
+        return listed
     usual = _LEVEL_COSTS[knobs[LEVEL.name].default]
     costs = {level: cost / usual for level, cost in _LEVEL_COSTS.items()}
-    return KnobList(knobs, searched, build_costs={LEVEL.name: costs})
+    return replace(listed, build_costs={LEVEL.name: costs})
 
 
-def default_space(knobs: Knobs) -> tuple[str, ...]:
-    """The knobs worth a search: a name for all of its values, or a term such as `-a=[0|1]` for some."""
-    terms = []
+def default_space(knobs: Knobs) -> KnobList:
+    """These knobs, with those of them that are worth a search."""
+    searched = []
+    searched_values = {}
     for name, knob in knobs.items():
-        if values := [value for value in SEARCHED_VALUES.get(name, ()) if knob.allows(value)]:
-            terms.append(f"{name}=[{'|'.join(values)}]")
-        elif not knob.open_ended and name not in UNSAFE | DEAD:
-            terms.append(name)
-    return tuple(terms)
+        values = tuple(value for value in SEARCHED_VALUES.get(name, ()) if knob.allows(value))
+        if values:
+            searched_values[name] = values
+        if values or not (knob.open_ended or name in UNSAFE | DEAD):
+            searched.append(name)
+    return KnobList(knobs, tuple(searched), searched_values=searched_values)
 
 
 def _may_hold(model: Path, operators: Sequence[bytes]) -> bool:

@@ -18,8 +18,7 @@ def list_knobs(plain: Plain, context: JobContext) -> SubjectKnobs:
     if setup.subject:
         return setup.open(context, context.out).subject.list_knobs()
     _, backend = setup.open_backend(context)
-    listed = backend.knobs([])
-    return SubjectKnobs(listed.knobs.to_json(), listed.searched, listed.notes)
+    return SubjectKnobs.of(backend.knobs([]))
 
 
 def run(plain: Plain, context: JobContext) -> Preparation:

@@ -39,7 +39,7 @@ def test_tensorrt_says_that_it_used_a_route_and_refuses_an_unknown_knob(machine,
 def test_the_compiler_takes_a_route_that_spells_out_every_searched_default(machine, build, capfd):
     machine()
     listed = BACKENDS["tensorrt"].open(Settings()).knobs([])
-    route = {name: listed.knobs[name].default for name in (term.partition("=")[0] for term in listed.searched)}
+    route = {name: listed.knobs[name].default for name in listed.searched}
     assert build(route, tuneBuildRoutes="-.*=*")[1].notes == ()
     assert len(listed.searched) > 150 and "invalid compilation option" not in capfd.readouterr().err
 

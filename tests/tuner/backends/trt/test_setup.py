@@ -20,6 +20,7 @@ from tuner.graph.model import read_interface
 from tuner.settings import Settings
 from tuner.settings.table import TENSORRT_FLAGS
 from tuner.settings.trtexec import NO_EFFECT
+from tuner.subject.protocol import SubjectKnobs
 from tuner.sweep.space import plan_search
 
 
@@ -144,13 +145,14 @@ def test_a_live_list_wins_and_the_bundled_one_serves_only_a_dry_run(backend, dev
 def test_a_search_leaves_out_unsafe_knobs_and_those_that_a_flag_fixed(backend):
     free, fixed = backend().knobs([]), backend(builderOptimizationLevel=5, noTF32=True).knobs([])
     assert not (UNSAFE | DEAD) & set(free.searched) and "-peep:match_dual_gemm" in free.searched
-    assert set(free.searched) - set(fixed.searched) == {"-builder:optimization_level=[1|2|3|4|5]", "-builder:tf32"}
+    assert set(free.searched) - set(fixed.searched) == {"-builder:optimization_level", "-builder:tf32"}
+    assert free.searched_values["-builder:optimization_level"] == ("1", "2", "3", "4", "5")
     assert fixed.knobs["-builder:optimization_level"].default == "5"
 
 
 def test_the_default_space_has_the_enums_and_no_bad_values_though_an_expression_may(backend):
     listed = backend().knobs([])
-    space = plan_search(Settings(), listed.knobs, listed.searched).space
+    space = plan_search(Settings(), listed.knobs, SubjectKnobs.of(listed).default_space).space
     assert sum(listed.knobs[name].open_ended for name in space.choices) == 10
     assert space.choices["-kgen:topk_algo"] == ("0", "16", "32", "64")
     assert space.choices["-kgen:codegen:cuda_tile"] == ("0", "1")
