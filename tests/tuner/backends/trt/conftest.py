@@ -85,3 +85,8 @@ def tune(cli, tmp_path, monkeypatch):
         return ran.json
 
     return tune
+
+
+@pytest.fixture
+def real_compiler():
+    pytest.importorskip("tensorrt_rtx", reason="the `rtx` extra is not installed")
