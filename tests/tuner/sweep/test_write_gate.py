@@ -135,7 +135,8 @@ def test_no_flag_that_writes_replaces_somebodys_other_model(rig, cli, flag):
 def test_an_engine_that_is_read_is_not_replaced_by_an_engine(rig, cli):
     cli(*rig.sweep(TWO, "--saveEngine=best.onnx", "--saveRoute=route.yaml"))
     assert "is also an input" in cli("check", "route.yaml", "--against=best.onnx", "--saveEngine=best.onnx").err
-    assert "is also an input" in cli("run", "--loadEngine=best.onnx", "--saveEngine=best.onnx").err
+    loaded = cli("run", "--backend=onnxruntime", "--loadEngine=best.onnx", "--saveEngine=best.onnx")
+    assert "is also an input" in loaded.err
 
 
 @pytest.mark.parametrize(
