@@ -18,6 +18,7 @@ from tuner.reports.ranking import Ranked
 from tuner.reports.report import SweepReport
 from tuner.reports.report_text import DRIFT, figure, first_few
 from tuner.reports.summary_text import alternative_text, brief_shapes, headline
+from tuner.subject.kinds import subject_name
 
 _FIRST_CHANGES = 4
 _COMMENT = re.compile(r"(?<!\S)#.*")  # on one line, it would seem to take in the terms after it
@@ -46,7 +47,7 @@ def write_page(report: SweepReport, path: Path) -> None:
     page = environment.get_template("page.html").render(
         report=report,
         summary=report.summary,
-        name=settings.model.name if settings.model else settings.workload or report.history.path.name,
+        name=subject_name(settings) or report.history.path.name,
         headline=headline(report.summary),
         interval_axis=_interval_axis(report.summary.interval),
         trade_off=charts.speed_against_loss(report),

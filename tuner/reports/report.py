@@ -84,6 +84,8 @@ class SweepReport:
         fresh = next((each for each in result.finalists if _same_engine(history.by_iter[each.iter].trial, first)), None)
         if _same_engine(pick.trial, first):
             return f"{lead}, and is the same engine as the pick."
+        if self.summary.confirmed_earlier:
+            return f"{lead}, but has not been confirmed better than the pick, which was confirmed earlier."
         if result.verdict == "unconfirmed":
             return f"{lead}, but no gain has been confirmed."
         if result.under_load and (knob := history.settings.traits.load_knob(first.route.changes)):

@@ -16,6 +16,7 @@ from tuner.reports.ranking import Ranked, rank
 from tuner.reports.remarks import remark_text
 from tuner.store.folder import CacheFolder
 from tuner.store.history import Entry, History
+from tuner.store.remarks import WinnerStands
 from tuner.store.rows import STATUSES, Result, Verdict
 from tuner.subject.protocol import UNCHECKED
 from tuner.sweep.rules.finalists import replayed_shortlist
@@ -105,6 +106,8 @@ class Summary:
     """The same in words, with the accuracy where there are labels."""
     engine_run: EngineRun | None
     """What trtexec's reporting flags asked for."""
+    confirmed_earlier: bool = False
+    """The winner and its figures date from before the latest trials, which have not displaced it."""
 
 
 def summarise(history: History, routes: Sequence[Ranked] | None = None, picked_again: bool = False) -> Summary:
@@ -158,6 +161,7 @@ def summarise(history: History, routes: Sequence[Ranked] | None = None, picked_a
         reproducible=result.reproducible,
         engine_run=history.engine_run,
         credits=credits,
+        confirmed_earlier=any(isinstance(remark, WinnerStands) for remark in result.remarks),
         over=history.gate.over,
         top1_agreement=agreement(checked, history.settings) if checked else {},
         answers=describe_agreement(checked, history.settings) if checked else None,

@@ -154,6 +154,8 @@ def _advice(summary: Summary) -> list[str]:
         return [f"To time it again, once the machine is quiet: {resume}"]
     if summary.verdict == "failed" and summary.trials["inaccurate"] == 0:
         return [f"To try again, once the cause is mended: {resume} --retryFailed"]
+    if summary.confirmed_earlier and not summary.complete:
+        return [f"The sweep has not ended. To go on, with a larger --maxTrials if that stopped it: {resume}"]
     if not summary.complete and summary.verdict not in ("unconfirmed", "failed"):
         return [f"A budget ended the search. To go on, with a larger --maxTrials if that was it: {resume}"]
     return []

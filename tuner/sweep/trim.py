@@ -9,6 +9,7 @@ from tuner.store.rows import Trimming
 from tuner.store.writing import append
 from tuner.sweep.progress_lines import TrialLines
 from tuner.sweep.rules.minimal_route import builds_to_trim, can_trim, find_minimal, route_to_trim, was_trimmed
+from tuner.sweep.rules.standing import is_open
 from tuner.sweep.state import Sweep
 
 
@@ -17,7 +18,7 @@ def trim(sweep: Sweep) -> None:
     history = sweep.history
     if not sweep.budget.builds.search_chooses:
         return
-    has_verdict = history.result is not None and history.result.verdict != "unconfirmed"
+    has_verdict = history.result is not None and not is_open(history.result)
     if has_verdict and not _can_trim_further(sweep):
         return
     if history.search_ended and history.trimming:

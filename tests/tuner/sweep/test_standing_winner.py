@@ -34,7 +34,7 @@ def assert_stands(rig, cli, engine, *summaries):
     for summary in (*summaries, cli("report", rig.cache, "--json").json):
         assert (summary["verdict"], summary["changes"]) == ("faster", {"-a": "on"})
         assert (summary["speedup"], Path(summary["engine"]).name) == (pytest.approx(3.125), "best.onnx")
-        assert "confirmed earlier" in summary["notes"][-1] and not summary["complete"]
+        assert "confirmed earlier" in summary["notes"][-1] and summary["confirmed_earlier"] and not summary["complete"]
     assert (Path("best.onnx").read_bytes(), saved_route()) == (engine, "-a=on")
 
 
@@ -51,7 +51,7 @@ def test_a_time_limit_leaves_the_winner_until_a_better_one_is_confirmed(rig, cli
     assert "--tuningTimeOut ran out" in summary["notes"][-2]
     summary = cli(*MORE).json
     assert (summary["speedup"], saved_route()) == (pytest.approx(5), "-b=on")
-    assert "confirmed earlier" not in str(summary["notes"])
+    assert not summary["confirmed_earlier"]
     assert '"-b": "on"' in Path("best.onnx").read_text()
 
 

@@ -50,9 +50,10 @@ def displaces(history: History, later: Result, standing: Result) -> bool:
     assert standing.winner is not None
     if later.winner is None or later.verdict == "unconfirmed":
         return False
-    if later.verdict == "no-baseline" or standing.confirmed is None:
-        return True  # there are no two speed-ups to compare
     holder, challenger = history.by_iter[standing.winner], history.by_iter[later.winner]
+    if later.verdict == "no-baseline" or standing.confirmed is None:
+        # Without a default there are no speed-ups, and only the trials can be compared.
+        return challenger.route == holder.route or challenger.ratio <= FASTER * holder.ratio
     again = _timing_of(history, later, holder)
     if later.confirmed is None:
         return _has_lost_its_gain(later, again)

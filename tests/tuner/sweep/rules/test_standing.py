@@ -47,6 +47,12 @@ def test_by_size_only_a_smaller_engine_does(ratio, expected):
     assert displaces(history, verdict("smaller", 2, {2: UNCLEAR}), verdict("smaller", 1, {1: UNCLEAR})) is expected
 
 
+@pytest.mark.parametrize(("ratio", "expected"), [(0.2, True), (0.6, False)])
+def test_with_no_baseline_only_a_route_that_ran_as_fast_does(ratio, expected):
+    history = history_of({"-a": 0.4, "-b": ratio})
+    assert displaces(history, verdict("no-baseline", 2), verdict("no-baseline", 1)) is expected
+
+
 def test_a_winner_stands_through_later_trials_and_unconfirmed_verdicts(history):
     add(history, "-e", 0.1)
     history.apply(verdict("unconfirmed", 0))
