@@ -1,25 +1,21 @@
-"""Running an engine on every sample, and recording its losses."""
+"""The check of an engine: running it on every sample, and recording its losses."""
 
-from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from tuner.core.errors import EngineError
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.comparison import Comparer
 from tuner.data.accuracy.function import load_function
-from tuner.data.accuracy.kinds import OutputKinds, classify
+from tuner.data.accuracy.kinds import Example, classify
 from tuner.data.accuracy.result import Checked
-from tuner.data.elements import Array, family
+from tuner.data.accuracy.sample_losses import SampleLosses, combine
 from tuner.data.options import DataOptions
+from tuner.data.samples.batches import run_batch
 from tuner.data.samples.findings import Findings
 from tuner.data.samples.plan import SamplePlan
 from tuner.data.samples.store import References, read_inputs, read_labels, read_references
-
-_MIN_OFFSET = 5
-"""In standard deviations. An offset of 5 makes the cos loss 26 times smaller."""
-_OFFSET_ROWS, _OFFSET_COLUMNS = 8, 4096
 
 
 def check(run: Runner, plan: SamplePlan, folder: Path, settings: DataOptions, default: "Runner | None") -> Checked:
@@ -27,73 +23,79 @@ def check(run: Runner, plan: SamplePlan, folder: Path, settings: DataOptions, de
 
     Where `plan.is_random`, both must run engines that were built from `fix_noise`'s models.
     """
-    function = load_function(settings.accuracy_function) if settings.accuracy_function else None
-    findings, offsets = Findings(settings), _Offsets()
-    comparer, every, searched = None, [], []
-    for index, sample in enumerate(plan.samples):
-        inputs, stored = read_inputs(folder, index), read_references(folder, index)
-        labels = read_labels(folder, index) if plan.labelled and not sample.generated else {}
-        outputs = run(inputs)
-        references = _completed(stored, inputs, outputs, default or run)
-        if default is None and stored.from_default:
-            own = {name: references[name] for name in stored.from_default}
-            findings.add(inputs, own)
-            findings.add_rerun(own, outputs)
-        if comparer is None:
-            kinds = classify(inputs, references, settings, plan.indices, plan.labelled)
-            comparer = Comparer(settings, kinds, function, plan.indices, plan.maskable)
-        offsets.add(references, comparer.kinds)
-        every.append(comparer.compare(index, inputs, outputs, references, labels))
-        searched += [] if sample.held_out else every[-1:]
-    assert comparer is not None
-    return Checked(
-        comparer.combine(every),
-        comparer.combine(searched, with_caches=False) if len(searched) < len(every) else None,
-        tuple(findings.notes()),
-        comparer.kinds.logits,
-        offsets.dominant(),
-    )
+    engine = EngineCheck(run, plan, folder, settings, default)
+    samples = list(engine.sample_losses())
+    engine.add_batched_losses(samples)
+    return engine.result(samples)
 
 
-def _completed(stored: References, inputs: Tensors, outputs: Tensors, default: Runner) -> Tensors:
-    references = stored.tensors
-    if stored.from_default:
-        computed = default(inputs)
-        for name in stored.from_default:
+class EngineCheck:
+    """The steps of `check`, for a caller that wants each sample's losses or may stop early."""
+
+    def __init__(
+        self, run: Runner, plan: SamplePlan, folder: Path, settings: DataOptions, default: "Runner | None"
+    ) -> None:
+        self._run, self._plan, self._folder, self._settings, self._default = run, plan, folder, settings, default
+        function = load_function(settings.accuracy_function) if settings.accuracy_function else None
+        self._comparer = Comparer(settings, plan.layout, function)
+        self._heads = plan.heads
+        self._findings = Findings(settings)
+
+    def sample_losses(self) -> Iterator[SampleLosses]:
+        """Each sample is run when its losses are asked for."""
+        for index in range(len(self._plan.samples)):
+            inputs, stored = read_inputs(self._folder, index), read_references(self._folder, index)
+            outputs = self._run(inputs)
+            references = self._completed(stored, inputs, outputs)
+            if self._heads is not None:
+                layout = classify([Example(inputs, references)], self._heads, self._settings, self._plan.labelled)
+                self._comparer = replace(self._comparer, layout=replace(layout, mask=self._plan.layout.mask))
+                self._heads = None
+            yield self._comparer.compare(index, inputs, outputs, references, self._labels(index))
+
+    def add_batched_losses(self, samples: Sequence[SampleLosses]) -> None:
+        """Where the plan asks for it, runs these samples again in batches, and fills in their `batched`."""
+        if not self._plan.checks_batches:
+            return
+        by_index = {sample.index: sample for sample in samples}
+        for batch in self._plan.batches.batches:
+            if not by_index.keys() >= set(batch.samples):
+                continue
+            for index, outputs in run_batch(self._run, batch, self._plan.batches, self._folder):
+                inputs, references = read_inputs(self._folder, index), read_references(self._folder, index).tensors
+                losses = self._comparer.compare(index, inputs, outputs, references, self._labels(index))
+                by_index[index].batched = losses
+
+    def result(self, samples: Sequence[SampleLosses]) -> Checked:
+        layout = self._comparer.layout
+        not_held_out = [sample for sample in samples if not self._plan.samples[sample.index].held_out]
+        searched = None
+        if 0 < len(not_held_out) < len(samples):
+            searched = combine(not_held_out, layout, with_caches=False)
+        return Checked(combine(samples, layout), searched, tuple(self._findings.notes()), layout.logits)
+
+    def _labels(self, index: int) -> Tensors:
+        if not self._plan.labelled or self._plan.samples[index].generated:
+            return {}
+        return read_labels(self._folder, index)
+
+    def _completed(self, stored: References, inputs: Tensors, outputs: Tensors) -> Tensors:
+        """The stored references, with what only a run can give."""
+        references = stored.tensors
+        if stored.from_default:
+            references |= self._from_default(stored.from_default, inputs, outputs)
+        for name in stored.unshaped:
+            if name in outputs and outputs[name].size == references[name].size:
+                references[name] = references[name].reshape(outputs[name].shape)
+        return references
+
+    def _from_default(self, names: Sequence[str], inputs: Tensors, outputs: Tensors) -> Tensors:
+        computed = (self._default or self._run)(inputs)
+        for name in names:
             if name not in computed:
                 raise EngineError(f"The default route does not give the output {name!r}")
-            references[name] = computed[name]
-    for name in stored.unshaped:
-        if name in outputs and outputs[name].size == references[name].size:
-            references[name] = references[name].reshape(outputs[name].shape)
-    return references
-
-
-class _Offsets:
-    """Estimates, from part of each reference, how much of it is an offset that its values share."""
-
-    def __init__(self) -> None:
-        self._moments: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
-
-    def add(self, references: Tensors, kinds: OutputKinds) -> None:
-        for name, array in references.items():
-            if family(array.dtype) == "float" and array.size > 1 and name not in kinds.caches:
-                # Softmax ignores an offset of each row's own. In other outputs the rows' means are information.
-                rows = array.reshape(-1, array.shape[-1] if name in kinds.logits else array.size)
-                for row in _spaced(rows, _OFFSET_ROWS):
-                    values = _spaced(row, _OFFSET_COLUMNS).astype(np.float64)
-                    if (values := values[np.abs(values) < 1e30]).size:
-                        self._moments[name].append((values.mean(), values.mean() ** 2, values.var()))
-
-    def dominant(self) -> dict[str, float]:
-        means = {name: np.mean(moments, axis=0) for name, moments in self._moments.items()}
-        return {
-            name: float(f"{mean:.3g}")
-            for name, (mean, square, variance) in means.items()
-            if square > _MIN_OFFSET**2 * variance > 0
-        }
-
-
-def _spaced(array: Array, count: int) -> Array:
-    # An odd step does not keep to one column of a table whose width is a power of two.
-    return array[:: len(array) // count | 1]
+        references = {name: computed[name] for name in names}
+        if self._default is None:
+            self._findings.add(inputs, references)
+            self._findings.add_rerun(references, outputs)
+        return references

@@ -1,41 +1,29 @@
-"""Comparing an engine's outputs with the references, sample by sample, and combining the losses."""
+"""Comparing an engine's outputs on one sample with the references."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from decimal import ROUND_CEILING, Context
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from tuner.core.shapes import format_shape
 from tuner.core.tensors import Tensors
 from tuner.data.accuracy import task_losses
+from tuner.data.accuracy.caches import cache_losses
+from tuner.data.accuracy.detections import match_boxes
 from tuner.data.accuracy.function import AccuracyFunction
-from tuner.data.accuracy.kinds import OutputKinds
+from tuner.data.accuracy.layout import Layout
 from tuner.data.accuracy.losses import DEFAULT_TOLERANCE, measure
 from tuner.data.accuracy.masks import kept_positions
-from tuner.data.accuracy.result import Accuracy, Answers, Losses, Spread
+from tuner.data.accuracy.relative import worst_piece
+from tuner.data.accuracy.result import Answers
 from tuner.data.accuracy.rules import is_compared_directly, is_ignored
-from tuner.data.accuracy.table import LOSSES, SLICE_LOSS
-from tuner.data.accuracy.task_losses import Pair
+from tuner.data.accuracy.sample_losses import SampleLosses
+from tuner.data.accuracy.selections import match_rows
+from tuner.data.accuracy.table import CACHE, LOSSES
+from tuner.data.accuracy.task_losses import Pair, classes_last
 from tuner.data.elements import Array, family
 from tuner.data.options import DataOptions
-
-_NOT_FINITE = "has a NaN or an infinity that the reference lacks"
-_MAX_NAMED_SAMPLES = 5
-_MAX_EXACT_CACHES = 8
-_THREE_DIGITS = Context(prec=3, rounding=ROUND_CEILING)
-
-
-@dataclass
-class Compared:
-    """What one sample showed."""
-
-    index: int
-    losses: Losses = field(default_factory=dict)
-    answers: dict[str, Answers] = field(default_factory=dict)
-    custom: float | None = None
-    fault: str | None = None
 
 
 @dataclass(frozen=True)
@@ -43,112 +31,101 @@ class Comparer:
     """Measures every loss that applies to each output."""
 
     settings: DataOptions
-    kinds: OutputKinds
-    function: AccuracyFunction | None
-    indices: Mapping[str, bool]
-    """As in `SamplePlan`."""
-    maskable: Collection[str]
+    layout: Layout
+    function: AccuracyFunction | None = None
 
     def compare(
         self, index: int, inputs: Tensors, outputs: Tensors, references: Tensors, labels: Mapping[str, Array]
-    ) -> Compared:
-        settings, found = self.settings, Compared(index)
-        mask = inputs.get(settings.accuracy_mask or "")
-        for name, reference in references.items():
-            actual, measured = outputs.get(name), None
-            if actual is not None and actual.shape == reference.shape:
-                keep = kept_positions(mask, reference.shape) if mask is not None and name in self.maskable else None
-                pair = Pair(actual, reference, "scores" in self.kinds.reads[name], keep, labels.get(name))
-                measured = self._measure(name, pair, found)
-            found.losses[name] = measured or dict.fromkeys(self.kinds.algorithms(name), math.nan)
-            if actual is not None and self.indices.get(name) is False and actual.ndim == reference.ndim:
-                changed, count = task_losses.unmatched_entries(actual, reference)
-                found.losses[name]["top1"], found.answers[name] = changed / max(1, count), Answers(count, changed)
-                if settings.accuracy_threshold is None or settings.accuracy_algorithm == "top1":
-                    continue
-            if measured is None and found.fault is None and not is_ignored(settings, name):
-                problem = _problem(actual, reference, is_compared_directly(settings, name))
-                found.fault = problem and f"output {name!r} {problem} on sample {index}"
-        # The function runs last because it may change the arrays, and never on outputs that have already failed.
+    ) -> SampleLosses:
+        found = SampleLosses(index)
+        with np.errstate(all="ignore"):
+            ours, theirs = self._with_rows_matched(outputs, references)
+            boxes = self._matched_boxes(outputs, references)
+            for name, reference in theirs.items():
+                pair = self.pair(name, inputs, ours.get(name), reference, labels.get(name), boxes)
+                self._record(found, name, pair, inputs, ours.get(name), reference)
         if self.function is not None:
+            # The function runs last because it may change the arrays, and never on outputs that have already failed.
             found.custom = math.nan if found.fault else self.function(outputs, references)
         return found
 
-    def _measure(self, name: str, pair: Pair, found: Compared) -> dict[str, float] | None:
-        atol, rtol = (DEFAULT_TOLERANCE if each is None else each for each in (self.settings.atol, self.settings.rtol))
+    def pair(
+        self,
+        name: str,
+        inputs: Tensors,
+        actual: Array | None,
+        reference: Array,
+        labels: Array | None = None,
+        boxes: Answers | None = None,
+    ) -> Pair | None:
+        """None where the output is missing, or of another shape."""
+        layout, mask = self.layout.outputs[name], self.layout.mask
+        if actual is None or actual.shape != reference.shape:
+            return None
+        form = layout.scores.form if layout.scores else None
+        actual, reference = classes_last(actual, layout.scores), classes_last(reference, layout.scores)
+        keep = None
+        if mask is not None and name in mask.outputs:
+            keep = kept_positions(inputs[mask.input], mask, reference.shape)
+        matched = boxes if "detections" in layout.reads else None
+        return Pair(actual, reference, form, keep, labels, matched)
+
+    def _with_rows_matched(self, outputs: Tensors, references: Tensors) -> tuple[Tensors, Tensors]:
+        if self.layout.selection is None:
+            return outputs, references
+        ours, theirs = match_rows(outputs, references, self.layout.selection)
+        return outputs | ours, references | theirs
+
+    def _matched_boxes(self, outputs: Tensors, references: Tensors) -> Answers | None:
+        detector = self.layout.detector
+        if detector is None:
+            return None
+        try:
+            return match_boxes(outputs, references, detector)
+        except (KeyError, IndexError, ValueError):
+            # An output is missing or misshapen, which is reported as its fault.
+            return Answers(1, 1)
+
+    def _record(
+        self, found: SampleLosses, name: str, pair: Pair | None, inputs: Tensors, actual: Array | None, reference: Array
+    ) -> None:
+        layout = self.layout.outputs[name]
+        losses = None if pair is None else self._measure(name, pair, inputs)
+        found.losses[name] = losses or dict.fromkeys(layout.algorithms, math.nan)
+        if pair is not None and losses is not None and {"answers", "detections"} & set(layout.reads):
+            found.answers[name] = pair.answers
+        if layout.is_unordered and actual is not None and actual.ndim == reference.ndim:
+            answers = found.answers[name] = task_losses.match_in_any_order(actual, reference)
+            found.losses[name]["top1"] = answers.changed / max(1, answers.count)
+            if self.settings.accuracy_threshold is None or self.settings.accuracy_algorithm == "top1":
+                return
+        if losses is None and found.fault is None and not is_ignored(self.settings, name):
+            problem = _problem(actual, reference, is_compared_directly(self.settings, name))
+            if problem is not None:
+                found.fault = f"output {name!r} {problem} on sample {found.index}"
+
+    def _measure(self, name: str, pair: Pair, inputs: Tensors) -> dict[str, float] | None:
+        layout = self.layout.outputs[name]
+        atol = DEFAULT_TOLERANCE if self.settings.atol is None else self.settings.atol
+        rtol = DEFAULT_TOLERANCE if self.settings.rtol is None else self.settings.rtol
+        if layout.kind == CACHE:
+            input_shapes = {array.shape for array in inputs.values()}
+            return cache_losses(*pair.elements(), input_shapes, atol, rtol)
         losses = measure(*pair.elements(), atol, rtol)
         if losses is None:
             return None
         differs = losses["lInf"] != 0
-        with np.errstate(all="ignore"):
-            for algorithm in self.kinds.algorithms(name):
-                if function := LOSSES[algorithm].function:
-                    losses[algorithm] = getattr(task_losses, function)(pair) if differs else 0.0
-            if name in self.kinds.caches:
-                losses[SLICE_LOSS] = task_losses.worst_slice(pair) if differs else 0.0
-            if "answers" in self.kinds.reads[name]:
-                found.answers[name] = Answers(len(pair.answers[1]), pair.changed, 0, (), *pair.marks)
-        return losses
-
-    def combine(self, samples: Sequence[Compared], *, with_caches: bool = True) -> Accuracy:
-        """A large model's caches would fill the row, so their losses are rounded up, or on request left out."""
-        many = self.kinds.caches if len(self.kinds.caches) > _MAX_EXACT_CACHES else ()
-        answers = {name: _all_answers(name, samples) for name in samples[0].losses if name in samples[0].answers}
-        losses: Losses = {}
-        spreads: dict[str, dict[str, Spread]] = {}
-        for name, first in samples[0].losses.items():
-            if name in many and not with_caches:
+        if differs and family(pair.reference.dtype) == "float":
+            for algorithm, loss in worst_piece(pair.actual, pair.reference, pair.keep, layout).items():
+                losses[algorithm] = max(losses[algorithm], loss)
+        for algorithm in layout.algorithms:
+            function = LOSSES[algorithm].function
+            if function is None:
                 continue
-            for algorithm in first:
-                values = [sample.losses[name].get(algorithm, math.nan) for sample in samples]
-                worst, mean, p95 = _figures(values)
-                if algorithm == "drop" and name in answers and not math.isnan(worst):
-                    mean = _drop_over_labels(name, samples)
-                if name in many:
-                    worst, mean, p95 = (float(_THREE_DIGITS.create_decimal(repr(each))) for each in (worst, mean, p95))
-                losses.setdefault(name, {})[algorithm] = worst
-                if not (math.isnan(worst) or worst == mean == p95 or algorithm == SLICE_LOSS):
-                    spreads.setdefault(name, {})[algorithm] = mean, p95
-        customs = [sample.custom for sample in samples if sample.custom is not None]
-        custom = _figures(customs) if customs else None
-        return Accuracy(
-            losses,
-            custom=custom[0] if custom else None,
-            fault=next((sample.fault for sample in samples if sample.fault), None),
-            samples=len(samples),
-            spreads=spreads,
-            custom_spread=custom[1:] if custom else None,
-            answers=answers,
-            indices=tuple(name for name in self.indices if name in losses),
-        )
-
-
-def _figures(values: Sequence[float]) -> tuple[float, float, float]:
-    """The worst, the mean, and the 95th percentile by nearest rank."""
-    if any(map(math.isnan, values)):
-        return math.nan, math.nan, math.nan
-    ranked = sorted(values)
-    # Twelve digits, so that a mean which should equal ε is not put above it by rounding.
-    mean = min(ranked[-1], float(f"{sum(value / len(ranked) for value in ranked):.12g}"))
-    return ranked[-1], ranked[0] if ranked[0] == ranked[-1] else mean, ranked[math.ceil(0.95 * len(ranked)) - 1]
-
-
-def _all_answers(name: str, samples: Sequence[Compared]) -> Answers:
-    each = {sample.index: sample.answers[name] for sample in samples if name in sample.answers}
-    changed = [index for index, answers in each.items() if answers.changed]
-    totals = {
-        part: sum(getattr(answers, part) for answers in each.values())
-        for part in ("count", "changed", "labelled", "right", "right_in_reference")
-    }
-    return Answers(**totals, changed_samples=len(changed), first_samples=tuple(changed[:_MAX_NAMED_SAMPLES]))
-
-
-def _drop_over_labels(name: str, samples: Sequence[Compared]) -> float:
-    """Every label counts once, however they are batched. A sample that has none counts as one."""
-    answers = _all_answers(name, samples)
-    unlabelled = [sample.losses[name]["drop"] for sample in samples if not sample.answers[name].labelled]
-    lost = answers.right_in_reference - answers.right + sum(unlabelled)
-    return lost / max(1, answers.labelled + sum(map(bool, unlabelled)))
+            losses[algorithm] = 0.0
+            if differs or pair.matched is not None:
+                losses[algorithm] = getattr(task_losses, function)(pair)
+        return losses
 
 
 def _problem(actual: Array | None, reference: Array, is_direct: bool) -> str | None:
@@ -158,7 +135,9 @@ def _problem(actual: Array | None, reference: Array, is_direct: bool) -> str | N
     if is_direct and actual.shape != reference.shape:
         return f"is {format_shape(actual.shape)} where the reference is {format_shape(reference.shape)}"
     # Under the user's function, elements need not line up, so the reference may have its own anywhere.
-    return _NOT_FINITE if is_direct or _special_values(actual) - _special_values(reference) else None
+    if is_direct or _special_values(actual) - _special_values(reference):
+        return "has a NaN or an infinity that the reference lacks"
+    return None
 
 
 def _special_values(array: Array) -> set[str]:

@@ -42,7 +42,10 @@ class AccuracyFunction:
 def load_function(name: FunctionName) -> AccuracyFunction:
     label = f"{name.file or name.module}:{name.function}"
     try:
-        module = _run_file(name.file) if name.file else importlib.import_module(name.module or "")
+        if name.file:
+            module = _run_file(name.file)
+        else:
+            module = importlib.import_module(name.module or "")
     except (Exception, SystemExit) as error:
         raise TunerError(
             f"Cannot load --accuracyFunction {label}: {_describe(error)}. Check its path and code."
@@ -54,17 +57,19 @@ def load_function(name: FunctionName) -> AccuracyFunction:
     return AccuracyFunction(label, function)
 
 
-def try_function(function: AccuracyFunction, references: Tensors, epsilon: float | None) -> list[str]:
-    """Refuse a function that breaks on a perfect route. Returns a note if it would fail one."""
+def try_function(function: AccuracyFunction, references: Tensors, epsilon: float | None) -> None:
+    """Refuse a function that breaks on a perfect route, or fails one."""
     try:
         loss = function({name: array.copy() for name, array in references.items()}, references)
     except EngineError as error:
         raise TunerError(
             f"{error}. It must take (outputs, references), two dicts of arrays, and give a loss."
         ) from None
-    if epsilon is None or loss <= epsilon:
-        return []
-    return ["The accuracy function fails outputs that equal the reference. It should give a loss: lower is better."]
+    if epsilon is not None and not loss <= epsilon:
+        raise TunerError(
+            f"The accuracy function {function.label} gives {loss:.3g} for outputs that equal the reference, which is "
+            f"above ε = {epsilon:g}. It must give a loss: lower is better."
+        )
 
 
 def _run_file(path: Path) -> types.ModuleType:
@@ -79,7 +84,10 @@ def _run_file(path: Path) -> types.ModuleType:
 
 
 def _describe(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if frame.filename != __file__ and "importlib" not in frame.filename]
-    place = f" ({Path(theirs[0].filename).name}, line {theirs[0].lineno})" if theirs else ""
-    return f"{type(error).__name__}: {shorten(' '.join(str(error).split()), 300)}{place}"
+    """The error on one line, with its place in the user's code."""
+    message = shorten(" ".join(str(error).split()), 300)
+    text = f"{type(error).__name__}: {message}"
+    for frame in traceback.extract_tb(error.__traceback__):
+        if frame.filename != __file__ and "importlib" not in frame.filename:
+            return f"{text} ({Path(frame.filename).name}, line {frame.lineno})"
+    return text

@@ -1,120 +1,276 @@
-"""What each output is, going by its name, shape and values: scores, answers, audio, a cache, or just a tensor."""
+"""Learning what each output is: from the graph that makes it and from its values, and only then from its name."""
 
 import re
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tuner.core.tensors import Tensors
+from tuner.data.accuracy.caches import growth_axis
+from tuner.data.accuracy.detectors import find_detector
+from tuner.data.accuracy.layout import Head, Layout, Level, OutputLayout, Scores, Split
+from tuner.data.accuracy.parts import find_splits, level_of
+from tuner.data.accuracy.relative import BANNED_LOGIT
 from tuner.data.accuracy.rules import rule_for
-from tuner.data.accuracy.table import LOSSES, Reads
-from tuner.data.accuracy.task_losses import are_probabilities
+from tuner.data.accuracy.scores import are_sorted, find_scores
+from tuner.data.accuracy.selections import find_selection
+from tuner.data.accuracy.table import CACHE, LOSSES, Reads
+from tuner.data.accuracy.task_losses import classes_last
 from tuner.data.elements import Array, family
 from tuner.data.options import DataOptions
 
-_CACHE = re.compile(r"(?<!re)present|past|cache|(^|[^a-z])kv", re.IGNORECASE)
-_LOGITS = re.compile(r"logit|prob|score|class|softmax", re.IGNORECASE)
-_AUDIO = re.compile(r"audio|wav|speech|pcm", re.IGNORECASE)
-_FEATURES = re.compile(r"hidden|state|embed|pool|feat|latent|box|attention|attn|mask|image|mel|depth", re.IGNORECASE)
-_MIN_AUDIO_LENGTH, _MIN_WAVEFORM, _MAX_CHANNELS = 256, 8000, 32
+_CACHE_NAME = re.compile(r"(?<!re)present|past|cache|(^|[^a-z])kv", re.IGNORECASE)
+_SCORES_NAME = re.compile(r"logit|prob|score|class|softmax", re.IGNORECASE)
+_AUDIO_NAME = re.compile(r"audio|wav|speech|pcm", re.IGNORECASE)
+_FEATURES_NAME = re.compile(r"hidden|state|embed|pool|feat|latent|box|attention|attn|mask|image|mel|depth", re.I)
+_MIN_AUDIO_LENGTH, _MAX_CHANNELS = 256, 32
+_MIN_WAVEFORM = 8000
+"""A second of telephone speech."""
+_MIN_VOCABULARY = 25_000
+"""Language models have 30,000 tokens or more, and the largest usual classifier has 21,843 classes."""
+_MIN_FEATURES = 16
+
+# How sure it is that an output holds scores. Only the outputs with the most evidence are read as scores.
+_NOT_SCORES, _NAMED_AS_FEATURES, _POSSIBLE, _LIKELY, _CERTAIN = range(5)
 
 
 @dataclass(frozen=True)
-class OutputKinds:
-    """Decided from the first sample alone, so that it is the same for every route."""
+class Example:
+    """One sample, with its references."""
 
-    reads: dict[str, frozenset[Reads]]
-    """What the losses can read in each output."""
-    logits: tuple[str, ...]
-    caches: tuple[str, ...]
-    not_classes: dict[str, str] = field(default_factory=dict)
-    """Scores whose last axis seems to be something else than classes, with what."""
-
-    def algorithms(self, output: str) -> list[str]:
-        return [name for name, loss in LOSSES.items() if loss.reads in self.reads[output]]
+    inputs: Tensors
+    references: Tensors
 
 
 def classify(
-    inputs: Tensors, references: Tensors, settings: DataOptions, indices: Collection[str], labelled: Collection[str]
-) -> OutputKinds:
-    floats = {
-        name: array for name, array in references.items() if family(array.dtype) == "float" and name not in indices
-    }
-    unnamed = [name for name in floats if not _LOGITS.search(name)]
-    caches = [name for name in unnamed if _CACHE.search(name)]
-    caches = caches or [name for name in unnamed if any(_extends(floats[name], past) for past in inputs.values())]
-    rest = {name: array for name, array in floats.items() if name not in caches}
-    rows = [
-        name for name, array in rest.items() if array.ndim and array.shape[-1] > 1 and not _is_waveform(name, array)
-    ]
-    logits = [name for name in rows if _looks_like_logits(name, rest[name], inputs)]
-    scores = logits or [name for name in rows if not _FEATURES.search(name)] or rows
-    reads: dict[str, set[Reads]] = {name: {"elements"} for name in references}
-    for name, array in references.items():
-        rule = rule_for(settings, name)
-        asked = LOSSES[rule.algorithm].reads if rule and rule.algorithm else "labels" if name in labelled else None
-        has_rows = name in floats and array.ndim > 0 and array.shape[-1] > 1
-        if name in scores or (has_rows and asked in ("answers", "scores", "labels")):
-            reads[name] |= {"answers", "scores"}
-        if name in indices or family(array.dtype) in ("integer", "bool", "text"):
-            reads[name].add("answers")
-        if name in labelled and "answers" in reads[name]:
-            reads[name].add("labels")
-        if (name in rest and _looks_like_audio(name, array)) or (name in floats and asked == "audio"):
-            reads[name].add("audio")
-    axes = {name: axis for name in rest if "scores" in reads[name] and (axis := _other_axis(rest[name], inputs))}
-    logits = [name for name in logits if name not in axes]
-    frozen = {name: frozenset(kinds) for name, kinds in reads.items()}
-    return OutputKinds(frozen, tuple(logits), tuple(caches), axes)
+    examples: Sequence[Example], heads: Mapping[str, Head], settings: DataOptions, labelled: Collection[str]
+) -> Layout:
+    """`examples` are the first few samples."""
+    with np.errstate(all="ignore"):
+        return _classify(examples, heads, settings, labelled)
 
 
-def _other_axis(output: Array, inputs: Tensors) -> str | None:
-    if any(_is_map(output, each) for each in inputs.values()):
-        return "an image's width. Export it with the classes last, or with an ArgMax over them"
-    if output.ndim == 1 and any(each.ndim > 1 and len(each) == len(output) for each in inputs.values()):
-        return "the batch. Unless you read only the best of each batch, use --accuracyAlgorithm lInf"
+def _classify(
+    examples: Sequence[Example], heads: Mapping[str, Head], settings: DataOptions, labelled: Collection[str]
+) -> Layout:
+    first = examples[0]
+    heads = {name: heads.get(name, Head()) for name in first.references}
+    references = {}
+    for name, array in first.references.items():
+        if not _is_cache(name, heads[name], examples):
+            arrays = [example.references[name] for example in examples]
+            references[name] = [each for each in arrays if each.ndim == array.ndim]
+    whole = {name: arrays for name, arrays in references.items() if len(arrays) == len(examples)}
+    detector = find_detector(whole, heads)
+    selection = find_selection(whole, heads, detector)
+    outputs = {name: _Output(name, arrays, heads[name], first.inputs) for name, arrays in references.items()}
+    in_detector = detector.outputs if detector else ()
+    needed = max((output.evidence for output in outputs.values() if output.name not in in_detector), default=0)
+    needed = max(_NAMED_AS_FEATURES, min(needed, _LIKELY))
+    layouts = {}
+    for name in first.references:
+        asked = _asked_to_read(name, settings, labelled)
+        if name not in outputs:
+            layouts[name] = OutputLayout(CACHE)
+        elif name in in_detector and asked in (None, "elements", "detections"):
+            layouts[name] = outputs[name].as_detections()
+        else:
+            layouts[name] = outputs[name].layout(needed, asked, has_caches=len(outputs) < len(first.references))
+        if name in labelled and "answers" in layouts[name].reads:
+            layouts[name] = replace(layouts[name], reads=(*layouts[name].reads, "labels"))
+    return Layout(layouts, detector, selection)
+
+
+def _asked_to_read(name: str, settings: DataOptions, labelled: Collection[str]) -> Reads | None:
+    """A rule that names a loss for this very output says what the user takes it for."""
+    rule = rule_for(settings, name)
+    if rule is not None and rule.algorithm:
+        return LOSSES[rule.algorithm].reads
+    if name in labelled:
+        return "labels"
     return None
 
 
-def _is_map(output: Array, image: Array) -> bool:
-    """Whether the input is an image with its channels first, and the output has its proportions."""
-    if output.ndim < 4 or output.ndim != image.ndim or image.shape[1] >= image.shape[-1]:
+def _is_cache(name: str, head: Head, examples: Sequence[Example]) -> bool:
+    first = examples[0]
+    output = first.references[name]
+    if family(output.dtype) != "float" or not output.ndim or _SCORES_NAME.search(name):
         return False
-    return bool(output.shape[-2] * image.shape[-1] == output.shape[-1] * image.shape[-2])
+    if head.activation in ("softmax", "log-softmax", "sigmoid", "top-k"):
+        return False
+    if _CACHE_NAME.search(name):
+        is_like_an_input = any(_could_be_past(output, past) for past in first.inputs.values())
+        if output.ndim > 3 or is_like_an_input:
+            return True
+    for example in examples:
+        if any(_extends(example.references[name], past) for past in example.inputs.values()):
+            return True
+    return False
+
+
+def _could_be_past(output: Array, past: Array) -> bool:
+    return output.shape == past.shape or (output.ndim > 2 and output.ndim == past.ndim)
 
 
 def _extends(output: Array, past: Array) -> bool:
-    """Whether the output is this input with more appended along one axis."""
-    if output.ndim < 3 or (output.ndim, output.dtype) != (past.ndim, past.dtype):
+    """Whether the output is this input with more appended."""
+    if output.dtype != past.dtype or not past.size or growth_axis(output.shape, past.shape) is None:
         return False
-    growth = [new - old for new, old in zip(output.shape, past.shape, strict=True) if new != old]
-    return len(growth) == 1 and growth[0] > 0 and np.array_equal(output[tuple(map(slice, past.shape))], past)
+    return np.array_equal(output[tuple(map(slice, past.shape))], past)
 
 
-def _looks_like_logits(name: str, array: Array, inputs: Tensors) -> bool:
-    if _LOGITS.search(name):
-        return True
-    if _FEATURES.search(name) or _AUDIO.search(name) or array.ndim > 3 or not array.size:
+class _Output:
+    """The evidence on one output that is no cache."""
+
+    def __init__(self, name: str, references: Sequence[Array], head: Head, inputs: Tensors) -> None:
+        self.name, self._references, self._head, self._inputs = name, references, head, inputs
+        self._first = references[0]
+        self._is_float = family(self._first.dtype) == "float" and head.index is None
+        self._scores: Scores | None = None
+        self._splits: tuple[Split, ...] = ()
+        if self._is_float:
+            self._scores = find_scores(references, head, inputs)
+            self._splits = self._find_splits()
+        self.evidence = self._evidence_of_scores()
+
+    def layout(self, needed: int, asked: Reads | None, has_caches: bool) -> OutputLayout:
+        """`needed` is the evidence that it takes to be read as scores in this model."""
+        if not self._is_float:
+            return self._as_answers()
+        reads: list[Reads] = ["elements"]
+        if asked == "audio" or self._could_be_audio():
+            reads.append("audio")
+        is_asked = asked in ("answers", "scores", "labels")
+        if self._scores is None or not (is_asked or self.evidence >= needed):
+            return OutputLayout(self._plain_kind(), tuple(reads), level=self._level(), splits=self._splits)
+        kind = self._plain_kind()
+        if self.evidence == _CERTAIN:
+            kind = self._kind_of_scores(self._scores, has_caches)
+        if self._scores.axis != self._first.ndim - 1 and "audio" in reads:
+            reads.remove("audio")
+        layout = OutputLayout(kind, (*reads, "answers", "scores"), self._scores, self.evidence >= _LIKELY)
+        return replace(layout, level=self._level_of_scores(layout), splits=self._splits_with_classes_last())
+
+    def as_detections(self) -> OutputLayout:
+        layout = OutputLayout("detections", ("elements", "detections"))
+        if not self._is_float:
+            return layout
+        splits = find_splits(self._references, self._head.joins)
+        return replace(layout, level=level_of(self._references), splits=splits)
+
+    def _as_answers(self) -> OutputLayout:
+        if self._head.index is None and family(self._first.dtype) not in ("integer", "bool", "text"):
+            return OutputLayout()
+        return OutputLayout(
+            "answers",
+            ("elements", "answers"),
+            is_index=self._head.index is not None,
+            is_unordered=self._head.index == "unordered",
+        )
+
+    def _find_splits(self) -> tuple[Split, ...]:
+        is_one_thing = self._head.activation in ("softmax", "log-softmax", "sigmoid") or _SCORES_NAME.search(self.name)
+        if is_one_thing and not self._head.joins:
+            return ()
+        return find_splits(self._references, self._head.joins)
+
+    def _evidence_of_scores(self) -> int:
+        scores, activation = self._scores, self._head.activation
+        if scores is None or activation == "normalisation" or self._is_waveform() or self._mixes_things(scores):
+            return _NOT_SCORES
+        if scores.form == "logits" and self._has_unit_rows():
+            return _NOT_SCORES
+        if activation in ("softmax", "log-softmax", "sigmoid") or scores.form == "probabilities":
+            # Attention maps and gates come from the same operators, beside the scores that the user means.
+            return _POSSIBLE if _FEATURES_NAME.search(self.name) else _CERTAIN
+        if _SCORES_NAME.search(self.name):
+            return _CERTAIN
+        if _FEATURES_NAME.search(self.name) or _AUDIO_NAME.search(self.name):
+            return _NAMED_AS_FEATURES
+        if scores.form == "logits" and self._has_the_values_of_logits():
+            return _LIKELY
+        return _POSSIBLE
+
+    def _mixes_things(self, scores: Scores) -> bool:
+        """Whether a row holds parts of different sizes, of which the largest would always be the answer."""
+        for split in self._splits:
+            sizes = [level.offset**2 + level.mean_square for level in split.levels]
+            has_both = len({level.is_probability for level in split.levels}) > 1
+            if split.axis == scores.axis and (has_both or max(sizes) > 100 * min(sizes)):
+                return True
         return False
-    row = array[(0,) * (array.ndim - 1)]
-    if are_probabilities(row[None]):
-        return True
-    # Waveforms and normalised embeddings stay within ±1, and an output as wide as an input is a transform of it.
-    is_transform = any(family(each.dtype) == "float" and each.shape[-1:] == row.shape for each in inputs.values())
-    return array.ndim > 1 and not is_transform and bool(np.abs(row).max() > 1)
 
+    def _has_unit_rows(self) -> bool:
+        if not self._first.size or self._first.shape[-1] < _MIN_FEATURES:
+            return False
+        row = self._first[(0,) * (self._first.ndim - 1)].astype(np.float64)
+        return bool(abs(np.linalg.norm(row) - 1) < 1e-3)
 
-def _is_waveform(name: str, array: Array) -> bool:
-    """Audio beyond doubt, whose loudest moment must not pass for an answer."""
-    if not _looks_like_audio(name, array) or _LOGITS.search(name):
-        return False
-    return bool(_AUDIO.search(name) or (array.size >= _MIN_WAVEFORM and -1 <= array.min() < 0 < array.max() <= 1))
+    def _has_the_values_of_logits(self) -> bool:
+        """Waveforms and normalised embeddings stay within ±1, and an output as wide as an input is a transform of it."""
+        if not 1 < self._first.ndim <= 3 or not self._first.size:
+            return False
+        row = self._first[(0,) * (self._first.ndim - 1)].astype(np.float64)
+        for each in self._inputs.values():
+            if family(each.dtype) == "float" and each.shape[-1:] == row.shape:
+                return False
+        return bool(np.abs(row).max() > 1 and np.median(np.abs(row - np.median(row))) < BANNED_LOGIT / 10)
 
+    def _could_be_audio(self) -> bool:
+        sizes = [size for size in self._first.shape if size != 1]
+        if not sizes or sizes[-1] < _MIN_AUDIO_LENGTH:
+            return False
+        if _AUDIO_NAME.search(self.name):
+            return True
+        if _SCORES_NAME.search(self.name) or _FEATURES_NAME.search(self.name):
+            return False
+        return bool(self._first.size <= _MAX_CHANNELS * sizes[-1])
 
-def _looks_like_audio(name: str, array: Array) -> bool:
-    sizes = [size for size in array.shape if size != 1]
-    if not sizes or sizes[-1] < _MIN_AUDIO_LENGTH:
-        return False
-    is_other = _LOGITS.search(name) or _FEATURES.search(name)
-    return bool(_AUDIO.search(name)) or (not is_other and array.size <= _MAX_CHANNELS * sizes[-1])
+    def _is_waveform(self) -> bool:
+        """Audio beyond doubt, whose loudest moment must not pass for an answer."""
+        if not self._could_be_audio() or _SCORES_NAME.search(self.name):
+            return False
+        if _AUDIO_NAME.search(self.name):
+            return True
+        length = max(self._first.shape)
+        return length >= _MIN_WAVEFORM and bool(-1 <= self._first.min() < 0 < self._first.max() <= 1)
+
+    def _plain_kind(self) -> str:
+        if self._is_waveform():
+            return "audio"
+        if are_sorted(self._references, self._head):
+            return "sorted"
+        if 1 < self._first.ndim <= 3 and self._first.shape[-1] >= _MIN_FEATURES:
+            return "features"
+        return "numbers"
+
+    def _kind_of_scores(self, scores: Scores, has_caches: bool) -> str:
+        if scores.axis is not None and (has_caches or self._first.shape[scores.axis] >= _MIN_VOCABULARY):
+            return "tokens"
+        return "classes"
+
+    def _level(self) -> Level:
+        level = level_of(self._references)
+        # Small values that merely happen to be positive are no probabilities, and their errors count in full.
+        return replace(level, is_probability=self._head.activation in ("sigmoid", "softmax") and level.is_probability)
+
+    def _level_of_scores(self, layout: OutputLayout) -> Level:
+        assert self._scores is not None
+        if self._scores.form != "logits":
+            return replace(level_of(self._references), offset=0.0, is_probability=True)
+        if not layout.is_logits:
+            return self._level()
+        centred = []
+        for reference in self._references:
+            rows = classes_last(reference, self._scores)
+            centred.append(rows - rows.mean(-1, keepdims=True))
+        return replace(level_of(centred), is_probability=False)
+
+    def _splits_with_classes_last(self) -> tuple[Split, ...]:
+        """Scores are compared with their classes moved to the last axis."""
+        assert self._scores is not None
+        order = list(range(self._first.ndim))
+        if self._scores.axis is not None:
+            order.append(order.pop(self._scores.axis))
+        return tuple(replace(split, axis=order.index(split.axis)) for split in self._splits)

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from tuner.data.accuracy.table import MEAN, WORST
 
 Losses = dict[str, dict[str, float]]
-"""Output, then algorithm, to the worst loss over the samples. NaN means that it fails under any ε."""
+"""Output, then algorithm, to a loss. NaN means that it fails under any ε."""
 Spread = tuple[float, float]
 """The mean and the 95th percentile of a loss over the samples."""
 
 
 @dataclass(frozen=True)
 class Answers:
-    """How one output's answers compare with the reference's. An answer is a row's largest entry, or an integer."""
+    """How one output's answers compare with the reference's. An answer is a class, an integer or a confident box."""
 
     count: int
     changed: int = 0
@@ -32,7 +32,7 @@ class Accuracy:
     """An engine's losses over some samples."""
 
     losses: Losses
-    """Each output has the losses that apply to it."""
+    """The worst over the samples. Each output has the losses that apply to it."""
     custom: float | None = None
     """The worst value of the user's accuracy function."""
     fault: str | None = None
@@ -45,18 +45,29 @@ class Accuracy:
     answers: dict[str, Answers] = field(default_factory=dict)
     indices: tuple[str, ...] = ()
     """The outputs that come from ArgMax, TopK and the like."""
+    kinds: dict[str, str] = field(default_factory=dict)
+    """Each output's key in `KINDS`. Caches are left out."""
+    batched: "Accuracy | None" = None
+    """The same samples, run in batches with each other. Only for an engine that shares a scale across a batch."""
 
     def loss(self, output: str, algorithm: str, over: str) -> float | None:
         """None where it was not recorded."""
-        return self._pick(self.losses[output].get(algorithm), self.spreads.get(output, {}).get(algorithm), over)
+        worst = self.losses[output].get(algorithm)
+        spread = self.spreads.get(output, {}).get(algorithm)
+        return self._pick(worst, spread, over)
 
     def custom_loss(self, over: str) -> float | None:
         return self._pick(self.custom, self.custom_spread, over)
 
     def _pick(self, worst: float | None, spread: Spread | None, over: str) -> float | None:
-        if over != WORST and not self.samples:
+        if over == WORST:
+            return worst
+        if not self.samples:
             return None
-        return worst if over == WORST or spread is None else spread[over != MEAN]
+        if spread is None:
+            return worst
+        mean, p95 = spread
+        return mean if over == MEAN else p95
 
 
 @dataclass(frozen=True)
@@ -71,14 +82,15 @@ class Checked:
     """From the default route alone, on the references that it supplies, which could not be examined before."""
     logits: tuple[str, ...] = ()
     """The outputs that look like a classifier's or a decoder's scores."""
-    offsets: dict[str, float] = field(default_factory=dict)
-    """The mean of each reference in which a shared offset outweighs the differences between values."""
 
     @property
     def for_search(self) -> Accuracy:
         """What the search is told. Outputs that `searched` omits are taken from all the samples."""
         if self.searched is None:
             return self.overall
-        spreads = {name: own for name, own in self.overall.spreads.items() if name not in self.searched.losses}
+        spreads = dict(self.searched.spreads)
+        for name, spread in self.overall.spreads.items():
+            if name not in self.searched.losses:
+                spreads[name] = spread
         losses = self.overall.losses | self.searched.losses
-        return replace(self.searched, losses=losses, spreads=spreads | self.searched.spreads)
+        return replace(self.searched, losses=losses, spreads=spreads)

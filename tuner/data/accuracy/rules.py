@@ -1,9 +1,11 @@
 """Which accuracy settings apply to which output, and which combinations make no sense."""
 
+import math
 from collections.abc import Sequence
 
 from tuner.core.errors import TunerError
 from tuner.core.shapes import unknown_name
+from tuner.data.accuracy.table import LOSSES
 from tuner.data.names import best_match, matches
 from tuner.data.options import DataOptions, OutputRule
 
@@ -17,13 +19,19 @@ def ignored_outputs(settings: DataOptions) -> tuple[str, ...]:
 
 def own_rules(settings: DataOptions) -> list[OutputRule]:
     """The rules that give an output an algorithm or an ε of its own."""
-    return [rule for rule in settings.outputs if not rule.ignore and (rule.algorithm or rule.threshold is not None)]
+    return [rule for rule in settings.outputs if _has_limit(rule) and not rule.ignore]
+
+
+def _has_limit(rule: OutputRule) -> bool:
+    return rule.algorithm is not None or rule.threshold is not None
 
 
 def rule_for(settings: DataOptions, output: str) -> OutputRule | None:
-    rules = {rule.name: rule for rule in settings.outputs if rule != OutputRule(rule.name)}
+    rules = {rule.name: rule for rule in settings.outputs if rule.ignore or _has_limit(rule)}
     name = best_match(rules, output)
-    return None if name is None else rules[name]
+    if name is None:
+        return None
+    return rules[name]
 
 
 def is_ignored(settings: DataOptions, output: str) -> bool:
@@ -45,7 +53,9 @@ def algorithm_of(rule: OutputRule, settings: DataOptions) -> str:
 def is_compared_directly(settings: DataOptions, output: str) -> bool:
     """Whether the output must match its reference element by element."""
     rule = rule_for(settings, output)
-    return settings.accuracy_function is None if rule is None else not rule.ignore
+    if rule is None:
+        return settings.accuracy_function is None
+    return not rule.ignore
 
 
 def check_output_names(settings: DataOptions, names: Sequence[str]) -> None:
@@ -57,33 +67,73 @@ def check_output_names(settings: DataOptions, names: Sequence[str]) -> None:
 
 
 def check_settings(settings: DataOptions) -> None:
-    has_epsilon = settings.accuracy_threshold is not None
-    algorithm, function = settings.accuracy_algorithm, settings.accuracy_function
-    if algorithm and function:
-        raise TunerError("--accuracyFunction replaces --accuracyAlgorithm. Give only one of them.")
-    if settings.load_labels and function:
-        raise TunerError("--accuracyFunction is not given the labels. Drop it or --loadLabels.")
-    given = {"--accuracyFunction": function, "--accuracyAlgorithm": algorithm}
-    given |= {"--loadLabels": "drop" if settings.load_labels else None, "--accuracyOver": settings.accuracy_over}
-    if not has_epsilon and (flag := next((flag for flag, value in given.items() if value), None)):
-        raise TunerError(f"{flag} needs an ε. Add --accuracyThreshold, the largest loss that you accept.")
-    if settings.tune_precision and not (algorithm or function or settings.load_labels):
-        raise TunerError(
-            "--tunePrecision trades accuracy for speed, so it needs both an algorithm and an ε, "
-            "as in --accuracyAlgorithm=top1 --accuracyThreshold=0.02 for a classifier or a decoder, "
-            "or --accuracyAlgorithm=cos --accuracyThreshold=1e-3 for embeddings."
-        )
+    """Refuse accuracy settings that contradict each other, or that would hold a route to nothing."""
+    _check_general_rule(settings)
     for rule in settings.outputs:
-        if rule.ignore and (rule.algorithm or rule.threshold is not None):
-            raise TunerError(f"The output {rule.name!r} is both ignored and given a rule. Keep one of the two.")
-        if rule.algorithm and rule.threshold is None and (function or not has_epsilon):
-            raise TunerError(f"The output {rule.name!r} has an accuracyAlgorithm but no ε. Add its accuracyThreshold.")
-    in_use = {algorithm_of(rule, settings) for rule in own_rules(settings)}
-    if has_epsilon and not function:
-        in_use.add(general_algorithm(settings))
-    if "drop" in in_use and not settings.load_labels:
+        _check_output_rule(rule, settings)
+    algorithms = set()
+    if settings.accuracy_threshold is not None and not settings.accuracy_function:
+        algorithms.add(general_algorithm(settings))
+        _check_epsilon("--accuracyThreshold", general_algorithm(settings), settings.accuracy_threshold)
+    for rule in own_rules(settings):
+        algorithm = algorithm_of(rule, settings)
+        algorithms.add(algorithm)
+        epsilon = settings.accuracy_threshold if rule.threshold is None else rule.threshold
+        if epsilon is not None:
+            _check_epsilon(f"The accuracyThreshold of {rule.name!r}", algorithm, epsilon)
+    if "drop" in algorithms and not settings.load_labels:
         raise TunerError("The drop in accuracy needs labels. Give --loadLabels, or use --accuracyAlgorithm=top1.")
-    if (settings.atol is not None or settings.rtol is not None) and "l0" not in in_use:
+    has_tolerance = settings.atol is not None or settings.rtol is not None
+    if has_tolerance and "l0" not in algorithms:
         raise TunerError(
             "--atol and --rtol apply only to l0. Drop them, or give --accuracyAlgorithm=l0 and --accuracyThreshold."
         )
+
+
+def _check_general_rule(settings: DataOptions) -> None:
+    if settings.accuracy_algorithm and settings.accuracy_function:
+        raise TunerError("--accuracyFunction replaces --accuracyAlgorithm. Give only one of them.")
+    if settings.load_labels and settings.accuracy_function:
+        raise TunerError("--accuracyFunction is not given the labels. Drop it or --loadLabels.")
+    loss_flags = {
+        "--accuracyFunction": settings.accuracy_function,
+        "--accuracyAlgorithm": settings.accuracy_algorithm,
+        "--loadLabels": settings.load_labels,
+    }
+    if settings.accuracy_threshold is None:
+        for flag, value in (loss_flags | {"--accuracyOver": settings.accuracy_over}).items():
+            if value:
+                raise TunerError(f"{flag} needs an ε. Add --accuracyThreshold, the largest loss that you accept.")
+    elif settings.tune_precision and not any(loss_flags.values()):
+        raise TunerError(
+            "With --tunePrecision, an ε needs the loss that it limits. Add --accuracyAlgorithm, or leave out "
+            "--accuracyThreshold, and each output gets a loss and an ε that suit it."
+        )
+
+
+def _check_output_rule(rule: OutputRule, settings: DataOptions) -> None:
+    if rule.ignore and _has_limit(rule):
+        raise TunerError(f"The output {rule.name!r} is both ignored and given a rule. Keep one of the two.")
+    can_inherit_epsilon = settings.accuracy_threshold is not None and not settings.accuracy_function
+    if rule.algorithm and rule.threshold is None and not can_inherit_epsilon:
+        raise TunerError(f"The output {rule.name!r} has an accuracyAlgorithm but no ε. Add its accuracyThreshold.")
+
+
+def _check_epsilon(setting: str, algorithm: str, epsilon: float) -> None:
+    if epsilon <= LOSSES[algorithm].loosest or epsilon == math.inf:
+        return
+    raise TunerError(
+        f"{setting} is {epsilon:g}, and even unrelated outputs could pass {algorithm} ≤ {epsilon:g}. "
+        f"ε is the largest loss that you accept. {_what_was_meant(epsilon)}, or inf for no limit."
+    )
+
+
+def _what_was_meant(epsilon: float) -> str:
+    """The usual slips are a similarity for a distance, and a percentage for a share."""
+    if epsilon < 1:
+        return f"For a similarity or an agreement of {epsilon:g}, give {1 - epsilon:.6g}"
+    if epsilon < 50:
+        return f"For {epsilon:g}%, give {epsilon / 100:.6g}"
+    if epsilon <= 100:
+        return f"For an agreement of {epsilon:g}%, give {1 - epsilon / 100:.6g}"
+    return "Give a small one, such as 0.01"

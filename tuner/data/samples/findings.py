@@ -5,14 +5,16 @@ from collections import defaultdict
 
 import numpy as np
 
+from tuner.core.errors import TunerError
 from tuner.core.tensors import Tensors
 from tuner.data.accuracy.rules import is_ignored
 from tuner.data.elements import Array, bytes_of, family
 from tuner.data.names import brief_names
 from tuner.data.options import DataOptions
 
+_NOT_FINITE = "holds NaN or infinity"
 _ADVICE = {
-    "holds NaN or infinity": "A route must give the same there. Check the inputs.",
+    _NOT_FINITE: "A route must give the same there. Check the inputs.",
     "is empty": "It says little of a route's accuracy there. Use inputs that fill it.",
     "is constant": "It says little of a route's accuracy there. Use real inputs and trained weights.",
 }
@@ -20,9 +22,9 @@ _ADVICE = {
 
 def digest(array: Array) -> tuple[object, ...]:
     """Equal for tensors that are the same bit for bit."""
-    is_text = family(array.dtype) == "text"
-    content = repr(array.tolist()).encode() if is_text else bytes_of(np.asarray(array, order="C"))
-    return array.shape, hashlib.sha256(content).digest()
+    if family(array.dtype) == "text":
+        return array.shape, hashlib.sha256(repr(array.tolist()).encode()).digest()
+    return array.shape, hashlib.sha256(bytes_of(np.asarray(array, order="C"))).digest()
 
 
 class Findings:
@@ -36,6 +38,9 @@ class Findings:
         self._digests: dict[str, list[object]] = defaultdict(list)
         self._distinct_inputs: set[object] = set()
         self._unsteady: dict[str, None] = {}
+        self._names: dict[str, None] = {}
+        self._telling: set[str] = set()
+        """The outputs whose reference, on some sample, could show an error."""
 
     def add(self, inputs: Tensors, references: Tensors) -> None:
         self._samples += 1
@@ -44,7 +49,11 @@ class Findings:
         for name, array in references.items():
             if is_ignored(self._settings, name):
                 continue
-            if problem := _problem(array):
+            self._names[name] = None
+            problem = _problem(array)
+            if problem is None or (problem == _NOT_FINITE and np.isfinite(array).any()):
+                self._telling.add(name)
+            if problem:
                 self._outputs[problem][name] = None
                 found.add(problem)
             elif array.ndim or family(array.dtype) != "text":  # a map's keys are meant to stay
@@ -59,15 +68,33 @@ class Findings:
         self._unsteady |= dict.fromkeys(differing)
         return bool(differing)
 
+    def check(self) -> None:
+        """Refuse to trade accuracy on references that could not show any loss."""
+        if not self._settings.tune_precision or not self._names:
+            return
+        if self._telling - set(self._fixed_outputs()):
+            return
+        raise TunerError(
+            f"On every sample the reference for {brief_names(self._names)} is empty, constant or not a number, so a "
+            "ruined engine could pass. Give real inputs with --loadInputs, and a model with trained weights."
+        )
+
+    def _fixed_outputs(self) -> list[str]:
+        """Those that stay the same though the inputs change."""
+        if len(self._distinct_inputs) < 2:
+            return []
+        return [name for name, seen in self._digests.items() if len(seen) == self._samples and len(set(seen)) == 1]
+
     def notes(self) -> list[str]:
-        notes = [
-            f"The reference for {brief_names(self._outputs[problem])} {problem} "
-            f"on {self._counts[problem]} of {self._samples} samples. {advice}"
-            for problem, advice in _ADVICE.items()
-            if problem in self._counts
-        ]
-        fixed = [name for name, seen in self._digests.items() if len(seen) == self._samples and len(set(seen)) == 1]
-        if fixed and len(self._distinct_inputs) > 1:
+        notes = []
+        for problem, advice in _ADVICE.items():
+            if problem in self._counts:
+                notes.append(
+                    f"The reference for {brief_names(self._outputs[problem])} {problem} "
+                    f"on {self._counts[problem]} of {self._samples} samples. {advice}"
+                )
+        fixed = self._fixed_outputs()
+        if fixed:
             notes.append(
                 f"The reference for {brief_names(fixed)} is constant from sample to sample, "
                 "so it says little of a route's accuracy."
@@ -84,5 +111,7 @@ def _problem(array: Array) -> str | None:
     if not array.size:
         return "is empty"
     if family(array.dtype) in ("float", "complex") and not np.isfinite(array).all():
-        return "holds NaN or infinity"
-    return "is constant" if array.size > 1 and (array == array.flat[0]).all() else None
+        return _NOT_FINITE
+    if array.size > 1 and (array == array.flat[0]).all():
+        return "is constant"
+    return None

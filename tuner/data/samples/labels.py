@@ -4,8 +4,9 @@ import csv
 import io
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from tuner.core.files import read_text
 from tuner.core.shapes import unknown_name
 from tuner.core.tensors import Shape
 from tuner.core.text import shorten
+from tuner.data.accuracy.layout import Scores
 from tuner.data.elements import Array, family
 from tuner.data.options import TensorFile
 from tuner.data.samples import formats
@@ -23,12 +25,17 @@ from tuner.data.samples.sources import folder_items
 MAX_LABEL_BYTES = 64 << 20
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}(\.0*)?|-?[0-9](\.[0-9]*)?[eE]\+(0[0-9]|1[0-7])")
 _NAMES = ("label", "labels")
+_SEPARATORS = ",;\t|"
+_WORD = re.compile(r'[^\s,;|"\[\]]+')
+_FIELD = re.compile(r"[^,;|\t]*[^\s,;|][^,;|\t]*")
+_NUMBER = re.compile(r"[-+]?[0-9.]+([eE][-+]?[0-9]+)?")
+_MAX_TITLE_LINES = 20
 
 
 def load_labels(entries: Sequence[Sequence[TensorFile]], outputs: Sequence[str]) -> dict[str | None, Array]:
     """By output. None is the one that the flag does not name."""
     parts: dict[str | None, list[Array]] = {}
-    for file in (file for files in entries for file in files):
+    for file in chain.from_iterable(entries):
         if file.name is not None and file.name not in outputs:
             raise unknown_name("--loadLabels", file.name, "output", outputs)
         parts.setdefault(file.name, []).extend(map(read_labels, folder_items(file.path)))
@@ -55,33 +62,69 @@ def read_labels(path: Path) -> Array:
 
 def _read_text(path: Path) -> Array:
     """Integers in any layout: lines, a table's only column or the one headed `label`, or a JSON list."""
-    text = read_text(path, "labels", MAX_LABEL_BYTES)
+    lines = read_text(path, "labels", MAX_LABEL_BYTES).split("\n")
     try:
-        words = _label_column(text)
+        words = _label_column(lines)
     except csv.Error as error:
         raise TunerError(f"--loadLabels {path} is not a whole table: {error}. Save just the labels.") from None
-    words = words or re.findall(r'[^\s,;"\[\]]+', re.sub(r'\A\s*"?[A-Za-z_][\w ]*"?[ \t]*\n', "", text))
-    if (wrong := next((word for word in words if not _INTEGER.fullmatch(word)), None)) is not None:
-        raise TunerError(
-            f"--loadLabels {path} holds {shorten(wrong, 40)!r}. Write each answer's class number, one to a line or in "
-            "a column headed `label`."
-        )
+    if words is None:
+        words = _plain_words(lines)
+    for word in words:
+        if not _INTEGER.fullmatch(word):
+            raise TunerError(
+                f"--loadLabels {path} holds {shorten(word, 40)!r}. Write each answer's class number, one to a line or "
+                "in a column headed `label`."
+            )
     return np.array([int(Decimal(word)) for word in words], np.int64)
 
 
-def _label_column(text: str) -> list[str]:
-    """Nothing, unless the text is a table of several columns with that one among them."""
-    text = text.lstrip("\n")
-    if not (separator := re.search("[,;\t]", heading := text.partition("\n")[0])) or "label" not in heading.lower():
-        return []
-    rows = csv.reader(io.StringIO(text), delimiter=separator[0], skipinitialspace=True)
-    columns = [at for at, name in enumerate(next(rows)) if name.strip().lower() in _NAMES]
-    return ["".join(row[columns[0] :][:1]).strip() for row in rows if any(row)] if len(columns) == 1 else []
+def _label_column(lines: list[str]) -> list[str] | None:
+    """None unless the text is a table of several columns with that one among them. A title may stand above it."""
+    for number, line in enumerate(lines[:_MAX_TITLE_LINES]):
+        # numpy.savetxt writes its header as a comment.
+        heading = line.lstrip("# ")
+        for separator in _SEPARATORS:
+            names = [name.strip().strip('"').lower() for name in heading.split(separator)]
+            columns = [column for column, name in enumerate(names) if name in _NAMES]
+            if len(names) < 2 or len(columns) != 1:
+                continue
+            # A title such as "Validation, labels" only looks like a heading.
+            if any(separator in row for row in lines[number + 1 :]):
+                return _column(lines[number + 1 :], separator, columns[0])
+    return None
 
 
-def deal(output: str, labels: Array, shapes: Sequence[Shape], has_scores: bool) -> Iterator[Array]:
+def _column(lines: list[str], separator: str, column: int) -> list[str]:
+    words = []
+    for row in csv.reader(io.StringIO("\n".join(lines)), delimiter=separator, skipinitialspace=True):
+        word = row[column].strip() if column < len(row) else ""
+        # A row of data may start with a hashtag.
+        is_comment = bool(row) and row[0].lstrip().startswith("#") and not _INTEGER.fullmatch(word)
+        if any(row) and not is_comment:
+            words.append(word)
+    return words
+
+
+def _plain_words(lines: list[str]) -> list[str]:
+    """All that follows the title, without comments. A spreadsheet's `sep=` line counts as a title."""
+    rows = [line.partition("#")[0] for line in lines]
+    rows = [row for row in rows if _WORD.search(row)]
+    start = 0
+    while start < min(len(rows) - 1, _MAX_TITLE_LINES) and _is_title(rows[start]):
+        start += 1
+    if start and len(_FIELD.findall(rows[start - 1])) > 1 and len(_FIELD.findall(rows[start])) > 1:
+        # That was the heading of a table, and no column is known to hold the labels.
+        start -= 1
+    return _WORD.findall("\n".join(rows[start:]))
+
+
+def _is_title(line: str) -> bool:
+    return any(not _NUMBER.fullmatch(word) for word in _WORD.findall(line))
+
+
+def deal(output: str, labels: Array, shapes: Sequence[Shape], scores: Scores | None) -> list[Array]:
     """Each sample's labels. `shapes` are the output's."""
-    counts = [math.prod(shape[:-1] if has_scores else shape) for shape in shapes]
+    counts = [_answers_in(shape, scores) for shape in shapes]
     if len(labels) != sum(counts):
         raise TunerError(
             f"--loadLabels gives {len(labels):,} labels, but {output!r} has {sum(counts):,} answers in "
@@ -89,9 +132,21 @@ def deal(output: str, labels: Array, shapes: Sequence[Shape], has_scores: bool) 
         )
     if not (labels >= 0).any():
         raise TunerError("--loadLabels holds only negative numbers, which mean no label. Give class numbers from 0.")
-    for shape, own in zip(shapes, np.split(labels, np.cumsum(counts)[:-1]), strict=True):
-        if has_scores and own.max(initial=0) >= shape[-1]:
+    dealt = np.split(labels, np.cumsum(counts)[:-1])
+    if scores is None:
+        return dealt
+    for shape, own in zip(shapes, dealt, strict=True):
+        # A single probability chooses between two classes.
+        classes = 2 if scores.axis is None else max(2, shape[scores.axis])
+        if own.max(initial=0) >= classes:
             raise TunerError(
-                f"--loadLabels holds the class {own.max()}, but {output!r} has {shape[-1]} classes. Count them from 0."
+                f"--loadLabels holds the class {own.max()}, but {output!r} has {classes} classes. Count them from 0."
             )
-        yield own
+    return dealt
+
+
+def _answers_in(shape: Shape, scores: Scores | None) -> int:
+    sizes = list(shape)
+    if scores is not None and scores.axis is not None:
+        del sizes[scores.axis]
+    return math.prod(sizes)

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from tuner.core.tensors import Profile
+from tuner.core.tensors import Profile, Shape
+from tuner.data.accuracy.layout import Head, Layout
 
 DEFAULT_ROUTE = "default-route"
+_ONE_HELD_OUT_IN = 4
 
 
 @dataclass(frozen=True)
@@ -12,12 +14,33 @@ class Sample:
     """One set of inputs."""
 
     shapes: str
-    """As --shapes would take them."""
+    """As --shapes would take them, to show to the user."""
     held_out: bool = False
     """Kept out of calibration and of what the search is told."""
-    checked: bool = True
     generated: bool = False
     """Drawn at random, or cut to the timed shape from one of the user's samples."""
+    input_shapes: dict[str, Shape] = field(default_factory=dict)
+    """Of the dynamic inputs. For a shape input, its values."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Samples that are also run together, as a server would run several requests."""
+
+    samples: tuple[int, ...]
+    """They have the same shapes, and each is compared with its own references."""
+    fillers: tuple[int, ...] = ()
+    """Samples of other shapes, cut or repeated to fit. Their outputs are not judged."""
+
+
+@dataclass(frozen=True)
+class Batches:
+    """How to check that one request does not change another's answer."""
+
+    batches: tuple[Batch, ...] = ()
+    input_axes: dict[str, int] = field(default_factory=dict)
+    """The batch axis of each input that has one."""
+    output_axes: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -37,13 +60,23 @@ class SamplePlan:
     """The samples to time, `timed` first, with weights that sum to 1."""
     random_nodes: tuple[str, ...] = ()
     """To pass to `fix_noise`. Empty where no output that is judged depends on noise."""
-    indices: dict[str, bool] = field(default_factory=dict)
-    """The outputs that are indices: True where each has its own place, False for a selection in any order."""
-    maskable: tuple[str, ...] = ()
-    """The outputs that --accuracyMask may cover."""
+    layout: Layout = field(default_factory=Layout)
+    """What each output is."""
+    heads: dict[str, Head] | None = None
+    """Only where a reference was not at hand. The layout is then a guess, and is learnt again from the first run."""
     labelled: tuple[str, ...] = ()
+    batches: Batches = field(default_factory=Batches)
+    checks_batches: bool = False
+    """Set for one engine, if it shares a scale across a batch."""
 
     @property
     def is_random(self) -> bool:
         """The references then have fixed noise, and so must an engine that is checked against them."""
         return bool(self.random_nodes)
+
+
+def held_out_samples(candidates: list[int], timed: int) -> set[int]:
+    """The last quarter of the user's samples, but never the most typical one."""
+    count = len(candidates) // _ONE_HELD_OUT_IN
+    last_first = [index for index in reversed(candidates) if index != timed]
+    return set(last_first[:count])

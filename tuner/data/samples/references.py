@@ -47,7 +47,7 @@ class ReferenceMaker:
         self._failure: str | None = None
         self._sources: set[str] = set()
         self._filled: dict[str, None] = {}
-        self._findings = Findings(settings)
+        self.findings = Findings(settings)
         self._second_opinion: Tensors | None = None
         self.has_noisy_files = False
 
@@ -66,11 +66,11 @@ class ReferenceMaker:
                 f"{self._failure}. So routes are compared with the default route, whose own errors go unseen. "
                 "--loadRefOutputs gives an independent reference."
             )
-        return notes + self._findings.notes()
+        return notes + self.findings.notes()
 
     def from_numpy(self, inputs: Tensors, outputs: Tensors) -> References:
         self._sources.add("numpy")
-        self._findings.add(inputs, outputs)
+        self.findings.add(inputs, outputs)
         return References(outputs)
 
     def take_second_opinion(self) -> "Tensors | None":
@@ -81,48 +81,61 @@ class ReferenceMaker:
     def make(
         self, index: int, origin: str, is_generated: bool, inputs: Tensors, given: Mapping[str, Found]
     ) -> References:
-        outputs = self._interface.outputs
         declared = output_shapes(self._interface, {name: array.shape for name, array in inputs.items()})
-        for spec in outputs:
-            if spec.name in given and (tensor := given[spec.name].tensor):
-                conversion.check_reference_type(spec, tensor, given[spec.name].path)
         is_noisy = any(name in self._noisy for name in given)
         # Declared shapes are often wrong or open, so only a run can show that a file does not fit.
-        is_settled = not is_noisy and all(
-            spec.name in given and _has_shape(spec, given[spec.name], declared[spec.name]) for spec in outputs
-        )
-        computed = {} if is_settled else self._run(index, origin, is_generated, inputs)
+        needs_run = not self._are_whole(given, declared) or is_noisy
+        computed = self._compute(index, origin, is_generated, inputs) if needs_run else {}
         if is_noisy and computed:
             self._second_opinion, self.has_noisy_files = computed, True
-        tensors, unshaped = {}, []
-        for spec in outputs:
+        tensors, from_default, unshaped = {}, [], []
+        for spec in self._interface.outputs:
             name = spec.name
             if name in given:
                 self._sources.add("files")
-                shape = declared[name] if is_settled else computed[name].shape if name in computed else None
+                shape = None if needs_run else declared[name]
                 # Noise may decide a length, and then it is not the file that is wrong.
-                shape = None if name in self._noisy else shape
+                if name in computed and name not in self._noisy:
+                    shape = computed[name].shape
                 tensors[name], is_flat = self._read(spec, given[name], shape, declared[name])
-                unshaped += [name] * is_flat
+                if is_flat:
+                    unshaped.append(name)
                 continue
-            self._filled |= {} if is_generated else {name: None}
-            self._sources.add(REFERENCE_BACKEND if name in computed else DEFAULT_ROUTE)
+            if not is_generated:
+                self._filled[name] = None
             if name in computed:
+                self._sources.add(REFERENCE_BACKEND)
                 tensors[name] = computed[name]
-        self._findings.add(inputs, tensors)
-        return References(tensors, tuple(spec.name for spec in outputs if spec.name not in tensors), tuple(unshaped))
+            else:
+                self._sources.add(DEFAULT_ROUTE)
+                from_default.append(name)
+        self.findings.add(inputs, tensors)
+        return References(tensors, tuple(from_default), tuple(unshaped))
+
+    def run(self, inputs: Mapping[str, Array]) -> Tensors:
+        """The unchanged model, which is opened when it is first needed. Raises EngineError."""
+        if self._runner is None:
+            assert self._model is not None
+            self._runner = reference_runner(self._model)
+        return self._runner(inputs)
+
+    def _are_whole(self, given: Mapping[str, Found], declared: Mapping[str, Shape | None]) -> bool:
+        """Whether the files give every output in its declared shape. Refuses one of the wrong type."""
+        are_whole = True
+        for spec in self._interface.outputs:
+            found = given.get(spec.name)
+            if found is not None and found.tensor is not None:
+                conversion.check_reference_type(spec, found.tensor, found.path)
+            if found is None or not _has_shape(spec, found, declared[spec.name]):
+                are_whole = False
+        return are_whole
 
     def _read(self, spec: TensorSpec, found: Found, shape: Shape | None, declared: Shape | None) -> tuple[Array, bool]:
         """The reference, and whether it is flat for want of a shape. `shape` is what the model gives, if known."""
         is_strict = is_compared_directly(self._settings, spec.name)
         if found.tensor is not None:
-            own = conversion.decoded_shape(spec, found.tensor)
-            if is_strict and not (allows(spec, own) if shape is None else shape == own):
-                raise TunerError(
-                    f"{found.path} gives the output {spec.name!r} the shape {format_shape(own)}, but the model "
-                    f"gives {format_dims(spec) if shape is None else format_shape(shape)}. "
-                    "Check that it belongs to this sample."
-                )
+            if is_strict:
+                _check_shape(spec, found.path, conversion.decoded_shape(spec, found.tensor), shape)
             return conversion.decode(spec, found.tensor.read(), found.path), False
         if shape is None:
             shape = declared
@@ -133,27 +146,42 @@ class ReferenceMaker:
                 return conversion.read_raw_tensor(spec, found.path, (count,), "output"), True
         return conversion.read_raw_tensor(spec, found.path, shape, "output"), False
 
-    def _run(self, index: int, origin: str, is_generated: bool, inputs: Tensors) -> Tensors:
+    def _compute(self, index: int, origin: str, is_generated: bool, inputs: Tensors) -> Tensors:
         """Nothing, where ONNX Runtime cannot run this model."""
         if self._model is None or self._failure is not None:
             return {}
+        is_first = self._runner is None
         try:
-            is_first = self._runner is None
-            self._runner = self._runner or reference_runner(self._model)
-            outputs = self._runner(inputs)
-            if is_first and self._findings.add_rerun(outputs, again := self._runner(inputs)):
-                self._second_opinion = again
+            outputs = self.run(inputs)
+            if is_first:
+                again = self.run(inputs)
+                if self.findings.add_rerun(outputs, again):
+                    self._second_opinion = again
             return outputs
         except EngineError as error:
             self._failure = str(error).rstrip(".")
-            is_final = traits_of(self._settings.backend).gives_references or _BLAMES_INPUTS.search(str(error))
-        if self._runner is not None and is_final:
-            fix = "Check the shape flags, or give real inputs with --loadInputs" if is_generated else "Check the sample"
-            raise InputsRefusedError(f"On sample {index} ({origin}), {self._failure}. {fix}.", index)
-        return {}
+        could_another_run_it = not traits_of(self._settings.backend).gives_references
+        if self._runner is None or (could_another_run_it and not _BLAMES_INPUTS.search(self._failure)):
+            return {}
+        fix = "Check the shape flags, or give real inputs with --loadInputs" if is_generated else "Check the sample"
+        raise InputsRefusedError(f"On sample {index} ({origin}), {self._failure}. {fix}.", index)
+
+
+def _check_shape(spec: TensorSpec, path: Path, found: Shape, expected: Shape | None) -> None:
+    if expected is None:
+        fits, gives = allows(spec, found), format_dims(spec)
+    else:
+        fits, gives = found == expected, format_shape(expected)
+    if not fits:
+        raise TunerError(
+            f"{path} gives the output {spec.name!r} the shape {format_shape(found)}, but the model gives {gives}. "
+            "Check that it belongs to this sample."
+        )
 
 
 def _has_shape(spec: TensorSpec, found: Found, shape: Shape | None) -> bool:
     if shape is None:
         return False
-    return conversion.fits_raw(spec, found.path, shape) if found.tensor is None else found.tensor.shape == shape
+    if found.tensor is None:
+        return conversion.fits_raw(spec, found.path, shape)
+    return found.tensor.shape == shape

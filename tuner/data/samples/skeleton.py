@@ -1,9 +1,10 @@
-"""What a model's graph says without its weights and without a run: its tensors' sizes, and which are indices."""
+"""What a model's graph says without its weights and without a run: its tensors' sizes, and what its outputs are."""
 
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import onnx
@@ -12,6 +13,8 @@ import onnx_ir as ir
 from onnx import ModelProto, TensorProto
 
 from tuner.core.tensors import Shape, TensorSpec
+from tuner.data.accuracy.heads import read_heads
+from tuner.data.accuracy.layout import Head
 from tuner.graph.model import read_without_weights
 from tuner.graph.onnx_files import all_graphs, all_nodes, all_tensors
 from tuner.graph.uses import Use, index_outputs, integer_uses
@@ -28,11 +31,11 @@ class Skeleton:
     """Reads the model when it is first asked."""
 
     def __init__(self, model: Path) -> None:
-        self._model = model
+        self.model = model
 
     @cached_property
     def _bytes(self) -> bytes:
-        proto = read_without_weights(self._model)
+        proto = read_without_weights(self.model)
         for tensor in all_tensors(proto):
             if math.prod(tensor.dims) > _MAX_KEPT_ELEMENTS:
                 for field in _DATA:
@@ -40,7 +43,8 @@ class Skeleton:
                 tensor.data_location = TensorProto.EXTERNAL
                 tensor.external_data.add(key="location", value="weights")
         with suppress(*_INFERENCE_ERRORS):
-            proto = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
+            if proto.functions:
+                proto = onnx.inliner.inline_local_functions(proto)
         serialised: bytes = proto.SerializeToString()
         return serialised
 
@@ -50,13 +54,32 @@ class Skeleton:
     def uses(self, inputs: Iterable[TensorSpec]) -> dict[str, Use]:
         return integer_uses(ModelProto.FromString(self._bytes).graph, inputs)
 
-    def indices(self) -> dict[str, bool]:
+    def heads(self, inputs: Mapping[str, Shape]) -> dict[str, Head]:
+        """What the graph says of each output. `inputs` are the shapes of one sample."""
         proto = ModelProto.FromString(self._bytes)
-        if not any(node.op_type in _PICKERS for node in proto.graph.node):
+        picks_indices = any(node.op_type in _PICKERS for node in proto.graph.node)
+        try:
+            if picks_indices:
+                proto = onnx.shape_inference.infer_shapes(proto)
+            graph = ir.serde.deserialize_graph(proto.graph)
+        except (*_INFERENCE_ERRORS, ir.serde.SerdeError):
+            # Saying what is wrong with such a graph is left to the back end.
             return {}
-        with suppress(*_INFERENCE_ERRORS, ir.serde.SerdeError):
-            return index_outputs(ir.serde.deserialize_graph(onnx.shape_inference.infer_shapes(proto).graph))
-        return {}
+        heads = read_heads(graph, cache(partial(self._traced_shapes, inputs)))
+        if picks_indices:
+            for name, has_own_place in index_outputs(graph).items():
+                heads[name] = replace(heads[name], index="placed" if has_own_place else "unordered")
+        return heads
+
+    def _traced_shapes(self, inputs: Mapping[str, Shape]) -> dict[str, Shape]:
+        # Imported here, since onnx's reference operators are slow to load.
+        from tuner.data.samples.size_trace import MisfitError, trace_sizes
+
+        shapes = {}
+        with suppress(MisfitError):
+            for name, shape, _ in trace_sizes(self.at(inputs)):
+                shapes[name] = shape
+        return shapes
 
     def sizes(self, inputs: Mapping[str, Shape]) -> Sizes:
         proto = self.at(inputs)
@@ -75,11 +98,14 @@ class Skeleton:
         """The model with these input shapes. Declared shapes of other tensors are dropped, as they may be stale."""
         proto: ModelProto = ModelProto.FromString(self._bytes)
         del proto.graph.value_info[:]
-        for value in (*proto.graph.output, *proto.graph.input):
-            if value.type.HasField("tensor_type") and (value.name in inputs or value not in proto.graph.input):
+        for value in proto.graph.output:
+            if value.type.HasField("tensor_type"):
                 value.type.tensor_type.ClearField("shape")
-                if value.name in inputs:
-                    value.type.tensor_type.shape.SetInParent()
-                    for size in inputs[value.name]:
-                        value.type.tensor_type.shape.dim.add(dim_value=size)
+        for value in proto.graph.input:
+            if value.type.HasField("tensor_type") and value.name in inputs:
+                tensor = value.type.tensor_type
+                tensor.ClearField("shape")
+                tensor.shape.SetInParent()
+                for size in inputs[value.name]:
+                    tensor.shape.dim.add(dim_value=size)
         return proto

@@ -139,7 +139,7 @@ class Prepared:
         return check(run or reference_runner(self.model), self.plan, self.folder, self.settings, default)
 
 
-def prepare(model, supplied=None, begin=None, **flags):
+def prepare(model, supplied=None, begin=lambda step: None, **flags):
     """Paths in the flags are relative to the model's folder."""
     settings = read_settings(flags, model.parent)
     folder = Path(tempfile.mkdtemp(dir=model.parent))
