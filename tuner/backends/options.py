@@ -80,7 +80,7 @@ class RunOptions:
 class PrecisionOptions:
     """Each of trtexec's old flags is --tunePrecision for some formats."""
 
-    tune_precision: bool = flag("tunePrecision", _ON, "Also search each region's precision. Needs an explicit ε.")
+    tune_precision: bool = flag("tunePrecision", _ON, "Also search each region's precision, within an ε.")
     fp16: bool = flag("fp16", _ON, "Search fp16, region by region. Needs an explicit ε.")
     bf16: bool = flag("bf16", _ON, "Search bf16 likewise.")
     int8: bool = flag("int8", _ON, "Search int8 likewise.")

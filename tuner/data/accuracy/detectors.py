@@ -157,7 +157,7 @@ def _cuts(head: Head, axis: int) -> list[int]:
     """Where the graph joined parts along the axis."""
     for split in head.joins:
         if split.axis == axis:
-            return (np.flatnonzero(np.diff(split.part_of)) + 1).tolist()  # type: ignore[no-any-return,unused-ignore]
+            return [int(place) + 1 for place in np.flatnonzero(np.diff(split.part_of))]
     return []
 
 
@@ -184,7 +184,7 @@ def _scores_for_each_class(name: str, table: Array, cuts: list[int]) -> Detector
     """A box, perhaps its objectness, a score for each class, and then anything else."""
     if not _are_boxes(table[:, :_BOX_FIELDS]):
         return None
-    is_probability = ((table >= 0) & (table <= 1)).all(axis=0)
+    is_probability = [_are_probabilities(column) for column in table.T]
     end = _BOX_FIELDS
     while end < table.shape[1] and is_probability[end]:
         end += 1

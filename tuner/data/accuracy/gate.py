@@ -61,6 +61,11 @@ class Gate:
     over: str | None = None
     """None leaves it to each loss."""
 
+    @property
+    def loss_label(self) -> str:
+        """Such as 'mean kl loss'."""
+        return f"{self.over or usual_over(self.algorithm)} {self.algorithm} loss"
+
     def passes(self, accuracy: Accuracy) -> bool:
         return self.share(accuracy) <= 1
 

@@ -208,7 +208,7 @@ class _Output:
         return bool(abs(np.linalg.norm(row) - 1) < 1e-3)
 
     def _has_the_values_of_logits(self) -> bool:
-        """Waveforms and normalised embeddings stay within ±1, and an output as wide as an input is a transform of it."""
+        """Waveforms and unit vectors stay within ±1, and an output as wide as an input is a transform of it."""
         if not 1 < self._first.ndim <= 3 or not self._first.size:
             return False
         row = self._first[(0,) * (self._first.ndim - 1)].astype(np.float64)

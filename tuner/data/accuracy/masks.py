@@ -21,11 +21,11 @@ _ADDITIVE = -100
 
 def kept_positions(values: Array, mask: Mask, shape: Shape) -> Array | None:
     """None where an output of this shape does not start with the mask's axes. Its axes of one may be dropped."""
-    keep: Array = values == 0 if mask.keeps_zeros else values != 0
+    keep: Array = np.asarray((values == 0) == mask.keeps_zeros)
     is_for_attention = keep.ndim == 4 and keep.shape[1] == 1 and keep.shape[2] == keep.shape[3]
     if is_for_attention and keep.shape[:1] + keep.shape[2:] != shape[:3] and keep.shape != shape[:4]:
         # It has a row for each query. A position is padding where no query attends to it.
-        keep = keep.any(axis=2)
+        keep = np.asarray(keep.any(axis=2))
     while keep.shape != shape[: keep.ndim] and 1 in keep.shape[1:]:
         keep = keep.squeeze(max(axis for axis, size in enumerate(keep.shape) if size == 1))
     if not keep.ndim or keep.shape != shape[: keep.ndim]:

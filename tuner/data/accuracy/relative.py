@@ -40,7 +40,7 @@ class _Energies(NamedTuple):
     error: Array
     actual: Array
     reference: Array
-    count: Array
+    size: Array
 
 
 def worst_piece(actual: Array, reference: Array, keep: Array | None, layout: OutputLayout) -> dict[str, float]:
@@ -75,8 +75,8 @@ def _piece_losses(
     least = _ONE_EVEN_CHANCE if level.is_probability else 0.0
     by_entry = _entry_energies(by_row, least)
     floor = np.maximum(least, _QUIETEST_ENTRY * _quantile_above_zero(by_entry.reference, 0.5))
-    has_direction = by_entry.count >= _MIN_DIRECTION
-    floor = np.where(has_direction, floor, np.maximum(floor, by_entry.count * level.mean_square))
+    has_direction = by_entry.size >= _MIN_DIRECTION
+    floor = np.where(has_direction, floor, np.maximum(floor, by_entry.size * level.mean_square))
     squared_distances = by_entry.error / np.maximum(by_entry.reference, floor)
     cosines = np.where(
         has_direction & (by_entry.reference >= floor), _cosine_distances(by_entry), squared_distances / 2
@@ -152,7 +152,7 @@ def _entry_energies(by_row: _Energies, least: float) -> _Energies:
         (weights * by_row.error).sum(axis=1),
         (weights * by_row.actual).sum(axis=1),
         (weights * by_row.reference).sum(axis=1),
-        by_row.count.sum(axis=1),
+        by_row.size.sum(axis=1),
     )
 
 

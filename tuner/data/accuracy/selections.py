@@ -124,7 +124,8 @@ def _reorder(ours: Tensors, theirs: Tensors, ranked_by: Columns | None) -> None:
 
 def _fields(tables: Tensors) -> Array:
     fields = np.concatenate([table[:, :_MAX_MATCHED_FIELDS].astype(np.float64) for table in tables.values()], axis=1)
-    return np.nan_to_num(fields, posinf=0, neginf=0)
+    finite: Array = np.nan_to_num(fields, posinf=0, neginf=0)
+    return finite
 
 
 def _changed_at_the_cut(ours: Tensors, theirs: Tensors, distances: Array, ranked_by: Columns) -> Array:

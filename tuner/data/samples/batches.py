@@ -65,7 +65,7 @@ def plan_batches(
 
 
 def _batch_axes(specs: Sequence[TensorSpec]) -> dict[str, int]:
-    axes = {}
+    axes: dict[str, int] = {}
     for spec in specs:
         for axis, dim in enumerate(spec.dims or ()):
             if not isinstance(dim, int) and not spec.is_shape and is_batch(spec, axis):

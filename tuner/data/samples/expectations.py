@@ -138,7 +138,7 @@ class Expectations:
         return replace(plan, reference=maker.source if self._is_run else "none", notes=tuple(notes))
 
     def _noise(self) -> tuple[set[str], tuple[str, ...]]:
-        """The judged outputs that depend on random operators and, if there are any, the names of all those operators."""
+        """The judged outputs that depend on random operators and, if there are any, all such operators' names."""
         if self._settings.skip_inference:
             return set(), ()
         outputs_of = random_nodes(self._skeleton.model)

@@ -3,6 +3,7 @@
 import hashlib
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +13,7 @@ from tuner.core.errors import DeviceMemoryError
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.result import Checked
 from tuner.data.elements import Array
+from tuner.data.samples.batches import shares_a_scale
 from tuner.data.samples.plan import SamplePlan
 from tuner.measure.messages import Mix, OpenSubject
 from tuner.measure.objectives import Traffic
@@ -65,7 +67,10 @@ class EnginePair:
         default = None
         if _DEFAULT in self._paths:
             default = self._runner(_DEFAULT)
-        return self._subject.check(self._plan, self._runner(_CANDIDATE), default)
+        plan = self._plan
+        if plan.batches.batches and shares_a_scale(self._paths[_CANDIDATE]):
+            plan = replace(plan, checks_batches=True)
+        return self._subject.check(plan, self._runner(_CANDIDATE), default)
 
     def paired(self, mix: Mix, seed: int) -> PairedTimer:
         traffic = self._traffic(mix)

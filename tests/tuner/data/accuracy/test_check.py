@@ -120,8 +120,8 @@ def test_a_function_may_come_from_an_installed_module(tmp_path):
     assert "No module named" in refusal(unary(tmp_path), accuracyFunction="not_installed_anywhere:loss")
 
 
-def test_a_score_given_for_a_loss_is_noted(tmp_path):
-    assert "lower is better" in prepare(unary(tmp_path), **with_function(tmp_path, "return 1.0")).notes
+def test_a_score_given_for_a_loss_is_refused(tmp_path):
+    assert "lower is better" in refusal(unary(tmp_path), **with_function(tmp_path, "return 1.0"))
 
 
 def test_a_function_that_raises_on_one_route_is_named(tmp_path):

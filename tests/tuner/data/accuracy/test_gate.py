@@ -30,7 +30,7 @@ def gate(default=None, reduced=False, **flags):
 
 @pytest.mark.parametrize("epsilon", [0, 5e-324, 0.1, 3, 1e308, INF])
 def test_passing_share_and_reason_agree_at_the_edge(epsilon):
-    judge = gate(accuracyThreshold=epsilon)
+    judge = gate(accuracyAlgorithm="lInf", accuracyThreshold=epsilon)
     for loss in (0, epsilon, math.nextafter(epsilon, INF), math.nextafter(epsilon, 0), INF, NAN):
         accuracy = scored(y=loss)
         verdicts = {judge.passes(accuracy), judge.share(accuracy) <= 1, judge.why(accuracy) is None}
@@ -79,6 +79,11 @@ def test_a_default_far_from_the_reference_needs_an_epsilon():
     assert not gate(default, **COS).passes(default)
 
 
+def test_a_loaded_engine_does_not_set_its_own_limit():
+    for loss, passes in ((0.004, True), (0.08, False), (0.9, False)):
+        assert gate(scored(y=loss), reduced=True, loadEngine="old.plan").passes(scored(y=loss)) == passes
+
+
 def test_outputs_have_their_own_rules():
     rules = {"a": {"accuracyAlgorithm": "lInf"}, "b": {"accuracyThreshold": "inf"}, "c": "ignore"}
     judge = gate(**COS, outputs=rules)
@@ -104,8 +109,14 @@ def test_a_function_replaces_the_general_rule_but_not_an_outputs_own():
         ({"accuracyAlgorithm": "cos"}, "needs an ε"),
         ({"accuracyFunction": "a:b"}, "needs an ε"),
         (FUNCTION | COS, "only one"),
-        ({"tunePrecision": True}, "--tunePrecision"),
         ({"tunePrecision": True, "accuracyThreshold": 0.1}, "--tunePrecision"),
+        ({"accuracyAlgorithm": "top1", "accuracyThreshold": 2}, "give 0.02,"),
+        ({"accuracyAlgorithm": "top1", "accuracyThreshold": 98}, "give 0.02,"),
+        ({"accuracyAlgorithm": "top1", "accuracyThreshold": 0.98}, "give 0.02,"),
+        ({"accuracyAlgorithm": "cos", "accuracyThreshold": 0.999}, "give 0.001,"),
+        ({"accuracyAlgorithm": "relL2", "accuracyThreshold": 1}, "give 0.01,"),
+        ({"loadLabels": "labels.txt", "accuracyThreshold": 1}, "drop ≤ 1"),
+        (COS | {"outputs": {"y": {"accuracyThreshold": 0.99}}}, "accuracyThreshold of 'y'"),
         ({"atol": 0}, "only to l0"),
         (COS | {"rtol": 0.1}, "only to l0"),
         ({"outputs": {"y": {"accuracyAlgorithm": "cos"}}}, "no ε"),

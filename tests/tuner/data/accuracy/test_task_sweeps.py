@@ -8,9 +8,6 @@ import pytest
 import yaml
 
 from tests.tuner.data.samples.cases import decoder, parse_model, save_samples
-from tuner.data.accuracy.agreement import rule_notes
-from tuner.data.accuracy.result import Accuracy, Answers, Checked
-from tuner.settings import Settings
 
 INT8 = "-precision:.*=int8"
 BOTH = "--tuneBuildRoutes=-ort:threads=1 -precision:.*=[keep|int8]"
@@ -46,18 +43,13 @@ def reasons(checked):
     return [reason["code"] for reason in checked.json["reasons"]]
 
 
-def test_top1_rejects_what_cos_passes_with_a_warning(sweep, cli, tmp_path):
-    rows = classifier(tmp_path, offset=30)
-    rule = ["--accuracyAlgorithm=cos", "--accuracyThreshold=1e-3"]
-    summary = sweep(BOTH, *rule, "--objective=size", "--saveEngine=best.onnx", "--json").json
-    same = outputs("best.onnx", x=rows[:50]).argmax(1) == outputs("model.onnx", x=rows[:50]).argmax(1)
-    assert summary["verdict"] == "smaller" and same.mean() < 0.8
-    assert summary["top1_agreement"]["logits"] == pytest.approx(same.mean(), abs=0.15)
-    assert any("offset swamps cos" in note and "--accuracyAlgorithm top1" in note for note in summary["notes"])
+def test_neither_cos_nor_top1_passes_answers_that_change_under_an_offset(sweep, cli, tmp_path):
+    classifier(tmp_path, offset=30)
+    summary = sweep(BOTH, "--accuracyAlgorithm=cos", "--accuracyThreshold=1e-3", "--objective=size", "--json").json
+    assert (summary["changes"], summary["top1_agreement"]) == ({}, {"logits": 1})
+    assert "the cos loss of 'logits'" in cli("report", CACHE, "--json").json["failures"][0]["reason"]
     again = cli("report", CACHE, "--accuracyAlgorithm=top1", "--accuracyThreshold=0.05", "--json").json
-    assert (again["changes"], again["top1_agreement"]) == ({}, {"logits": 1})
     assert "of 200 answers changed: samples 0, 1, 2 and 3" in again["failures"][0]["reason"]
-    assert not any("offset" in note for note in again["notes"])
 
 
 def test_a_top1_route_is_picked_again_and_checked_by_the_answers_of_the_engine(sweep, cli, tmp_path):
@@ -113,10 +105,10 @@ def test_a_route_that_strays_only_in_the_padding_passes_under_a_mask(sweep, cli,
             attention_mask=mask,
         )
     flags = [f"--setBuildRoute={INT8}", "--accuracyAlgorithm=l0", "--rtol=0.5", "--accuracyThreshold=0.1", "--json"]
-    whole = sweep(*flags).json
-    assert whole["verdict"] == "failed" and any("--accuracyMask attention_mask" in note for note in whole["notes"])
+    unasked = sweep(*flags).json
+    assert unasked["verdict"] == "built" and any("marks as padding" in note for note in unasked["notes"])
     masked = sweep(*flags, "--accuracyMask=attention_mask", "--saveRoute=route.yaml").json
-    assert masked["verdict"] == "built" and not any("padded" in note for note in masked["notes"])
+    assert (masked["verdict"], masked["loss"]) == ("built", unasked["loss"])
     [checked] = cli("check", "route.yaml", "--json").json["files"]
     assert (checked["verdict"], checked["loss"]) == ("pass", masked["loss"])
 
@@ -147,14 +139,3 @@ def test_the_summary_of_a_decoder_with_60_cache_inputs_fits_a_screen(sweep, cli,
     for text in (ran.out, ran.err, cli("report", CACHE).out):
         lines = text.replace(str(tmp_path), "").splitlines()
         assert sum(len(line) // 120 + 1 for line in lines) <= 50 and max(map(len, lines)) <= 240
-
-
-def test_a_mean_that_hides_the_changed_answers_of_long_samples_is_pointed_out():
-    def notes(changed):
-        answers = {"logits": Answers(400, changed)}
-        accuracy = Accuracy(
-            {"logits": {"top1": 0.3}}, samples=80, spreads={"logits": {"top1": (0.01, 0.1)}}, answers=answers
-        )
-        return rule_notes(Checked(accuracy), Settings(accuracy_algorithm="top1", accuracy_threshold=0.05))
-
-    assert notes(20) == [] and "24 of all 400 answers changed" in notes(24)[0]

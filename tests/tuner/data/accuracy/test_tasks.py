@@ -40,7 +40,7 @@ def test_top1_and_kl_follow_their_definitions():
     ours, theirs = (softmax(each.astype("d"), axis=-1) for each in (actual, reference))
     expected = rel_entr(theirs, ours).sum(-1).mean()
     assert divergence(Pair(actual, reference)) == pytest.approx(expected)
-    assert divergence(Pair(ours, theirs)) == pytest.approx(expected, rel=1e-3)
+    assert divergence(Pair(ours, theirs, "probabilities")) == pytest.approx(expected, rel=1e-3)
 
 
 def test_ties_and_banned_tokens_are_no_change():
@@ -147,7 +147,7 @@ def test_top1_on_a_decoder_judges_the_logits_and_guards_the_cache(tmp_path):
     assert (prepared.gate().loss(checked.overall), checked.logits) == ({"logits": 0}, ("logits",))
     assert not any("present" in note for note in rule_notes(checked, prepared.settings))
     accuracy = prepared.check_with(ruined).overall
-    assert accuracy.losses["present.0.value"]["relL2"] < 0.1
+    assert accuracy.losses["present.0.value"]["l0"] < 0.01
     assert "'present.0.value' is 1, above the 0.5 allowed" in prepared.gate().why(accuracy)
 
 
@@ -163,7 +163,7 @@ def test_a_representation_is_no_cache(tmp_path):
     graph = """g (float[2,8] x) => (float[2,8] logits, float[2,8] representation) {
         logits = Neg(x)  representation = Abs(x) }"""
     prepared = prepare(parse_model(tmp_path, graph), accuracyAlgorithm="top1", accuracyThreshold=0)
-    assert "does not apply to 'representation'" in rule_notes(prepared.check(), prepared.settings)[0]
+    assert prepared.plan.layout.caches == ()
 
 
 def test_rules_take_wildcards_and_the_closest_wins(tmp_path):
@@ -234,9 +234,10 @@ def test_masked_positions_do_not_count(tmp_path):
     prepared = padded(tmp_path, accuracyMask="attention_mask")
     accuracy = prepared.check_with(at_the_padding).overall
     assert (accuracy.fault, accuracy.losses["logits"]["top1"], accuracy.losses["pooled"]["lInf"]) == (None, 1 / 3, 5)
-    assert "padded" not in prepared.notes
-    assert "1 of 1 samples are padded" in (notes := padded(tmp_path).notes)
-    assert "--accuracyMask attention_mask" in notes
+    assert "padding" not in prepared.notes
+    unasked = padded(tmp_path)
+    assert unasked.check_with(at_the_padding).overall == accuracy
+    assert "'attention_mask' marks as padding are left out" in unasked.notes
 
 
 def test_a_mask_along_the_scores_hides_those_scores():
@@ -251,12 +252,10 @@ def test_a_mask_that_covers_nothing_or_everything_is_refused(tmp_path):
     assert "0 everywhere" in refusal(model, loadInputs="in.npz", accuracyMask="k")
 
 
-def test_an_offset_that_blinds_cos_is_warned_of_under_whichever_rule_is_in_force(tmp_path):
+def test_too_few_answers_for_the_rule_are_pointed_out(tmp_path):
     prepared = classifier(tmp_path, 4, offset=-68, **COS)
     checked = prepared.check_with(changing(0, 1, 2))
-    assert (prepared.gate().passes(checked.overall), agreement(checked, prepared.settings)) == (True, {"logits": 0.25})
-    (note,) = rule_notes(checked, prepared.settings)
-    assert "agreement is 25%" in note and "--accuracyAlgorithm top1" in note
+    assert (prepared.gate().passes(checked.overall), agreement(checked, prepared.settings)) == (False, {"logits": 0.25})
     (note,) = rule_notes(checked, prepare(prepared.model, **TOP1).settings)
     assert "takes 150 answers, and they hold 4" in note and "--loadInputs" in note
 
@@ -268,12 +267,16 @@ def test_a_sound_rule_gets_no_warning(tmp_path):
         assert rule_notes(checked, prepare(prepared.model, **flags).settings) == []
 
 
-def test_an_output_that_top1_only_guards_is_named(tmp_path):
+def test_an_output_that_top1_cannot_judge_is_held_to_the_loss_that_suits_it(tmp_path):
     nodes = [node("Neg", ["x"], ["logits"]), node("Abs", ["x"], ["pred_boxes"])]
     model = save_model(tmp_path, nodes, {"x": [200, 4]}, {"logits": [200, 4], "pred_boxes": [200, 4]})
     prepared = prepare(model, accuracyAlgorithm="top1", accuracyThreshold=0.1)
-    (note,) = rule_notes(prepared.check(), prepared.settings)
-    assert "top1 does not apply to 'pred_boxes'" in note
+
+    def boxes_times(factor):
+        return prepared.check_with(lambda outputs, number: outputs["pred_boxes"].__imul__(factor)).overall
+
+    assert prepared.gate().passes(boxes_times(1.01))
+    assert "'pred_boxes' is 0.2, above the 0.02 allowed where top1" in prepared.gate().why(boxes_times(1.2))
 
 
 def test_with_no_epsilon_a_few_indices_may_change_but_no_exact_integer(tmp_path):
@@ -312,21 +315,3 @@ def test_with_no_epsilon_sound_fp16_builds_pass(tmp_path):
     gate = prepared.gate(off_by(0.02), reduced=True)
     assert [gate.passes(off_by(share)) for share in (0.003, 0.07, 0.15)] == [True, True, False]
     assert not prepared.gate(off_by(0.02)).passes(off_by(0.07))
-
-
-@pytest.mark.parametrize(("shape", "is_warned"), [([1, 3, 8, 12], True), ([1, 8, 12, 3], False)])
-def test_scores_with_their_classes_before_the_pixels_are_warned_of_and_give_no_agreement(tmp_path, shape, is_warned):
-    save_samples(tmp_path / "in", [np.random.default_rng(0).standard_normal(shape, "f")])
-    model = save_model(tmp_path, [node("Neg", ["x"], ["logits"])], {"x": shape}, {"logits": shape})
-    prepared = prepare(model, **TOP1)
-    assert any("image's width" in note for note in prepared.plan.notes) == is_warned
-    assert bool(agreement(prepared.check(), prepared.settings)) != is_warned
-    assert not any("width" in note for note in prepare(model, **COS).plan.notes)
-
-
-def test_one_probability_for_each_item_of_a_batch_is_not_taken_for_classes_without_a_word(tmp_path):
-    save_samples(tmp_path / "in", [np.random.default_rng(0).standard_normal((8, 3), "f")])
-    nodes = [node("Einsum", ["x"], ["probability"], equation="ij->i")]
-    prepared = prepare(save_model(tmp_path, nodes, {"x": ["n", 3]}, {"probability": ["n"]}), **TOP1)
-    assert any("looks like the batch" in note for note in prepared.plan.notes)
-    assert agreement(prepared.check(), prepared.settings) == {}

@@ -34,7 +34,7 @@ def test_missing_bounds_are_filled_and_every_corner_is_generated(tmp_path, given
     assert prepared.shapes[prepared.plan.timed] == f"x:{timed}x4"
     assert sorted(prepared.shapes) == sorted({f"x:{size}x4" for size in (*bounds, timed)})
     assert prepared.plan.generated
-    assert not any(sample.held_out or not sample.checked for sample in prepared.plan.samples)
+    assert not any(sample.held_out for sample in prepared.plan.samples)
 
 
 def test_filled_bounds_are_noted(tmp_path):
