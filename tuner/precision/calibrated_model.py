@@ -57,7 +57,7 @@ class CalibratedModel:
         plan = Plan({region.name: region.nodes for region in ordered}, ir_model.opset(network.model))
         for name, rewrites in self._formats.items():
             needed = {}
-            for rewrite, operators in assign(rewrites, network.operators.values()).items():
+            for rewrite, operators in assign(rewrites, network.all_operators.values()).items():
                 for operator in operators:
                     needed[operator.name] = rewrite.opset
             plan.opsets[name] = {}
@@ -99,10 +99,10 @@ class CalibratedModel:
     def _calibrate(self, opset: int, samples: Samples) -> None:
         network = Network(ir_model.open_graph(self.folder / graph_file(opset)), self.folder)
         probes = Calibration(network)
-        for operator in network.operators.values():
+        for operator in network.all_operators.values():
             probes.watch_range(operator.data)
             if operator.is_nested:
-                probes.watch_range(operator.node.outputs[0])
+                probes.watch_range(operator.result)
         for value in network.model.graph.inputs:
             if value.uses() and _is_float_tensor(value):
                 probes.watch_range(value)
@@ -128,7 +128,7 @@ class CalibratedModel:
         in_regions: set[str] = set()
         for region in regions:
             in_regions.update(region.nodes)
-        operators = [operator for operator in network.operators.values() if operator.name in in_regions]
+        operators = [operator for operator in network.all_operators.values() if operator.name in in_regions]
         clips = False
         for name, rewrites in self._formats.items():
             if name in self.plan.refusals:

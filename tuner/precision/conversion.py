@@ -79,7 +79,7 @@ def _steps(network: Network, formats: Formats, wanted: Mapping[str, str]) -> lis
     """
     steps = []
     for value, rewrites in formats.items():
-        chosen = [operator for operator in network.operators.values() if wanted.get(operator.name) == value]
+        chosen = [operator for operator in network.all_operators.values() if wanted.get(operator.name) == value]
         for rewrite, operators in assign(rewrites, chosen).items():
             nodes = [operator.node for operator in operators]
             objections = rewrite.objections(network, nodes)

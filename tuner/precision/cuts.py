@@ -3,6 +3,7 @@
 Stored routes name these regions, so a change to any figure here needs a migration.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -33,7 +34,20 @@ class Cut:
 
 
 def cut(work: Work) -> list[Cut]:
-    """The convolutions' regions, then the products'. `work` has the operators in the order in which they run."""
+    """`work` has the operators in the order in which they run. No family changes how another is cut."""
+    families: dict[str, dict[Operator, float]] = defaultdict(dict)
+    for operator, amount in work.items():
+        families[operator.family][operator] = amount
+    cuts = _cut_plain(families.pop("", {}))
+    for label, members in families.items():
+        role = Role([[operator] for operator in members])
+        share_out([role], _MIN_REGIONS, members)
+        cuts += [_layers(role, label, span) for span in role.spans()]
+    return cuts
+
+
+def _cut_plain(work: Work) -> list[Cut]:
+    """The convolutions' regions, then the products'."""
     convolutions = [operator for operator in work if operator.is_convolution]
     products = [operator for operator in work if not operator.is_convolution]
     product_cuts = _cut_products(products, len(convolutions), work)

@@ -11,6 +11,7 @@ from tuner.precision.rewrites.blocks import Blocks
 from tuner.precision.rewrites.cast import Cast
 from tuner.precision.rewrites.dynamic import Dynamic
 from tuner.precision.rewrites.explicit import Explicit
+from tuner.precision.rewrites.kernels import AccuracyLevel, DynamicAttention, DynamicLstm
 from tuner.precision.rewrites.nbits import MatMulNBits
 from tuner.precision.rewrites.qlinear import QLinear
 from tuner.precision.rewrites.subpixel import Subpixel
@@ -26,6 +27,9 @@ FORMATS: Formats = {
         Dynamic(DataType.INT8, opset=11, speed=Speed(CPU, 0.5, passes=30)),
         QLinear(DataType.INT8, opset=13, speed=Speed(CPU, 0.5, passes=5)),
         Subpixel(DataType.INT8, opset=13, speed=Speed(CPU, 0.5, passes=30)),
+        DynamicLstm(DataType.INT8, opset=7, speed=Speed(CPU, 0.5, passes=30)),
+        DynamicAttention(DataType.INT8, opset=11, speed=Speed(CPU, 0.5, passes=30)),
+        AccuracyLevel(DataType.INT8, opset=7, speed=Speed(CPU, 0.4)),
         Explicit(DataType.INT8, opset=19, speed=Speed(GPU, 0.3, passes=10)),
     ),
     "int8_token": (Dynamic(DataType.INT8, opset=11, per_token=True, speed=Speed(CPU, 0.5, passes=70)),),
@@ -64,7 +68,7 @@ def supported_formats(traits: PrecisionTraits) -> Formats:
 
 def first_taker(rewrites: Iterable[Rewrite], operator: Operator) -> Rewrite | None:
     for rewrite in rewrites:
-        if rewrite.takes(operator):
+        if rewrite.accepts(operator):
             return rewrite
     return None
 

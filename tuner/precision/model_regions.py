@@ -69,7 +69,9 @@ class ModelRegions:
             self.notes.append(f"These compute angles for Sin or Cos, and stay in float: {names.first_few(angles)}.")
 
     def _note_recurrent_layers(self) -> None:
-        recurrent = [str(node.name) for node in self.network.model.graph.all_nodes() if node.op_type in RECURRENT]
+        converted = {node for region in self.regions.values() for node in region.nodes}
+        nodes = self.network.model.graph.all_nodes()
+        recurrent = [str(node.name) for node in nodes if node.op_type in RECURRENT and node.name not in converted]
         if recurrent and self.regions:
             shown = names.first_few(recurrent)
             self.notes.append(f"No format converts a recurrent layer, so these stay in float: {shown}.")
@@ -127,14 +129,14 @@ def _convertible(network: Network, traits: PrecisionTraits) -> list[Operator]:
     rewrites: list[Rewrite] = []
     for of_one_format in supported_formats(traits).values():
         rewrites.extend(of_one_format)
-    return [operator for operator in network.operators.values() if first_taker(rewrites, operator)]
+    return [operator for operator in network.all_operators.values() if first_taker(rewrites, operator)]
 
 
 def _estimated_work(network: Network) -> dict[Operator, float]:
     """Weights times positions."""
     counts = positions(network.model.graph, network.constants)
     work = {}
-    for node, operator in network.operators.items():
+    for node, operator in network.all_operators.items():
         # A convolution applies its weights once for each position of its result.
         counted = node.outputs[0] if node.op_type == "Conv" else operator.data
         work[operator] = operator.size * counts.get(counted, 1.0)
@@ -145,8 +147,8 @@ def _places(network: Network) -> dict[Operator, str]:
     """What each operator is and how deep it lies, and which it is of those that agree in both."""
     places = {}
     seen = Counter[str]()
-    for node, operator in network.operators.items():
-        kind = "product"
+    for node, operator in network.all_operators.items():
+        kind = operator.family or "product"
         if operator.is_convolution:
             kind = f"{node.op_type}{operator.weight.shape[2:]}"
         strides = [step for step in attribute(node, "strides", ()) if step != 1]

@@ -11,6 +11,7 @@ from tuner.graph.dependence import data_tensors, depths
 from tuner.graph.editor import Editor
 from tuner.graph.ir_model import inferred_types
 from tuner.precision.angles import angle_nodes
+from tuner.precision.enclosed import enclosed_operators
 from tuner.precision.operators import heavy_operators
 from tuner.precision.plan import Measured
 from tuner.precision.region import CALIBRATION
@@ -39,6 +40,10 @@ class Network(Editor):
         """Needed again after an edit that makes a tensor constant."""
         self.constants = Constants(self.model, self.folder)
         self.operators = {operator.node: operator for operator in heavy_operators(self.model, self.constants)}
+        """The products and the convolutions."""
+        others = enclosed_operators(self.model, self.constants)
+        self.all_operators = self.operators | {operator.node: operator for operator in others}
+        """Those, and then the operators of every other kind that can have a region."""
         self.angle_nodes = angle_nodes(self.model.graph, self.operators)
         """No rewrite may convert these."""
 

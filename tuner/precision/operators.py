@@ -20,7 +20,7 @@ _MAX_SHOWN_REASONS = 4
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """A node whose second input is its weight."""
+    """A product or a convolution, whose second input is its weight. Each other kind of heavy node is a subclass."""
 
     node: ir.Node
     weight: Constant
@@ -33,8 +33,18 @@ class Operator:
         return str(self.node.name)
 
     @property
+    def family(self) -> str:
+        """Operators of another kind are cut apart from the rest, into regions of this name."""
+        return ""
+
+    @property
     def data(self) -> ir.Value:
         return operand(self.node, 0)
+
+    @property
+    def result(self) -> ir.Value:
+        """The first that the node does not leave out."""
+        return next((value for value in self.node.outputs if value.name), self.node.outputs[0])
 
     @property
     def is_convolution(self) -> bool:
@@ -68,6 +78,11 @@ class Operator:
         if self.output_axis == 0:
             return shape[1] * groups, shape[0]
         return shape[-2], shape[-1]
+
+    @property
+    def multiplications_per_row(self) -> int:
+        """Not for a convolution."""
+        return math.prod(self.channels)
 
     def matrix(self) -> Array:
         """A product's weight in float32, as inputs by outputs, with a Gemm's transpose and factor folded in."""

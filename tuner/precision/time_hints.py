@@ -16,7 +16,7 @@ Times = dict[str, tuple[float, float]]
 
 
 def total_multiplications(network: Network) -> float:
-    return sum(_multiplications(network, operator) for operator in network.operators.values())
+    return sum(_multiplications(network, operator) for operator in network.all_operators.values())
 
 
 def with_times(regions: Iterable[Region], network: Network, formats: Formats) -> list[Region]:
@@ -26,7 +26,7 @@ def with_times(regions: Iterable[Region], network: Network, formats: Formats) ->
         return list(regions)
     work = {}
     times = {}
-    for operator in network.operators.values():
+    for operator in network.all_operators.values():
         work[operator.name] = _multiplications(network, operator)
         times[operator.name] = _times(operator, work[operator.name], formats)
     result = []
@@ -63,7 +63,7 @@ def _multiplications(network: Network, operator: Operator) -> float:
     """On the largest sample."""
     rows = network.measured(operator.data).size / operator.channels[0]
     if not operator.is_convolution:
-        return rows * math.prod(operator.channels)
+        return rows * operator.multiplications_per_row
     if operator.node.op_type == "Conv":
         return float(rows * operator.size / math.prod(attribute(operator.node, "strides", ())))
     return rows * operator.size

@@ -25,11 +25,17 @@ class Rewrite(ABC):
     """The first that has what it writes."""
     speed: Speed = field(default=Speed(), kw_only=True)
     scheme: ClassVar[Scheme]
+    kind: ClassVar[type[Operator]] = Operator
+    """It is offered operators of just this class."""
     clips: ClassVar[bool] = False
     """Whether it needs calibrated ranges. Every other rewrite must work with nothing measured."""
 
     @abstractmethod
     def takes(self, operator: Operator) -> bool: ...
+
+    def accepts(self, operator: Operator) -> bool:
+        """For an operator of any kind."""
+        return type(operator) is self.kind and self.takes(operator)
 
     def watch(self, network: Network, calibration: Calibration) -> None:  # noqa: B027
         """Ask for the measurements that `apply` needs, whichever operators it will be given."""
@@ -43,7 +49,7 @@ class Rewrite(ABC):
         """Convert these heavy operators, and the light ones that go with them."""
 
     def operators(self, network: Network) -> dict[ir.Node, Operator]:
-        return {node: operator for node, operator in network.operators.items() if self.takes(operator)}
+        return {node: operator for node, operator in network.all_operators.items() if self.accepts(operator)}
 
 
 def unexercised(network: Network, *values: ir.Value) -> str | None:
@@ -60,10 +66,10 @@ def unseen_inputs(network: Network, nodes: Iterable[ir.Node]) -> dict[ir.Node, s
     """Why, for each of these heavy nodes that the samples give nothing to compute on."""
     reasons = {}
     for node in nodes:
-        operator = network.operators[node]
+        operator = network.all_operators[node]
         reason = unexercised(network, operator.data)
         # A branch that is never taken may read a tensor from outside, which does have a range.
-        if operator.is_nested and unexercised(network, node.outputs[0]) == _UNREACHED:
+        if operator.is_nested and unexercised(network, operator.result) == _UNREACHED:
             reason = _UNREACHED
         if reason:
             reasons[node] = reason

@@ -150,9 +150,11 @@ def residual(path, blocks=6, channels=16, **options):
 
 
 def samples(model, number=4):
-    dims = onnx.load(model, load_external_data=False).graph.input[0].type.tensor_type.shape.dim
+    declared = onnx.load(model, load_external_data=False).graph.input[0].type.tensor_type
+    shape = [dim.dim_value or 2 for dim in declared.shape.dim]
+    dtype = np.float16 if declared.elem_type == onnx.TensorProto.FLOAT16 else np.float32
     random = np.random.default_rng(1)
-    return [{"x": random.normal(size=[dim.dim_value or 2 for dim in dims]).astype(np.float32)} for _ in range(number)]
+    return [{"x": random.normal(size=shape).astype(dtype)} for _ in range(number)]
 
 
 def operators(model):

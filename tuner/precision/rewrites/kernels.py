@@ -1,0 +1,123 @@
+"""Larger operators, handed whole to the kernels in which ONNX Runtime runs their products in int8."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tuner.backends.precision import Scheme
+from tuner.graph.constants import Array
+from tuner.precision.enclosed import INT8_ARITHMETIC, RUNTIME_DOMAIN, FusedAttention, Lstm, PackedProduct
+from tuner.precision.network import Network
+from tuner.precision.operators import Operator
+from tuner.precision.rewrites.base import Rewrite
+from tuner.precision.rewrites.scales import pairwise_scale, quantise
+
+_LSTM_INPUTS = 8
+_SEQUENCE_LENGTHS = 4
+"""The position of LSTM's only input that holds integers."""
+_ATTENTION_INPUTS = 5
+_ATTENTION_ATTRIBUTES = ("mask_filter_value", "num_heads", "scale", "unidirectional")
+
+
+class DynamicLstm(Rewrite):
+    """`DynamicQuantizeLSTM`, which scales its input on each run and its state on each step."""
+
+    scheme = Scheme.DYNAMIC
+    kind = Lstm
+
+    def takes(self, operator: Operator) -> bool:
+        return True
+
+    def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
+        for node in chosen:
+            operator = network.all_operators[node]
+            assert isinstance(operator, Lstm)
+            inputs = _padded(node, _LSTM_INPUTS)
+            for index, value in enumerate(inputs):
+                if index != _SEQUENCE_LENGTHS:
+                    inputs[index] = _in_float32(network, operator, value)
+            for index, weight in ((1, operator.weight), (2, operator.recurrence)):
+                values, scales = _by_column(weight.read().transpose(0, 2, 1))
+                inputs[index] = network.constant(values)
+                inputs += [network.constant(scales), network.constant(np.zeros(scales.shape), np.int8)]
+            attributes = {name: given.value for name, given in node.attributes.items() if name != "layout"}
+            _hand_over(network, operator, "DynamicQuantizeLSTM", inputs, attributes)
+
+
+class DynamicAttention(Rewrite):
+    """`QAttention`, whose projections are in int8 and whose scores stay in float."""
+
+    scheme = Scheme.DYNAMIC
+    kind = FusedAttention
+
+    def takes(self, operator: Operator) -> bool:
+        return True
+
+    def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
+        for node in chosen:
+            operator = network.all_operators[node]
+            widened = partial(_in_float32, network, operator)
+            data, _, bias, mask, past = _padded(node, _ATTENTION_INPUTS)
+            values, scales = _by_column(operator.weight.read())
+            quantiser = network.add(node, "DynamicQuantizeLinear", widened(data), outputs=3).producer()
+            assert quantiser
+            data_values, data_scale, data_zero = quantiser.outputs
+            zeros = np.zeros(scales.shape)
+            bias = widened(bias) or network.constant(zeros, np.float32)
+            inputs: list[ir.Value | None] = [data_values, network.constant(values), bias]
+            inputs += [data_scale, network.constant(scales), mask, data_zero, network.constant(zeros, np.int8)]
+            attributes = {name: given.value for name, given in node.attributes.items() if name in _ATTENTION_ATTRIBUTES}
+            _hand_over(network, operator, "QAttention", [*inputs, widened(past)], attributes)
+
+
+class AccuracyLevel(Rewrite):
+    """A `MatMulNBits` keeps its weights, and rounds each block of its input to int8."""
+
+    scheme = Scheme.MATMUL_NBITS
+    kind = PackedProduct
+
+    def takes(self, operator: Operator) -> bool:
+        return True
+
+    def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
+        for node in chosen:
+            node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", INT8_ARITHMETIC)
+
+
+def _padded(node: ir.Node, count: int) -> list[ir.Value | None]:
+    return [*node.inputs, *[None] * count][:count]
+
+
+def _by_column(weight: Array) -> tuple[Array, Array]:
+    """int8 values and their scales, for a matrix or for a stack of them."""
+    matrices = np.asarray(weight, np.float32).reshape(-1, *weight.shape[-2:])
+    scales = np.stack([pairwise_scale(matrix) for matrix in matrices])
+    values = quantise(matrices, scales[:, None], ir.DataType.INT8)
+    return values.reshape(weight.shape), scales.reshape(*weight.shape[:-2], -1)
+
+
+def _in_float32(network: Network, operator: Operator, value: ir.Value | None) -> ir.Value | None:
+    if value is None or operator.weight.dtype == ir.DataType.FLOAT:
+        return value
+    return network.add(operator.node, "Cast", value, to=ir.DataType.FLOAT)
+
+
+def _hand_over(
+    network: Network, operator: Operator, kind: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]
+) -> None:
+    """Put a kernel that gives float32 in the operator's place."""
+    node = operator.node
+    kernel = network.add(node, f"{RUNTIME_DOMAIN}.{kind}", *inputs, outputs=len(node.outputs), **attributes).producer()
+    assert kernel
+    for old, new in zip(node.outputs, kernel.outputs, strict=True):
+        if old.name:
+            network.replace(old, partial(_in_own_type, network, operator, new))
+
+
+def _in_own_type(network: Network, operator: Operator, value: ir.Value) -> ir.Value:
+    if operator.weight.dtype == ir.DataType.FLOAT:
+        return value
+    return network.add(operator.node, "Cast", value, to=operator.weight.dtype)
