@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 from routes import Knobs
 from tuner.core.plain import Plain, to_plain
 from tuner.core.progress import Progress
+from tuner.data.accuracy.defaults import with_default_losses
 from tuner.execution.local import LocalExecutor
 from tuner.execution.protocol import Executor, FileSet, Job, Outcome
 from tuner.measure import fingerprint
@@ -152,7 +153,10 @@ class Measurer(JobQueue, Generic[S]):
         self._require(fingerprint.platform_in(known))
 
     def prepare(self, stored_knobs: Iterable[str] = ()) -> None:
-        """`stored_knobs` are those of stored routes. Some precision regions are knobs only once they are named."""
+        """`stored_knobs` are those of stored routes. Some precision regions are knobs only once they are named.
+
+        From here on, `settings` holds the losses that suit the outputs, where a search of precisions was given none.
+        """
         self.progress.begin("Preparing samples, references and knobs")
         if not self._has_required:
             self._require({})  # a broken or odd worker must not be the one that defines the sweep
@@ -160,6 +164,7 @@ class Measurer(JobQueue, Generic[S]):
         request = PrepareRequest(self._setup(), tuple(stored_knobs))
         outcome = self.run_and_fetch(self._job("prepare:run", request, self.files), folder)
         self.prepared = answer_of(outcome, Preparation)
+        self.settings = with_default_losses(self.settings, self.prepared.plan.layout.kinds)
         self.knobs = self.prepared.knob_list.parse()
         self.require(self.fingerprint())
         self._trial_files[str(folder)] = FileSet(str(folder), outcome.files)

@@ -61,7 +61,8 @@ class Model(SingleGraph):
     def list_knobs(self) -> SubjectKnobs:
         self.refuse_bad_samples(self._file)
         request = precision_request(self.settings)
-        precision = self._open_precision(request)
+        # `tuner knobs` also asks for the regions, and is content with none.
+        precision = self._open_precision(request, must_search=request.search and self.settings.dry_run)
         if precision is None:
             return self._all_knobs([], PrecisionKnobs())
         own = precision.knobs()
@@ -78,7 +79,8 @@ class Model(SingleGraph):
         platform = self.backend.describe()
         self.workspace.begin("reading the model")
         inspection = self.inspect(self._file)
-        precision = self._open_precision(precision_request(self.settings, stored_knobs))
+        request = precision_request(self.settings, stored_knobs)
+        precision = self._open_precision(request, must_search=request.search)
         plan = self.prepare_samples(self._file, inspection)
         notes = [*inspection.notes, *plan.notes]
 
@@ -112,12 +114,11 @@ class Model(SingleGraph):
         shares = shares_by_section(with_original_nodes(layers), section_of)
         return {section: round(share, 5) for section, share in shares.items()}
 
-    def _open_precision(self, request: PrecisionRequest) -> PrecisionSpace | None:
+    def _open_precision(self, request: PrecisionRequest, *, must_search: bool) -> PrecisionSpace | None:
         if not request.may_name_regions:
             return None
         precision = PrecisionSpace(self._file, self.backend.precision, request)
-        # `tuner knobs` asks for the regions with no ε, and is content with none.
-        precision.require_regions(request.search and self.settings.accuracy_threshold is not None)
+        precision.require_regions(must_search)
         return precision
 
     def _all_knobs(self, converted: Sequence[Path], own: PrecisionKnobs) -> SubjectKnobs:

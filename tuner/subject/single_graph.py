@@ -11,6 +11,7 @@ from tuner.backends.protocol import Backend, Built, Engine, Inspection, Layer
 from tuner.core.errors import EngineError
 from tuner.core.shape_flags import ProfileText
 from tuner.core.tensors import Runner, Tensors
+from tuner.data.accuracy.defaults import with_default_losses
 from tuner.data.accuracy.result import Checked
 from tuner.data.accuracy.rules import check_output_names
 from tuner.data.checking import check
@@ -106,12 +107,13 @@ class SingleGraph(ABC):
         return self.backend.inspect(model, interface)
 
     def prepare_samples(self, model: Path, inspection: Inspection) -> SamplePlan:
+        """From here on, `settings` holds the losses that suit the outputs, as it does in every later job."""
         self.workspace.begin("making samples and references")
         self.samples_folder.mkdir()
         supplied = None
         if not self.settings.load_inputs:
             supplied = self.own_samples()
-        return prepare_samples(
+        plan = prepare_samples(
             self.settings,
             model,
             inspection.interface,
@@ -119,6 +121,8 @@ class SingleGraph(ABC):
             supplied=supplied,
             begin=self.workspace.begin_limited,
         )
+        self.settings = with_default_losses(self.settings, plan.layout.kinds)
+        return plan
 
     def refuse_bad_samples(self, model: Path) -> None:
         """For a dry run, which reads the samples and the shapes but does not run the model on them."""

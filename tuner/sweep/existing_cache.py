@@ -9,6 +9,7 @@ from tuner.core.errors import TunerError
 from tuner.core.flag import Role
 from tuner.core.plain import Plain
 from tuner.core.text import shell_command
+from tuner.data.accuracy.defaults import is_completion_of
 from tuner.measure import fingerprint
 from tuner.settings import Settings
 from tuner.settings.forms import Given, write_settings
@@ -120,6 +121,9 @@ def resumed_settings(history: History, given: Given) -> Settings:
         merged = replace(merged, tuning_search=stored.tuning_search)
     if on_one_line(merged.tune_build_routes or "") == on_one_line(stored.tune_build_routes or ""):
         merged = replace(merged, tune_build_routes=stored.tune_build_routes)
+    had_default_losses = stored.tune_precision and "accuracy_threshold" not in given
+    if had_default_losses and is_completion_of(stored.outputs, merged.outputs):
+        merged = replace(merged, outputs=stored.outputs)
     then = _defining(stored)
     now = _defining(merged)
     changed = [f"--{name}" for name in then | now if then.get(name) != now.get(name)]

@@ -35,6 +35,9 @@ def start_sweep(
     if settings.warm_start and settings.tuning_search != "adaptive":
         progress.note("--warmStart guides only the adaptive search. Add --tuningSearch adaptive.")
     measurer.prepare()
+    if settings != measurer.settings:  # each output has been given its loss, which also judges the inherited rows
+        settings = measurer.settings
+        rows = _inherited_rows(settings, earlier.imported, prior)
     plan = plan_search(settings, measurer.knobs, measurer.prepared.knob_list.default_space)
     check_size(settings, plan)
     header = writing.make_header(
@@ -47,7 +50,10 @@ def start_sweep(
             progress.note(note)
     if earlier.is_finished:
         progress.note(f"The earlier sweep is set aside as {folder.set_aside()}.")
-    return writing.create(folder.cache, header, rows), plan.space
+    history = writing.create(folder.cache, header, rows)
+    if settings.load_engine:  # no header holds this flag, and the gate must know that the default is what it judges
+        history.adjust(settings)
+    return history, plan.space
 
 
 def _inherited_rows(settings: Settings, imported: History | None, prior: Prior | None) -> list[Row]:

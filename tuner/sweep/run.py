@@ -86,6 +86,7 @@ class _Invocation:
                     space = resume_sweep(settings, history, measurer, progress)
                 else:
                     history, space = start_sweep(settings, folder, earlier, self._prior, measurer, progress)
+                    settings = measurer.settings
                 delivery.begin(history)
                 self._trials = Trials(settings, history, folder, delivery, measurer, progress)
                 sweep = plan(settings, space, self._trials, measurer, progress)

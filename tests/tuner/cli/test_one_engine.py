@@ -44,7 +44,7 @@ def test_with_no_reference_it_is_only_timed_and_says_so(run):
     summary = run("--json").json
     assert (summary["verdict"], summary["loss"], summary["reference"]) == ("loaded", None, None)
     assert "accuracy is not checked" in summary["notes"][0]
-    refused = run("--accuracyThreshold=1")
+    refused = run("--accuracyThreshold=0.1")
     assert (refused.code, "cannot be held to an ε" in refused.err) == (2, True)
 
 

@@ -1,10 +1,10 @@
 """The loss and ε of each output, for a search of precisions that was given none."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from tuner.data.accuracy.rules import rule_for
+from tuner.data.accuracy.rules import is_ignored, rule_for
 from tuner.data.accuracy.table import KINDS, Limit
 from tuner.data.names import brief_names
 from tuner.data.options import DataOptions, OutputRule
@@ -14,10 +14,10 @@ Options = TypeVar("Options", bound=DataOptions)
 
 def with_default_losses(settings: Options, kinds: Mapping[str, str]) -> Options:
     """The settings as if the user had typed the defaults, so that a cache and a route file state them."""
-    by_kind = _outputs_by_kind(settings, kinds)
-    if not by_kind:
+    if not _needs_defaults(settings):
         return settings
-    general = KINDS[next(iter(by_kind))].default
+    by_kind = _outputs_by_kind(settings, kinds)
+    general = _general_limit(settings, kinds)
     rules = []
     for rule in settings.outputs:
         rules.append(_with_algorithm(rule, kinds))
@@ -29,6 +29,16 @@ def with_default_losses(settings: Options, kinds: Mapping[str, str]) -> Options:
     return replace(
         settings, accuracy_algorithm=general.algorithm, accuracy_threshold=general.epsilon, outputs=tuple(rules)
     )
+
+
+def is_completion_of(stored: Sequence[OutputRule], typed: Sequence[OutputRule]) -> bool:
+    """Whether `with_default_losses` could have made the stored rules from the typed ones."""
+    if len(stored) < len(typed):
+        return False
+    for kept, rule in zip(stored, typed, strict=False):
+        if kept != replace(rule, algorithm=rule.algorithm or kept.algorithm):
+            return False
+    return True
 
 
 def default_losses_note(settings: DataOptions, kinds: Mapping[str, str]) -> str | None:
@@ -48,9 +58,24 @@ def describe_limit(limit: Limit) -> str:
     return f"{limit.algorithm} ≤ {limit.epsilon:g}"
 
 
+def _needs_defaults(settings: DataOptions) -> bool:
+    return settings.tune_precision and settings.accuracy_threshold is None
+
+
+def _general_limit(settings: DataOptions, kinds: Mapping[str, str]) -> Limit:
+    """Even where every output has a rule of its own, caches need one that lets their precision change."""
+    present = set(_outputs_by_kind(settings, kinds))
+    if not present:
+        present = {kind for name, kind in kinds.items() if not is_ignored(settings, name)}
+    for key, kind in KINDS.items():
+        if key in present:
+            return kind.default
+    return KINDS["numbers"].default
+
+
 def _outputs_by_kind(settings: DataOptions, kinds: Mapping[str, str]) -> dict[str, list[str]]:
     """Those that need a default, in the order of `KINDS`."""
-    if not settings.tune_precision or settings.accuracy_threshold is not None:
+    if not _needs_defaults(settings):
         return {}
     by_kind = {}
     for kind in KINDS:

@@ -115,7 +115,7 @@ class _Fit:
             covariance = (design * self._site_variance) @ design.T + 1 + 1e-6 * np.eye(len(design))
             for noise in noises:
                 covariance += noise.variance * noise.shape
-            inverse = np.linalg.inv(covariance)
+            inverse = np.linalg.inv(covariance).astype(np.float64, copy=False)
             weights = inverse @ (self._target - design @ self._site_mean)
             evidence = np.sum(design * (inverse @ design), axis=0) + 1e-6 / _SPREADS.max() ** 2
             # What the results alone say of each effect, given the others' priors.
