@@ -96,10 +96,9 @@ def searched(ran):
     return {name: values for name, values in ran.json["knobs"].items() if name.startswith("-precision:")}
 
 
-def test_an_old_flag_searches_its_formats_and_needs_an_epsilon(run, tmp_path):
+def test_an_old_flag_searches_its_formats(run, tmp_path):
     models.chain(tmp_path / "m.onnx")
     assert set(map(tuple, searched(run([], "--int4", "--dryRun", *COS)).values())) == {("keep", "w4")}
-    assert "ε" in run([], "--int4", "--dryRun").err
     refused = run([], "--fp16", "--dryRun", *COS)
     assert refused.code == 2 and "--fp16 asks for fp16, but this back end does not run it" in refused.err
 

@@ -83,7 +83,7 @@ class Gate:
         """For each output, the loss that is closest to failing. One that was not recorded is NaN."""
         closest: dict[str, Judged] = {}
         for each in self._counted(accuracy):
-            if each.name not in closest or each.share > closest[each.name].share:
+            if each.name not in closest or each.is_worse_than(closest[each.name]):
                 closest[each.name] = each
         return {name: each.loss_or_nan for name, each in closest.items()}
 

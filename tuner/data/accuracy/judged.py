@@ -40,6 +40,12 @@ class Judged(NamedTuple):
             return math.inf
         return max(loss / self.epsilon, math.nextafter(1, 2))
 
+    def is_worse_than(self, other: "Judged") -> bool:
+        """Under an ε of 0 or inf the shares tie, though the losses differ."""
+        if self.share == other.share and self.algorithm == other.algorithm:
+            return self.loss_or_nan > other.loss_or_nan
+        return self.share > other.share
+
 
 def why_it_fails(judged: Judged, accuracy: Accuracy, general_algorithm: str) -> str:
     if judged.is_batched and accuracy.batched is not None:
