@@ -42,6 +42,11 @@ class JobContext:
     moved: dict[str, str]
     channel: TextIO
 
+    @property
+    def kept(self) -> Path:
+        """Where a job may leave what saves time for the sweep's later jobs on this machine. It may not exist yet."""
+        return self.out.parents[1] / "kept"
+
     def locate(self, path: str | Path) -> Path:
         return Path(self.moved.get(str(path), path))
 

@@ -17,6 +17,7 @@ from tuner.measure.options import MeasureOptions
 from tuner.measure.timing.conditions import Conditions
 from tuner.measure.timing.cpu_load import CpuUse
 from tuner.measure.timing.estimate import Estimate, Pair
+from tuner.precision.region import Region
 from tuner.subject.protocol import Subject, Workspace
 
 Mix = tuple[tuple[int, float], ...]
@@ -58,7 +59,7 @@ class Setup:
         def begin_limited(doing: str) -> None:
             context.begin(doing, self._step_limit(settings))
 
-        workspace = Workspace(prepared, context.scratch, context.begin, begin_limited, self.ends_at)
+        workspace = Workspace(prepared, context.scratch, context.begin, begin_limited, self.ends_at, context.kept)
         subject = pkgutil.resolve_name(self.subject)(settings, backend, workspace)
         return OpenSubject(settings, backend, subject)
 
@@ -91,6 +92,16 @@ class JobInputs:
 
     def open(self, context: JobContext) -> OpenSubject:
         return self.setup.open(context, context.locate(self.folder))
+
+
+@dataclass(frozen=True)
+class HintsRequest:
+    """Measure, for about so long, the losses that these regions lack."""
+
+    shared: JobInputs
+    regions: tuple[Region, ...]
+    formats: tuple[str, ...] | None
+    seconds: float
 
 
 @dataclass(frozen=True)

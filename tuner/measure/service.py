@@ -24,6 +24,7 @@ from tuner.measure.messages import (
     BlockResult,
     EngineRun,
     ExportRequest,
+    HintsRequest,
     JobInputs,
     Mix,
     PrepareRequest,
@@ -37,8 +38,9 @@ from tuner.measure.messages import (
 from tuner.measure.options import MeasureOptions, input_paths
 from tuner.measure.timing.conditions import Conditions, widest
 from tuner.measure.timing.cpu_load import CpuUse, busy_share
+from tuner.precision.region import Region
 from tuner.subject.kinds import kind_of
-from tuner.subject.protocol import Preparation, SubjectKnobs
+from tuner.subject.protocol import Hinted, Preparation, SubjectKnobs
 
 S = TypeVar("S", bound=MeasureOptions)
 EngineFiles = tuple[Path, FileSet]
@@ -48,6 +50,8 @@ TIME_LIMIT_FACTOR = 10
 """A job that takes this many times as long as the default's trial counts as hung. Slow builds differ by a few times."""
 MIN_TIME_LIMIT = 60.0
 """In seconds. The time of a shorter trial is mostly start-up, which a busy machine can stretch far more than that."""
+_HINT_JOB_SECONDS = 5.0
+"""A kill loses no more than this of the hints, and starting a job costs a few percent of it."""
 
 _PRELOAD = ("tuner.measure.jobs.trial", "tuner.measure.jobs.block")
 _JOBS_WITHOUT_DEVICE = ("survey:run", "prepare:list_knobs")
@@ -171,6 +175,42 @@ class Measurer(JobQueue, Generic[S]):
         self._shared = JobInputs(self._trial_setup(), self.prepared.plan, str(folder), self.prepared.plan.mix)
         for note in self.prepared.notes:
             self.progress.note(note)
+
+    def measure_hints(self, seconds: float = math.inf, formats: Sequence[str] | None = None) -> bool:
+        """Add losses to the regions in `prepared` for about so long, while no job is out. True once none is missing.
+
+        `formats` are those that matter, most promising first.
+        """
+        ends = time.monotonic() + seconds
+        while self._searched_regions():
+            seconds_left = ends - time.monotonic()
+            if seconds_left <= 0:
+                return False
+            self.progress.begin("Measuring what each region loses")
+            hinted = self._more_hints(min(seconds_left, _HINT_JOB_SECONDS), formats)
+            if hinted is None:
+                break
+            measured = {region.name: region for region in hinted.regions}
+            regions = tuple(measured.get(region.name, region) for region in self.prepared.regions)
+            self.prepared = replace(self.prepared, regions=regions)
+            if hinted.is_complete:
+                break
+        return True
+
+    def _searched_regions(self) -> tuple[Region, ...]:
+        searched = self.prepared.knob_list.searched
+        return tuple(region for region in self.prepared.regions if region.name in searched)
+
+    def _more_hints(self, seconds: float, formats: Sequence[str] | None) -> Hinted | None:
+        """None where the job failed, as the search can do without."""
+        wanted = None if formats is None else tuple(formats)
+        request = HintsRequest(self._shared, self._searched_regions(), wanted, seconds)
+        outcome = self.run(self._job("prepare:hints", request, self._trial_files))
+        self.executor.discard(outcome)
+        if outcome.state in _FAILED_STATES:
+            self.progress.say(f"The search goes on without further hints, as a worker {outcome.error}.")
+            return None
+        return answer_of(outcome, Hinted)
 
     def fingerprint(self) -> fingerprint.Fingerprint:
         files = fingerprint.of_files(self.settings, self.files)

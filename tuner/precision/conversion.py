@@ -1,6 +1,7 @@
 """The model that a route asks for, made from the folder that calibration filled."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -9,18 +10,28 @@ import onnx_ir as ir
 from tuner.backends.families import PRECISION
 from tuner.backends.precision import PrecisionTraits
 from tuner.core.errors import BuildError
-from tuner.graph.ir_model import open_graph, save
+from tuner.graph.ir_model import open_graph, save, save_graph
 from tuner.precision.formats import Formats, assign, supported_formats
 from tuner.precision.network import Network
-from tuner.precision.plan import Plan, graph_file, read_plan
+from tuner.precision.plan import Plan, graph_file, plan_stamp, read_plan
 from tuner.precision.region import CALIBRATION, KEEP
 from tuner.precision.rewrites.base import Rewrite
+from tuner.precision.rounded_weights import RoundedWeights
 
 
 def write_model(
-    model: Path, prepared: Path, traits: PrecisionTraits, route: Mapping[str, str], folder: Path, scope: str = ""
+    model: Path,
+    prepared: Path,
+    traits: PrecisionTraits,
+    route: Mapping[str, str],
+    folder: Path,
+    scope: str = "",
+    kept: Path | None = None,
 ) -> Path:
-    """Gives the user's own file where the route converts nothing in this scope. Raises BuildError."""
+    """Gives the user's own file where the route converts nothing in this scope. Raises BuildError.
+
+    Rounded weights are left in the folder `kept` for later routes.
+    """
     values = {}
     for name, value in route.items():
         if name.startswith(PRECISION + scope) and name != CALIBRATION.name:
@@ -29,20 +40,42 @@ def write_model(
         return model
     method = route.get(CALIBRATION.name, CALIBRATION.default)
     path = folder / "model.onnx"
-    try:
-        converted = convert(read_plan(prepared), prepared, supported_formats(traits), values, method)
-        save(converted, prepared, path)
-    except (OSError, msgspec.DecodeError) as error:
-        raise BuildError(f"Cannot write the converted model: {error}.") from None
+    with _as_build_error():
+        save(convert(prepared, supported_formats(traits), values, method, kept), prepared, path)
     return path
 
 
+def write_for_hint(
+    prepared: Path, traits: PrecisionTraits, values: Mapping[str, str], folder: Path, kept: Path | None = None
+) -> Path:
+    """A graph for the reference runtime, with links to the weights that stay as they are. Raises BuildError."""
+    path = folder / "model.onnx"
+    with _as_build_error():
+        save_graph(convert(prepared, supported_formats(traits), values, kept=kept), path)
+        for weights in prepared.glob("*.bin"):
+            (folder / weights.name).symlink_to(weights)
+    return path
+
+
+@contextmanager
+def _as_build_error() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, msgspec.DecodeError) as error:
+        raise BuildError(f"Cannot write the converted model: {error}.") from None
+
+
 def convert(
-    plan: Plan, prepared: Path, formats: Formats, values: Mapping[str, str], method: str = CALIBRATION.default
+    prepared: Path,
+    formats: Formats,
+    values: Mapping[str, str],
+    method: str = CALIBRATION.default,
+    kept: Path | None = None,
 ) -> ir.Model:
     """`values` gives regions their formats. The result's external weights are those in `prepared`."""
+    plan = read_plan(prepared)
     model = open_graph(prepared / graph_file(_opset(plan, values)))
-    network = Network(model, prepared, plan.measured, method)
+    network = Network(model, prepared, plan.measured, method, RoundedWeights(kept, plan_stamp(prepared)))
     for rewrite, nodes in _steps(network, formats, _formats_by_node(plan, values)):
         rewrite.apply(network, nodes)
         network.finish()

@@ -1,12 +1,12 @@
 """A model while it is being converted."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
 import onnx_ir as ir
 
-from tuner.graph.constants import Constants
+from tuner.graph.constants import Array, Constants
 from tuner.graph.dependence import data_tensors, depths
 from tuner.graph.editor import Editor
 from tuner.graph.ir_model import inferred_types
@@ -15,6 +15,7 @@ from tuner.precision.enclosed import enclosed_operators
 from tuner.precision.operators import heavy_operators
 from tuner.precision.plan import Measured
 from tuner.precision.region import CALIBRATION
+from tuner.precision.rounded_weights import RoundedWeights
 
 _UNKNOWN_TYPE = (0, None)
 
@@ -28,12 +29,14 @@ class Network(Editor):
         folder: Path,
         measured: Mapping[str, Measured] | None = None,
         method: str = CALIBRATION.default,
+        rounded: RoundedWeights | None = None,
     ) -> None:
         super().__init__(model)
         self.folder = folder
         self.method = method
         self.is_measured = bool(measured)
         self._measured = measured or {}
+        self._rounded = rounded or RoundedWeights()
         self.find_operators()
 
     def find_operators(self) -> None:
@@ -52,6 +55,10 @@ class Network(Editor):
         if not self.is_measured:
             return Measured(-1.0, 1.0)
         return self._measured.get(str(value.name)) or Measured(unexercised=value.name)
+
+    def once(self, key: object, compute: Callable[[], Sequence[Array]]) -> tuple[Array, ...]:
+        """Arrays that only the first route to need them computes. The key's repr must tell them from all others."""
+        return self._rounded.get(key, compute)
 
     def clipped(self, value: ir.Value) -> tuple[float, float]:
         """The range to quantise, by the route's calibration method."""

@@ -61,5 +61,10 @@ def write_plan(plan: Plan, folder: Path) -> None:
     (folder / _PLAN).write_bytes(msgspec.json.encode(plan))
 
 
+def plan_stamp(folder: Path) -> str:
+    """Differs from that of any other plan on this machine."""
+    return f"{folder} {(folder / _PLAN).stat().st_mtime_ns}"
+
+
 def read_plan(folder: Path) -> Plan:
     return msgspec.json.decode((folder / _PLAN).read_bytes(), type=Plan)

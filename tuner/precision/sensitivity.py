@@ -1,24 +1,22 @@
-"""What each region loses when it alone is converted, and which regions are worth splitting. Nothing is built."""
+"""What each region loses when it alone is converted, and which regions are worth splitting. Nothing is built.
+
+All that has been measured is recorded in the regions, so the work can stop anywhere and go on in another job.
+"""
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from tuner.core.errors import BuildError, EngineError
 from tuner.data.accuracy.result import Accuracy
-from tuner.graph.ir_model import save_graph
 from tuner.precision.calibrated_model import CalibratedModel
-from tuner.precision.conversion import convert
-from tuner.precision.formats import Formats
+from tuner.precision.region import Region
 
 MAX_SEARCHED_REGIONS = 32
 """Twice the most that are listed. Each further knob costs the search builds."""
 MAX_SECONDS = 30
-"""A few builds' worth. By an estimate and not by the clock, so that one command always searches the same regions."""
-MAX_SECONDS_UNSPLIT = 300
-"""For a model too large for that. Each run still costs a fraction of the build that it saves."""
+"""For splitting. By an estimate and not by the clock, so that one command always searches the same regions."""
 _MIN_SHARE_OF_EPSILON = 0.25
 """A region that loses less fits or does not fit much as a whole."""
 _MIN_SHARE_OF_WORK = 0.01
@@ -37,142 +35,153 @@ _SECONDS_PER_MULTIPLICATION = 2e-11
 
 @dataclass(frozen=True)
 class Judge:
-    """Measures converted models on a few samples."""
+    """Measures the model on a few samples, with some regions converted."""
 
-    losses: Callable[[Path], Accuracy]
-    """Raises EngineError."""
+    losses: Callable[[Mapping[str, str]], Accuracy]
+    """Takes each region's format. Raises BuildError or EngineError."""
     share: Callable[[Accuracy], float]
     """Of ε."""
     samples: int
-    seconds: float = math.inf
-    """What the sweep's time limit can spare."""
 
 
 class Sensitivity:
-    """Spends its time on each format as a whole, on the first for every region, on parts, then on the others."""
+    """Fills in the regions' losses."""
 
-    def __init__(self, model: CalibratedModel, formats: Formats, judge: Judge) -> None:
-        self.regions = {region.name: replace(region, losses={}, measured_with={}) for region in model.regions}
-        self._model = model
-        self._formats = formats
+    def __init__(self, regions: Iterable[Region], judge: Judge) -> None:
+        self._regions = {}
+        for region in regions:
+            own = replace(region, losses=dict(region.losses), measured_with=dict(region.measured_with))
+            self._regions[region.name] = own
         self._judge = judge
-        self._seconds_per_run = _seconds_per_run(model, judge)
-        self._runs_left = int(MAX_SECONDS / self._seconds_per_run)
         self._unrunnable: set[str] = set()
 
-    def refine(self, whole: Sequence[str], formats: Sequence[str]) -> list[str]:
-        """The regions to search in place of these. The first of `formats` decides which are split."""
-        first = formats[0]
-        if len(whole) + len(formats) > self._runs_left:
-            self._measure_by_the_clock(whole, first)
-            return list(whole)
-        is_harmless = _is_harmless(self._measure_together(whole, first))
-        undecided = [value for value in formats[1:] if self._needs_a_run_for_each(whole, value)]
-        searched = list(whole)
-        if not is_harmless:
-            searched = self._measure_and_split(whole, first)
-        for value in undecided:
-            # Whole regions say nearly as much as their parts, in far fewer runs.
-            has_time_for_parts = len(searched) * len(undecided) <= self._runs_left
-            for name in searched if has_time_for_parts else whole:
-                self._measure_alone(name, value)
-        return searched
+    @property
+    def regions(self) -> list[Region]:
+        return list(self._regions.values())
 
-    def _measure_by_the_clock(self, names: Sequence[str], value: str) -> None:
-        """Those with most work first. No region changes, so here the clock may decide."""
-        ends = time.monotonic() + min(MAX_SECONDS_UNSPLIT, self._judge.seconds)
-        self._runs_left = len(names)
-        for name in sorted(names, key=lambda name: -self.regions[name].share):
-            if time.monotonic() + self._seconds_per_run > ends:
-                return
-            self._measure_alone(name, value)
-
-    def _measure_and_split(self, whole: Sequence[str], value: str) -> list[str]:
+    def split(self, whole: Sequence[str], value: str, runs: int) -> list[str]:
+        """The regions to search in place of these, going by their losses in one format, within so many runs."""
         searched = list(whole)
-        shares = {name: self._measure_alone(name, value) for name in whole}
+        runs -= len(whole) + 1
+        could_split = any(self._is_divisible(name, runs) for name in whole)
+        if not could_split:
+            return searched
+        names = self._having(whole, value)
+        if len(names) > 1:
+            self._measure(names, value)
+            if _is_harmless(self._share(names[0], value)):
+                return searched
+        shares = {name: self._share_alone(name, value) for name in whole}
         # Where everything fits at once, there is no ε to save.
         while sum(shares.values()) > 1:
-            name = self._worth_splitting(shares)
+            name = self._worth_splitting(shares, runs)
             if name is None:
                 break
-            parts = self.regions[name].parts
+            parts = self._regions[name].parts
+            runs -= len(parts)
             index = searched.index(name)
             searched[index : index + 1] = parts
             del shares[name]
             for part in parts:
-                shares[part] = self._measure_alone(part, value)
+                shares[part] = self._share_alone(part, value)
         return searched
 
-    def _worth_splitting(self, shares: dict[str, float]) -> str | None:
-        room = min(MAX_SEARCHED_REGIONS + 1 - len(shares), self._runs_left)
+    def measure(self, searched: Sequence[str], formats: Sequence[str], seconds: float = math.inf) -> bool:
+        """Whether nothing is left to measure. No run starts after that many seconds, but for the first."""
+        ends = time.monotonic() + seconds
+        has_measured = False
+        for names, value in self._wanted(searched, formats):
+            if has_measured and time.monotonic() >= ends:
+                return False
+            if self._measure(names, value):
+                has_measured = True
+        return True
+
+    def _wanted(self, searched: Sequence[str], formats: Sequence[str]) -> Iterator[tuple[list[str], str]]:
+        """Each format as a whole, then each region alone, those with most work first."""
+        by_work = sorted(searched, key=lambda name: -self._regions[name].share)
+        for value in formats:
+            names = self._having(by_work, value)
+            if names and not any(value in self._regions[name].losses for name in names):
+                yield names, value
+        for value in formats:
+            for name in self._having(by_work, value):
+                if self._needs_its_own_run(name, value, is_likeliest=value == formats[0]):
+                    yield [name], value
+
+    def _needs_its_own_run(self, name: str, value: str, is_likeliest: bool) -> bool:
+        """The likeliest format is never given up, as one region may account for all its loss."""
+        region = self._regions[name]
+        if value not in region.losses:
+            return True
+        if value not in region.measured_with:
+            return False
+        share = self._share(name, value)
+        is_hopeless = _MIN_HOPELESS_SHARE * region.measured_with[value] < share < math.inf
+        if is_hopeless and not is_likeliest:
+            return False
+        return not _is_harmless(share)
+
+    def _worth_splitting(self, shares: dict[str, float], runs: int) -> str | None:
+        room = min(MAX_SEARCHED_REGIONS + 1 - len(shares), runs)
         for name in sorted(shares, key=lambda name: -shares[name]):
-            region = self.regions[name]
-            is_lossy = shares[name] > _MIN_SHARE_OF_EPSILON
-            is_large = region.share >= _MIN_SHARE_OF_WORK * len(region.parts)
-            if is_lossy and is_large and 0 < len(region.parts) <= room:
+            if shares[name] > _MIN_SHARE_OF_EPSILON and self._is_divisible(name, room):
                 return name
         return None
 
-    def _needs_a_run_for_each(self, names: Sequence[str], value: str) -> bool:
-        share = self._measure_together(names, value)
-        is_hopeless = _MIN_HOPELESS_SHARE * len(self._having(names, value)) < share < math.inf
-        return not (_is_harmless(share) or is_hopeless)
+    def _is_divisible(self, name: str, most_parts: int) -> bool:
+        region = self._regions[name]
+        is_large = region.share >= _MIN_SHARE_OF_WORK * len(region.parts)
+        return is_large and 0 < len(region.parts) <= most_parts
 
-    def _measure_together(self, names: Sequence[str], value: str) -> float:
-        """The loss with all these regions converted, as a share of ε, and 0 where that was not measured."""
-        names = self._having(names, value)
-        if len(names) < 2:
-            return 0.0
-        losses = self._losses(dict.fromkeys(names, value))
+    def _share_alone(self, name: str, value: str) -> float:
+        """0 where it cannot be measured."""
+        if value in self._regions[name].formats and self._measure([name], value):
+            return self._share(name, value)
+        return 0.0
+
+    def _share(self, name: str, value: str) -> float:
+        """Of ε, for the loss that the region has on record, and 0 where it has none."""
+        losses = self._regions[name].losses.get(value)
         if losses is None:
             return 0.0
-        for name in names:
-            self.regions[name].losses[value] = losses
-            self.regions[name].measured_with[value] = len(names)
-        return self._judge.share(losses)
-
-    def _measure_alone(self, name: str, value: str) -> float:
-        """Its loss as a share of ε, and 0 where that was not measured."""
-        region = self.regions[name]
-        if value not in region.formats or value in self._unrunnable:
-            return 0.0
-        losses = self._losses({name: value})
-        if losses is None:
-            # The reference runtime lacks some of a GPU's types.
-            self._unrunnable.add(value)
-            return 0.0
-        region.losses[value] = losses
-        region.measured_with.pop(value, None)
         share = self._judge.share(losses)
         return math.inf if math.isnan(share) else share
 
     def _having(self, names: Sequence[str], value: str) -> list[str]:
-        return [name for name in names if value in self.regions[name].formats]
+        return [name for name in names if value in self._regions[name].formats]
 
-    def _losses(self, values: dict[str, str]) -> Accuracy | None:
-        if not self._runs_left:
-            return None
-        self._runs_left -= 1
-        path = self._model.folder / "alone.onnx"
+    def _measure(self, names: Sequence[str], value: str) -> bool:
+        """Record the loss with all these regions converted. False where that cannot be run."""
+        if value in self._unrunnable:
+            return False
         try:
-            save_graph(convert(self._model.plan, self._model.folder, self._formats, values), path)
-            return self._judge.losses(path)
+            losses = self._judge.losses(dict.fromkeys(names, value))
         except (BuildError, EngineError):
-            return None
-        finally:
-            path.unlink(missing_ok=True)
+            # The reference runtime lacks some of a GPU's types.
+            if len(names) == 1:
+                self._unrunnable.add(value)
+            return False
+        for name in names:
+            region = self._regions[name]
+            region.losses[value] = losses
+            region.measured_with.pop(value, None)
+            if len(names) > 1:
+                region.measured_with[value] = len(names)
+        return True
 
 
-def _is_harmless(share_of_epsilon: float) -> bool:
-    # No loss at all says little: it may be that none of a few answers has changed.
-    return 0 < share_of_epsilon <= _MAX_HARMLESS_SHARE
-
-
-def _seconds_per_run(model: CalibratedModel, judge: Judge) -> float:
+def affordable_runs(model: CalibratedModel, judge: Judge, seconds: float) -> int:
     weight_bytes = sum(path.stat().st_size for path in model.folder.glob("*.bin"))
-    return (
+    seconds_per_run = (
         _SECONDS_PER_MODEL
         + model.node_count * _SECONDS_PER_NODE
         + weight_bytes * _SECONDS_PER_WEIGHT_BYTE
         + model.multiplications * judge.samples * _SECONDS_PER_MULTIPLICATION
     )
+    return int(min(seconds, MAX_SECONDS) / seconds_per_run)
+
+
+def _is_harmless(share_of_epsilon: float) -> bool:
+    # No loss at all says little: it may be that none of a few answers has changed.
+    return 0 < share_of_epsilon <= _MAX_HARMLESS_SHARE

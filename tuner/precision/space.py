@@ -1,5 +1,7 @@
 """The way into this package: the precision knobs of one run, with all that its routes can ask for made ready."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from tuner.precision.formats import assign
 from tuner.precision.model_regions import ModelRegions
 from tuner.precision.region import CALIBRATION, Region, with_named
 from tuner.precision.request import PrecisionRequest
-from tuner.precision.sensitivity import Judge, Sensitivity
+from tuner.precision.sensitivity import Judge, Sensitivity, affordable_runs
 
 _TYPICAL = "int8"
 """Every back end has it. It decides which regions are split, and shows which compiler knobs conversion brings in."""
@@ -78,13 +80,16 @@ class PrecisionSpace:
                 found.notes.append(self.why_no_regions())
         return found
 
-    def prepare(self, samples: Samples, folder: Path, judge: Judge | None) -> None:
-        """Calibrate into the folder, from which `write_model` then converts. With a judge, measure hints too."""
-        calibrated, usable = self._calibrate(samples, folder)
-        if judge and self._request.search:
-            self._measure_hints(calibrated, usable, judge)
+    def prepare(self, samples: Samples, folder: Path, judge: Judge | None, seconds: float = math.inf) -> None:
+        """Calibrate into the folder, from which `write_model` then converts.
 
-    def typical_models(self, prepared: Path, folder: Path) -> list[Path]:
+        With a judge, also split the lossiest regions, if that is likely to take no more than these seconds.
+        """
+        calibrated, usable = self._calibrate(samples, folder)
+        if judge and self._request.search and usable:
+            self._split(typical_first(usable)[0], judge, affordable_runs(calibrated, judge, seconds))
+
+    def typical_models(self, prepared: Path, folder: Path, kept: Path | None = None) -> list[Path]:
         """The model with every region converted, or nothing where that cannot be had."""
         route = {}
         for region in self._regions:
@@ -93,7 +98,7 @@ class PrecisionSpace:
         if not route:
             return []
         try:
-            return [write_model(self._model, prepared, self._traits, route, folder, self._request.scope)]
+            return [write_model(self._model, prepared, self._traits, route, folder, self._request.scope, kept)]
         except BuildError:
             return []
 
@@ -123,17 +128,14 @@ class PrecisionSpace:
             self._clips = False
         return calibrated, usable
 
-    def _measure_hints(self, calibrated: CalibratedModel, formats: list[str], judge: Judge) -> None:
+    def _split(self, value: str, judge: Judge, runs: int) -> None:
         # The regions that the request names are searched as it says, and so are never split.
         named = set(self._named_knobs())
         whole = [name for name in self._searched if name in named]
         divisible = [name for name in self._searched if name not in named]
-        if _TYPICAL in formats:
-            formats.remove(_TYPICAL)
-            formats.insert(0, _TYPICAL)
-        sensitivity = Sensitivity(calibrated, self._formats, judge)
-        self._searched = whole + sensitivity.refine(divisible, formats)
-        self._regions = list(sensitivity.regions.values())
+        sensitivity = Sensitivity(self._regions, judge)
+        self._searched = whole + sensitivity.split(divisible, value, runs)
+        self._regions = sensitivity.regions
 
     def _listed_names(self) -> list[str]:
         return [region.name for region in self._regions if region.is_listed and region.formats]
@@ -155,3 +157,7 @@ class PrecisionSpace:
         if self._clips:
             knobs.append(CALIBRATION)
         return with_named(Knobs(knobs), self._regions, self._request.names)
+
+
+def typical_first(formats: Iterable[str]) -> list[str]:
+    return sorted(formats, key=lambda name: name != _TYPICAL)

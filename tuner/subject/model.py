@@ -21,18 +21,19 @@ from tuner.graph.ir_model import beginning
 from tuner.graph.model import read_without_weights
 from tuner.graph.noise import fix_noise
 from tuner.graph.onnx_files import all_nodes, name_nodes
-from tuner.precision.conversion import write_model
+from tuner.precision.conversion import write_for_hint, write_model
+from tuner.precision.region import Region
 from tuner.precision.request import PrecisionRequest
-from tuner.precision.sensitivity import Judge
-from tuner.precision.space import PrecisionKnobs, PrecisionSpace
-from tuner.subject.protocol import Preparation, SubjectKnobs
+from tuner.precision.sensitivity import Judge, Sensitivity
+from tuner.precision.space import PrecisionKnobs, PrecisionSpace, typical_first
+from tuner.subject.protocol import Hinted, Preparation, SubjectKnobs
 from tuner.subject.sections import partition, shares_by_section, with_original_nodes
 from tuner.subject.single_graph import SingleGraph
 
 MAX_DRY_RUN_NODES = 2000
 """A dry run converts only so many, which show which of the compiler's knobs conversion brings in."""
-JUDGING_SHARE = 0.2
-"""Of the time that the sweep has left, for measuring hints. They only guide the search, which needs the rest."""
+_SPLITTING_SHARE = 0.1
+"""Of the time that the sweep has left. Regions are split before the first build, which waits for it."""
 _JUDGED_SAMPLES = 3
 """A hint need only rank the regions, and each one costs a run of every such sample."""
 _PROFILED_RUNS = 5
@@ -56,7 +57,8 @@ class Model(SingleGraph):
         return self.workspace.prepared / "sections.json"
 
     def graph(self, route: Mapping[str, str], folder: Path) -> Path:
-        return write_model(self._file, self._precision_folder, self.backend.precision, route, folder)
+        traits = self.backend.precision
+        return write_model(self._file, self._precision_folder, traits, route, folder, kept=self.workspace.kept)
 
     def list_knobs(self) -> SubjectKnobs:
         self.refuse_bad_samples(self._file)
@@ -88,8 +90,12 @@ class Model(SingleGraph):
         if precision and precision.is_used:
             self.workspace.begin("calibrating")
             self._precision_folder.mkdir()
-            precision.prepare(partial(self._calibration_inputs, plan), self._precision_folder, self._judge(plan))
-            converted = precision.typical_models(self._precision_folder, self.workspace.new_folder())
+            seconds = _SPLITTING_SHARE * (self.workspace.ends_at - time.time())
+            samples = partial(self._calibration_inputs, plan)
+            precision.prepare(samples, self._precision_folder, self._judge(plan), seconds)
+            converted = precision.typical_models(
+                self._precision_folder, self.workspace.new_folder(), self.workspace.kept
+            )
             if plan.generated:
                 notes.append(_GENERATED_DATA)
 
@@ -101,6 +107,19 @@ class Model(SingleGraph):
         notes += knobs.notes
         self._sections_file.write_text(json.dumps(sections_of(self._file, own)))
         return Preparation(platform, knobs, plan, inspection.reduced_precision, tuple(notes), tuple(own.regions))
+
+    def measure_hints(
+        self, plan: SamplePlan, searched: Sequence[Region], formats: Sequence[str] | None, seconds: float
+    ) -> Hinted:
+        judge = self._judge(plan)
+        if judge is None:
+            return Hinted(tuple(searched))
+        self.workspace.begin_limited("measuring what each region loses")
+        if formats is None:
+            formats = typical_first(dict.fromkeys(name for region in searched for name in region.formats))
+        sensitivity = Sensitivity(searched, judge)
+        is_complete = sensitivity.measure([region.name for region in searched], formats, seconds)
+        return Hinted(tuple(sensitivity.regions), is_complete)
 
     def time_shares(self, engine: Path, plan: SamplePlan) -> dict[str, float]:
         section_of = json.loads(self._sections_file.read_text())
@@ -147,12 +166,14 @@ class Model(SingleGraph):
         def run_unconverted(inputs: Mapping[str, Array]) -> Tensors:
             return unconverted()(inputs)
 
-        def losses(converted: Path) -> Accuracy:
-            return self.check(few, self._reference_runner(converted, plan), run_unconverted).overall
+        def losses(values: Mapping[str, str]) -> Accuracy:
+            with TemporaryDirectory(dir=self.workspace.scratch) as folder:
+                traits, kept = self.backend.precision, self.workspace.kept
+                converted = write_for_hint(self._precision_folder, traits, values, Path(folder), kept)
+                return self.check(few, self._reference_runner(converted, plan), run_unconverted).overall
 
         gate = make_gate(self.settings, None, reduced_precision=False)
-        seconds = JUDGING_SHARE * (self.workspace.ends_at - time.time())
-        return Judge(losses, gate.share, len(first), seconds)
+        return Judge(losses, gate.share, len(first))
 
     def _reference_runner(self, model: Path, plan: SamplePlan) -> Runner:
         if not plan.is_random:

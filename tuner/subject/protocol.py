@@ -34,6 +34,8 @@ class Workspace:
     """The same, for a step that runs the user's model or code outside any trial. It gets a time limit."""
     ends_at: float = math.inf
     """By the wall clock, when the sweep's time is up."""
+    kept: Path | None = None
+    """For what saves time in later jobs, none of which may count on finding it."""
 
     def new_folder(self) -> Path:
         return Path(mkdtemp(dir=self.scratch))
@@ -94,6 +96,14 @@ class Preparation:
     """Each holds its own hints: its share of the work, and what it loses in each format."""
 
 
+@dataclass(frozen=True)
+class Hinted:
+    """The regions, with the losses that have been measured so far."""
+
+    regions: tuple[Region, ...] = ()
+    is_complete: bool = True
+
+
 class Subject(Protocol):
     """The thing being tuned. It gives knobs, hints, the graphs of a route, and the loss on its samples."""
 
@@ -104,6 +114,11 @@ class Subject(Protocol):
 
     def prepare(self, stored_knobs: Sequence[str]) -> Preparation:
         """Do once what all routes share. `stored_knobs` are named by stored routes, and must be listed if they can."""
+
+    def measure_hints(
+        self, plan: SamplePlan, searched: Sequence[Region], formats: Sequence[str] | None, seconds: float
+    ) -> Hinted:
+        """Add to these regions the losses that they lack, in these formats or in all, for about so long."""
 
     def graphs(self, route: Mapping[str, str], folder: Path) -> list[Path]:
         """The ONNX models of a route, written into the empty folder unless the user's files serve as they are.

@@ -22,7 +22,8 @@ from tuner.data.samples.prepare import check_shape_flags, prepare_samples
 from tuner.data.samples.store import read_inputs, read_references
 from tuner.graph.model import read_interface
 from tuner.graph.noise import fix_noise
-from tuner.subject.protocol import Preparation, SubjectKnobs, Workspace
+from tuner.precision.region import Region
+from tuner.subject.protocol import Hinted, Preparation, SubjectKnobs, Workspace
 
 
 class SingleGraph(ABC):
@@ -68,6 +69,11 @@ class SingleGraph(ABC):
         knobs = SubjectKnobs.of(self.backend.knobs([model]), own, tuple(own))
         notes = (*inspection.notes, *plan.notes, *knobs.notes)
         return Preparation(platform, knobs, plan, inspection.reduced_precision, notes)
+
+    def measure_hints(
+        self, plan: SamplePlan, searched: Sequence[Region], formats: Sequence[str] | None, seconds: float
+    ) -> Hinted:
+        return Hinted(tuple(searched))
 
     def graphs(self, route: Mapping[str, str], folder: Path) -> list[Path]:
         return [self.graph(route, folder)]

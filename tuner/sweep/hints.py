@@ -41,17 +41,19 @@ class _SharedLoss:
 
 
 def store_hints(history: History, prepared: Preparation) -> None:
-    """Add what the cache lacks. Only a new sweep measures losses, and savings wait for the default's profile."""
+    """Add what the cache lacks. Losses and savings wait for the default's trial. Losses are of the first ε."""
     regions = [region for region in prepared.regions if region.name in history.baseline]
     found = {"cost": _build_costs(prepared)}
     if history.default is None:
         found["odds"] = prepared.knob_list.odds
-        measured = _measured_losses(prepared, regions)
-        if measured:
-            found["loss"] = _losses(history.gate, measured)
-            found["loss_error"] = _loss_errors(history.gate, measured)
     elif regions and not history.settings.goal.of_size:
         found["saving"] = _knob_savings(history, prepared) | _region_savings(history.default.trial, prepared, regions)
+    if history.default is not None:
+        measured = _measured_losses(prepared, regions)
+        scale = _loss_scale(history)
+        if measured and scale is not None:
+            found["loss"] = {setting: share / scale for setting, share in _losses(history.gate, measured).items()}
+            found["loss_error"] = _loss_errors(history.gate, measured)
 
     stored = history.hints or {}
     hints = {setting: dict(hint) for setting, hint in stored.items()}

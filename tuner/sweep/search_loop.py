@@ -18,6 +18,9 @@ from tuner.sweep.state import Sweep
 
 FAILURES_BEFORE_HEALTH_CHECK = 3
 _MAX_FAILURES_BETWEEN_CHECKS = 24
+_HINT_SHARE = 0.2
+"""Of the time that is left. Hints only guide the search, which needs the rest."""
+_MAX_HINT_SECONDS = 60.0
 
 
 class SearchLoop:
@@ -100,6 +103,7 @@ class SearchLoop:
         if self._waiting:
             return self._waiting.popleft()
         if self._search is None:
+            self._measure_hints()
             self._store_hints()
             self._search = self._replayed(self._builds.for_search)
         seconds = self._clock.seconds_left()
@@ -147,6 +151,12 @@ class SearchLoop:
         if is_default and not history.passes(entry):
             fault = "fails" if entry.failed else "itself misses ε"
             progress.note(f"The default route {fault}, so no speed-up can be claimed: {history.reason(entry)}")
+
+    def _measure_hints(self) -> None:
+        has_losses = any("loss" in hint for hint in (self._history.hints or {}).values())
+        if self._builds.search_chooses and not has_losses and not self._out:
+            seconds = min(_MAX_HINT_SECONDS, _HINT_SHARE * self._sweep.budget.seconds_left())
+            self._sweep.measurer.measure_hints(seconds)
 
     def _store_hints(self) -> None:
         if self._builds.search_chooses:

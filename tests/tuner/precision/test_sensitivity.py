@@ -7,9 +7,9 @@ from routes.expression import read_terms
 from tests.tuner.backends.ort import models
 from tests.tuner.precision.steps import ORT, error
 from tuner.data.accuracy.result import Accuracy
-from tuner.precision import sensitivity
+from tuner.precision.conversion import write_for_hint
 from tuner.precision.request import PrecisionRequest
-from tuner.precision.sensitivity import Judge
+from tuner.precision.sensitivity import Judge, Sensitivity
 from tuner.precision.space import PrecisionSpace
 
 LOSSY = "-precision:matmul_32x32:12"
@@ -29,9 +29,15 @@ def offer(new_folder, tmp_path):
         space = PrecisionSpace(
             path, ORT, PrecisionRequest(read_terms(expression), search=True, format_flags=("--int8",))
         )
-        losses, share = lambda each: Accuracy({}, float(error(path, each))), lambda found: found.custom / epsilon
-        judge = Judge(losses, share, 1, seconds)
-        space.prepare(lambda: models.samples(path), new_folder(), judge)
+        folder = new_folder()
+
+        def losses(values):
+            offered.runs += 1
+            return Accuracy({}, float(error(path, write_for_hint(folder, ORT, values, new_folder()))))
+
+        offered.runs = 0
+        offered.judge = Judge(losses, lambda found: found.custom / epsilon, 1)
+        space.prepare(lambda: models.samples(path), folder, offered.judge, seconds)
         return space.knobs()
 
     return offered
@@ -43,7 +49,7 @@ def test_only_the_region_that_holds_the_lossy_layer_is_split(offer):
     assert found.searched[-3:] == ["-precision:matmul_32x32:10_11", LOSSY, "-precision:matmul_32x32:13"]
     assert list(found.knobs) == found.searched and len(found.searched) == 8
     assert max(found.searched, key=lambda name: regions[name].losses["int8"].custom) == LOSSY
-    assert set(regions[LOSSY].losses) == {"int8", "int8_token"}
+    assert set(regions[LOSSY].losses) == {"int8"}
     assert sum(regions[name].share for name in found.searched) == pytest.approx(1)
 
 
@@ -51,10 +57,25 @@ def test_nothing_is_split_where_everything_fits_or_the_expression_names_the_regi
     assert len(offer(np.inf).searched) == len(offer(0.3, "-precision:.*=*").searched) == 7
 
 
-def test_a_model_too_large_to_split_has_each_region_measured_where_the_time_limit_allows(offer, monkeypatch):
-    monkeypatch.setattr(sensitivity, "MAX_SECONDS", 0.02)
-    found, hurried = offer(0.3), offer(0.3, seconds=0)
-    losses = {region.name: region.losses["int8"].custom for region in found.regions if region.losses}
-    assert list(losses) == found.searched == hurried.searched
+def test_with_no_time_to_split_nothing_is_measured_and_the_hints_follow_piece_by_piece(offer):
+    found = offer(0.3, seconds=0)
+    assert offer.runs == 0 and len(found.searched) == 7
+
+    regions, is_complete, calls = found.regions, False, 0
+    while not is_complete:
+        sensitivity = Sensitivity(regions, offer.judge)
+        is_complete = sensitivity.measure(found.searched, ["int8", "int8_token"], seconds=0)
+        regions = sensitivity.regions
+        calls += 1
+    assert calls == offer.runs == 2 * (1 + 7)
+    losses = {region.name: region.losses["int8"].custom for region in regions if region.losses}
+    assert list(losses) == found.searched
     assert max(losses, key=losses.get) == "-precision:matmul_32x32:12_13"
-    assert not any(region.losses for region in hurried.regions)
+
+
+def test_a_harmless_format_takes_one_run(offer):
+    found = offer(1e3, seconds=0)
+    sensitivity = Sensitivity(found.regions, offer.judge)
+    assert sensitivity.measure(found.searched, ["int8"])
+    assert offer.runs == 1
+    assert {region.measured_with["int8"] for region in sensitivity.regions if region.losses} == {7}

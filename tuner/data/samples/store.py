@@ -26,32 +26,32 @@ class References:
 
 
 def write_inputs(folder: Path, index: int, inputs: Mapping[str, Array]) -> None:
-    _write(folder / f"{index}.inputs", inputs, {})
+    write_tensors(folder / f"{index}.inputs", inputs, {})
 
 
 def read_inputs(folder: Path, index: int) -> Tensors:
-    return _read(folder / f"{index}.inputs")[0]
+    return read_tensors(folder / f"{index}.inputs")[0]
 
 
 def write_references(folder: Path, index: int, references: References) -> None:
     header = {"from_default": references.from_default, "unshaped": references.unshaped}
-    _write(folder / f"{index}.references", references.tensors, header)
+    write_tensors(folder / f"{index}.references", references.tensors, header)
 
 
 def read_references(folder: Path, index: int) -> References:
-    tensors, header = _read(folder / f"{index}.references")
+    tensors, header = read_tensors(folder / f"{index}.references")
     return References(tensors, tuple(header["from_default"]), tuple(header["unshaped"]))
 
 
 def write_labels(folder: Path, index: int, labels: Mapping[str, Array]) -> None:
-    _write(folder / f"{index}.labels", labels, {})
+    write_tensors(folder / f"{index}.labels", labels, {})
 
 
 def read_labels(folder: Path, index: int) -> Tensors:
-    return _read(folder / f"{index}.labels")[0]
+    return read_tensors(folder / f"{index}.labels")[0]
 
 
-def _write(path: Path, tensors: Mapping[str, Array], header: dict[str, Any]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Array], header: dict[str, Any]) -> None:
     entries, blocks = [], []
     for name, tensor in tensors.items():
         array = np.asarray(tensor, order="C")
@@ -68,7 +68,7 @@ def _write(path: Path, tensors: Mapping[str, Array], header: dict[str, Any]) -> 
         raise write_error(path, error) from None
 
 
-def _read(path: Path) -> tuple[Tensors, dict[str, Any]]:
+def read_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
     tensors = {}
     try:
         with path.open("rb") as file:

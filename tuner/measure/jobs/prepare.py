@@ -1,10 +1,10 @@
-"""The jobs that come before any trial: describing the platform, listing the knobs, and preparing the subject."""
+"""The jobs that build nothing: describing the platform, listing the knobs, preparing, and measuring hints."""
 
 from tuner.backends.protocol import Platform
 from tuner.core.plain import Plain, from_plain
 from tuner.execution.worker import JobContext
-from tuner.measure.messages import PrepareRequest, Setup
-from tuner.subject.protocol import Preparation, SubjectKnobs
+from tuner.measure.messages import HintsRequest, PrepareRequest, Setup
+from tuner.subject.protocol import Hinted, Preparation, SubjectKnobs
 
 
 def describe(plain: Plain, context: JobContext) -> Platform:
@@ -25,3 +25,9 @@ def run(plain: Plain, context: JobContext) -> Preparation:
     request = from_plain(plain, PrepareRequest)
     subject = request.setup.open(context, context.out).subject
     return subject.prepare(request.stored_knobs)
+
+
+def hints(plain: Plain, context: JobContext) -> Hinted:
+    request = from_plain(plain, HintsRequest)
+    subject = request.shared.open(context).subject
+    return subject.measure_hints(request.shared.plan, request.regions, request.formats, request.seconds)
