@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tuner.backends.options import BACKEND_NAMES, BackendOptions
 from tuner.backends.ort.metadata import is_for_one_cpu
-from tuner.backends.ort.options import ORT, SESSION_KNOBS, THREADING
+from tuner.backends.ort.options import FUSIONS, ORT, SESSION_KNOBS, THREADING
 from tuner.backends.ort.usage import snippet
 from tuner.backends.protocol import Backend
 from tuner.backends.reference import use_custom_ops
@@ -38,6 +38,8 @@ class Registration:
     """The knobs whose effect depends on what else the device is doing."""
     session_knobs: tuple[str, ...] = ()
     """How the names start of the knobs that take effect only where an engine is opened with its options."""
+    lossless_settings: tuple[tuple[str, str], ...] = ()
+    """The knobs, each with a value, that an engineer would set before lowering any precision."""
     usage: Callable[[str, Mapping[str, str]], str] | None = None
     """Gives the code that opens an engine of a route without this package."""
     is_engine: Callable[[Path], bool] = lambda path: False
@@ -103,6 +105,7 @@ BACKENDS = {
         gives_references=True,
         load_knobs=THREADING,
         session_knobs=SESSION_KNOBS,
+        lossless_settings=((FUSIONS, "on"),),
         usage=snippet,
         is_outdated=is_for_one_cpu,
         is_engine=_is_tuned_graph,

@@ -30,6 +30,7 @@ from tuner.store.rows import (
     Hints,
     Prior,
     Rebuild,
+    Recipe,
     Renewal,
     Result,
     Row,
@@ -100,6 +101,8 @@ class History:
         """The route that every ratio is to: the first that ran."""
         self.failures_in_a_row: list[Entry] = []
         self.hints: dict[str, dict[str, float]] | None = None
+        self.recipes: dict[Route, Recipe] = {}
+        """In the order in which they were chosen. Some may not have been built yet."""
         self.trimming: Trimming | None = None
         """None again once the search may go on."""
         self.trimmed_from = 0
@@ -137,6 +140,8 @@ class History:
                 self._apply_health_check(row)
             case Hints():
                 self.hints = row.hints
+            case Recipe():
+                self.recipes.setdefault(self.baseline.with_changes(row.changes), row)
             case Trimming():
                 self._apply_trimming(row)
             case Rebuild():
@@ -295,6 +300,12 @@ class History:
         if self.trimming is None or self.trimming.minimal is None:
             return None
         return self.entries.get(self.by_iter[self.trimming.minimal].route)
+
+    @property
+    def best_recipe(self) -> Entry | None:
+        """The fastest, or the smallest, of the recipes that pass."""
+        built = [self.entries[route] for route in self.recipes if route in self.entries]
+        return min(filter(self.passes, built), key=lambda entry: entry.ratio, default=None)
 
     def check_recorded(self) -> None:
         """Refuse a rule that needs a loss which the trials lack, as all of them would seem to miss ε."""

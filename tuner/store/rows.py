@@ -129,6 +129,15 @@ class Hints(Row, tag="hints", frozen=True, kw_only=True):
     hints: dict[str, dict[str, float]]
 
 
+class Recipe(Row, tag="recipe", frozen=True, kw_only=True):
+    """A route that sets the whole model one way. It is recorded when it is chosen, and its trial follows."""
+
+    name: str
+    changes: dict[str, str]
+    reduces: str = ""
+    """The recipe that this one is, but for its worst regions."""
+
+
 class Trimming(Row, tag="trimming", frozen=True, kw_only=True):
     """The search has ended. The trials that follow take changes away from its winner, `of`, until `minimal` is left."""
 
@@ -195,5 +204,5 @@ class Result(Row, tag="result", frozen=True, kw_only=True):
 
 LATER_ROWS: dict[str, type[Row]] = {
     str(row.__struct_config__.tag): row
-    for row in (Trial, Adjusted, Renewal, Delivered, Prior, Hints, Trimming, HealthCheck, Rebuild, Result)
+    for row in (Trial, Adjusted, Renewal, Delivered, Prior, Hints, Recipe, Trimming, HealthCheck, Rebuild, Result)
 }
