@@ -1,9 +1,7 @@
 """`tuner run`."""
 
-import os
 import sys
-from collections.abc import Collection
-from contextlib import closing, suppress
+from contextlib import closing
 
 import click
 
@@ -96,7 +94,7 @@ def command(words: list[str]) -> int:
             from tuner.sweep.run import run_sweep
 
             summary = summarise(run_sweep(given, progress))
-            text = to_json(summary, indent=2) if settings.json else summary_text(summary, _shown(progress))
+            text = to_json(summary, indent=2) if settings.json else summary_text(summary)
             if summary.engine_run and not settings.json:
                 from tuner.reports.engine_text import engine_text
 
@@ -104,13 +102,6 @@ def command(words: list[str]) -> int:
             code = 1 if summary.verdict == "failed" else 0
     click.echo(text)
     return code
-
-
-def _shown(progress: Progress) -> Collection[str]:
-    """The notes that the summary's reader has seen already, as its progress went to the same place."""
-    with suppress(OSError):
-        return progress.notes if os.path.samestat(os.fstat(1), os.fstat(2)) else ()
-    return ()
 
 
 def _dry_run(settings: Settings, progress: Progress) -> str:

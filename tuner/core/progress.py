@@ -66,10 +66,12 @@ class Progress:
 
     def finished(self, line: TrialLine, state: SweepState) -> None:
         speedup = f"{line.speedup:.3f}x" if line.speedup else "-"
-        left = f" ({clock(state.seconds_left)} left)" if state.seconds_left else ""
+        left = ""
+        if state.total > state.done and state.seconds_left:
+            left = f" (up to {state.total - state.done} more, {clock(state.seconds_left)} left)"
         reason = f": {shorten(line.reason, 300)}" if line.reason else ""
         changes = shorten(line.changes, 300)
-        self.say(f"[{state.done}/{state.total}] {line.status:<12} {speedup:>7}  {changes}{reason}{left}")
+        self.say(f"trial {line.iter:<3} {line.status:<12} {speedup:>7}  {changes}{reason}{left}")
 
     def close(self) -> None:
         """Plain lines leave nothing to clear."""

@@ -1,10 +1,8 @@
 """The geometry of the page's charts, in percent of the plot, so that they fit any width without shrinking text."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import chain
 
 from routes.effects import Effect
 from tuner.reports.axes import LinearAxis, LossAxis, Ticks
@@ -42,9 +40,11 @@ class Plot:
 
 @dataclass(frozen=True)
 class Bar:
-    """One change's effect."""
+    """The effect of one change, or of several that were only ever made together."""
 
-    effect: Effect
+    changes: tuple[str, ...]
+    speedup: float
+    trials: int
     passed: int
     zero: float
     end: float
@@ -73,14 +73,30 @@ def best_so_far(report: SweepReport) -> Plot | None:
 
 def effect_bars(report: SweepReport) -> list[Bar]:
     """On a logarithmic scale, so that halving and doubling are as long as each other."""
-    counts = Counter(chain.from_iterable(places for each, places in report.places.items() if each.passes))
-    passed = {change: counts[place] for place, change in enumerate(report.all_changes)}
-    sizes = [math.log(effect.speedup) for effect in report.effects]
+    groups = _inseparable_effects(report)
+    sizes = [sum(math.log(effect.speedup) for effect in effects) for effects in groups.values()]
     low, high = min([-0.02, *sizes]), max([0.02, *sizes])
-    return [
-        Bar(effect, passed[effect.knob, effect.value], 100 * -low / (high - low), 100 * (size - low) / (high - low))
-        for effect, size in zip(report.effects, sizes, strict=True)
-    ]
+    bars = []
+    for (routes, effects), size in zip(groups.items(), sizes, strict=True):
+        changes = tuple(f"{effect.knob}={effect.value}" for effect in effects)
+        passed = sum(each.passes for each in routes)
+        zero, end = 100 * -low / (high - low), 100 * (size - low) / (high - low)
+        bars.append(Bar(changes, math.exp(size), len(routes), passed, zero, end))
+    return sorted(bars, key=lambda bar: -abs(bar.end - bar.zero))
+
+
+def _inseparable_effects(report: SweepReport) -> dict[tuple[Ranked, ...], list[Effect]]:
+    """By the timed routes that had them. No timing can tell apart the changes that the very same routes had."""
+    routes_at: list[list[Ranked]] = [[] for _ in report.all_changes]
+    for each, places in report.places.items():
+        if each.trial.ratio:
+            for place in places:
+                routes_at[place].append(each)
+    routes_with = dict(zip(report.all_changes, routes_at, strict=True))
+    groups: dict[tuple[Ranked, ...], list[Effect]] = {}
+    for effect in report.effects:
+        groups.setdefault(tuple(routes_with[effect.knob, effect.value]), []).append(effect)
+    return groups
 
 
 def _plot(

@@ -1,6 +1,6 @@
 """The summary in words."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from tuner.backends import traits_of
 from tuner.core.lists import split_pairs
@@ -37,12 +37,9 @@ def headline(summary: Summary) -> str:
     }.get(summary.verdict, summary.verdict)
 
 
-def summary_text(summary: Summary, shown: Collection[str] = ()) -> str:
-    """`shown` are the notes that the reader has just seen."""
+def summary_text(summary: Summary) -> str:
     rows = _route_rows(summary) + _figure_rows(summary) + _detail_rows(summary) + _file_rows(summary)
-    notes = [f"note: {note}" for note in summary.notes if note not in shown]
-    if hidden := len(summary.notes) - len(notes):
-        notes.append(f"The progress lines have {hidden} note{'s' * (hidden > 1)}, not repeated here.")
+    notes = [f"note: {note}" for note in summary.notes]
     lines = [headline(summary), ""]
     lines += [f"  {label:<10}{text}" for label, text in rows]
     for block in (notes, _advice(summary), _usage(summary)):

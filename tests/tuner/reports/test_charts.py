@@ -32,3 +32,10 @@ def test_one_epsilon_is_offered_once_with_the_fastest_route_that_it_admits(repor
 def test_best_so_far_leaves_out_routes_that_miss_epsilon(report):
     plot = charts.best_so_far(report)
     assert {y for _, y in plot.steps} == {plot.level}
+
+
+def test_changes_that_were_only_made_together_have_one_bar_with_their_whole_effect(tmp_path):
+    trials = [timed("", 1), timed("-a=on -b=on", 0.5), timed("-c=on", 0.9), timed("-a=on -b=on -c=on", 0.45)]
+    together, alone = charts.effect_bars(SweepReport(read_cache(write_cache(tmp_path / "c", trials))))
+    assert (sorted(together.changes), together.trials, alone.changes) == (["-a=on", "-b=on"], 2, ("-c=on",))
+    assert together.speedup == pytest.approx(2, rel=0.05)

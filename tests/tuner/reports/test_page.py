@@ -94,6 +94,7 @@ def test_a_long_table_keeps_every_change_within_reach(open_report, cli, tmp_path
 def test_users_text_stays_text_and_fits_a_phone(open_report, tmp_path):
     page = open_report(hostile_cache(tmp_path), viewport={"width": 360, "height": 740})
     page.click("tbody button")
+    page.click("#effects li summary")
     assert page.locator("img, body b:not(.effects b)").count() == 0
     assert page.locator("script").count() == 2
     for section in ("verdict", "effects", "failures", "trials", "environment"):

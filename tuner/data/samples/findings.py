@@ -39,6 +39,8 @@ class Findings:
         self._distinct_inputs: set[object] = set()
         self._unsteady: dict[str, None] = {}
         self._names: dict[str, None] = {}
+        self._filled: set[str] = set()
+        """The outputs that have elements on some sample."""
         self._telling: set[str] = set()
         """The outputs whose reference, on some sample, could show an error."""
 
@@ -51,6 +53,10 @@ class Findings:
                 continue
             self._names[name] = None
             problem = _problem(array)
+            if array.size:
+                self._filled.add(name)
+            elif any(other.size for other in references.values()):
+                continue  # a step of a merged decoder gives only the outputs of its own branch
             if problem is None or (problem == _NOT_FINITE and np.isfinite(array).any()):
                 self._telling.add(name)
             if problem:
@@ -93,6 +99,11 @@ class Findings:
                     f"The reference for {brief_names(self._outputs[problem])} {problem} "
                     f"on {self._counts[problem]} of {self._samples} samples. {advice}"
                 )
+        never_filled = [name for name in self._names if name not in self._filled]
+        if never_filled and "is empty" not in self._counts:
+            notes.append(
+                f"The reference for {brief_names(never_filled)} is empty on every sample, so no route is checked there."
+            )
         fixed = self._fixed_outputs()
         if fixed:
             notes.append(

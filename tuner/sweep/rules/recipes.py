@@ -240,7 +240,7 @@ def _without_worst(menu: Menu, missed: Tried, best: Tried, losses: ByFormat, ori
 
 
 def _costs(losses: Mapping[str, float | None], together: float) -> tuple[dict[str, float], int]:
-    """Each region's part in the loss, and the power in which losses add. One that was not measured counts as typical."""
+    """Each region's part in the loss, and the power in which losses add. An unmeasured one counts as typical."""
     measured = [loss for loss in losses.values() if loss is not None]
     typical = together / max(1, len(losses))
     if measured:

@@ -4,7 +4,9 @@ import pytest
 from tests.tuner.data.samples.cases import node, prepare, ramp, refusal, save_model, save_samples, two_outputs, unary
 from tuner.backends.reference import reference_runner
 from tuner.data.samples import references
+from tuner.data.samples.findings import Findings
 from tuner.graph.noise import fix_noise
+from tuner.settings import Settings
 
 
 def non_zero(folder, operator="NonZero", dims=(1, None)):
@@ -91,6 +93,15 @@ def test_raw_references_fit_outputs_whose_shape_depends_on_the_data(tmp_path, op
     assert (right.fault, set(right.losses["y"].values())) == (None, {0})
     assert "where the reference is" in prepared.check(lambda inputs: {"y": np.array([[1, 2, 3]])}).overall.fault
     assert "is empty on 1 of 2 samples" in prepared.notes
+
+
+@pytest.mark.parametrize(("sizes", "is_noted"), [((3, 0, 0), False), ((0, 0, 0), True)])
+def test_an_output_that_only_some_steps_give_is_noted_only_if_none_does(sizes, is_noted):
+    findings = Findings(Settings())
+    for step, size in enumerate(sizes):
+        ramp_of_step = np.arange(4.0) + step
+        findings.add({"x": ramp_of_step}, {"logits": ramp_of_step, "present.encoder": ramp_of_step[:size]})
+    assert ["is empty on every sample" in note for note in findings.notes()] == [True] * is_noted
 
 
 def test_a_reference_that_is_not_finite_is_reported_once(tmp_path):
