@@ -29,3 +29,12 @@ def _ansi_c_quote(word: str) -> str:
 def megabytes(size: float) -> str:
     """In the unit that size limits are given in."""
     return f"{size / 2**20:.4g} MiB" if size >= 2**20 else f"{size / 2**10:.4g} KiB"
+
+
+def duration(seconds: float) -> str:
+    """An estimate, in the unit that suits it."""
+    if seconds < 120:
+        return f"{max(1, round(seconds))} s"
+    if seconds < 2 * 3600:
+        return f"{round(seconds / 60)} minutes"
+    return f"{seconds / 3600:,.1f} hours"

@@ -129,6 +129,8 @@ def _retune_notes(found: Retuned) -> list[str]:
 
 
 def _retuned(found: Retuned) -> str:
+    if found.route is None and found.verdict == "unconfirmed":
+        return "The budget allowed no route but the default. The route file is as it was."
     if found.route is None:
         return "No route passes. The route file is as it was."
     gain = f" at {_ratio(found.speedup, found.interval)}" if found.speedup and found.interval else ""

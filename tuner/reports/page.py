@@ -17,7 +17,7 @@ from tuner.reports.axes import LinearAxis
 from tuner.reports.ranking import Ranked
 from tuner.reports.report import SweepReport
 from tuner.reports.report_text import DRIFT, figure, first_few
-from tuner.reports.summary_text import alternative_text, brief_shapes, headline
+from tuner.reports.summary_text import alternative_text, brief_shapes, headline, recipe_text, shortfall_text
 from tuner.subject.kinds import subject_name
 
 _FIRST_CHANGES = 4
@@ -40,6 +40,7 @@ def write_page(report: SweepReport, path: Path) -> None:
         megabytes=megabytes,
         brief_shapes=brief_shapes,
         alternative=alternative_text,
+        recipe=recipe_text,
     )
     style, script = _asset("page.css"), _asset("page.js")
     settings = report.history.settings
@@ -49,6 +50,7 @@ def write_page(report: SweepReport, path: Path) -> None:
         summary=report.summary,
         name=subject_name(settings) or report.history.path.name,
         headline=headline(report.summary),
+        shortfall=shortfall_text(report.summary),
         interval_axis=_interval_axis(report.summary.interval),
         trade_off=charts.speed_against_loss(report),
         progress=charts.best_so_far(report),

@@ -6,7 +6,9 @@ from tuner.store.remarks import (
     BusyMachine,
     DefaultKilled,
     DisturbedDefault,
+    FewerShapes,
     NoisyTimings,
+    OtherShapesNotTimed,
     OutOfTime,
     Remark,
     RouteNotCredited,
@@ -50,6 +52,10 @@ def remark_text(remark: Remark) -> str:
             return f"The winner is slower than the default at {shapes}: {speedup:.2f}×."
         case SlowerWhenSustained(trial, sustained, paired):
             return f"Trial {trial} gives {sustained:.2f}× under sustained load, against {paired:.2f}× in short turns."
+        case FewerShapes(timed, usual):
+            return f"To fit --tuningTimeOut, {timed} shapes stood for the samples' traffic, in place of {usual}."
+        case OtherShapesNotTimed():
+            return "--tuningTimeOut left no time to see whether the winner is slower than the default at some shape."
         case RouteNotCredited(cause):
             return f"{_NOT_CREDITED[cause]} No knob is credited, and a saved route is the default."
         case WinnerStands(is_open):

@@ -13,11 +13,12 @@ from tuner.measure.messages import EngineRun
 from tuner.measure.timing.conditions import Conditions
 from tuner.reports.alternatives import Alternative, alternatives
 from tuner.reports.ranking import Ranked, rank
+from tuner.reports.recipes import BuiltRecipe, built_recipes
 from tuner.reports.remarks import remark_text
 from tuner.store.folder import CacheFolder
 from tuner.store.history import Entry, History
 from tuner.store.remarks import WinnerStands
-from tuner.store.rows import STATUSES, Result, Verdict
+from tuner.store.rows import STATUSES, Result, Shortfall, Verdict
 from tuner.subject.protocol import UNCHECKED
 from tuner.sweep.rules.finalists import replayed_shortlist
 from tuner.sweep.rules.minimal_route import credit_changes
@@ -108,6 +109,11 @@ class Summary:
     """What trtexec's reporting flags asked for."""
     confirmed_earlier: bool = False
     """The winner and its figures date from before the latest trials, which have not displaced it."""
+    recipes: tuple[BuiltRecipe, ...] = ()
+    shortfall: Shortfall | None = None
+    """Where a budget ended the sweep early."""
+    tried_nothing: bool = False
+    """No route but the default was built, so there is no verdict."""
 
 
 def summarise(history: History, routes: Sequence[Ranked] | None = None, picked_again: bool = False) -> Summary:
@@ -162,6 +168,9 @@ def summarise(history: History, routes: Sequence[Ranked] | None = None, picked_a
         engine_run=history.engine_run,
         credits=credits,
         confirmed_earlier=any(isinstance(remark, WinnerStands) for remark in result.remarks),
+        recipes=built_recipes(history, result),
+        shortfall=result.shortfall,
+        tried_nothing=result.verdict == "unconfirmed" and history.has_tried_nothing,
         over=history.gate.over,
         top1_agreement=agreement(checked, history.settings) if checked else {},
         answers=describe_agreement(checked, history.settings) if checked else None,

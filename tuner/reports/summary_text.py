@@ -1,13 +1,15 @@
 """The summary in words."""
 
+import math
 from collections.abc import Mapping
 
 from tuner.backends import traits_of
 from tuner.core.lists import split_pairs
-from tuner.core.text import megabytes, printable, shell_command, shorten
+from tuner.core.text import duration, megabytes, printable, shell_command, shorten
 from tuner.measure.layers import LayerChange
 from tuner.measure.objectives import OBJECTIVES
 from tuner.reports.alternatives import Alternative
+from tuner.reports.recipes import BuiltRecipe
 from tuner.reports.summary import Summary
 
 _MAX_OUTPUTS, _MAX_LAYERS = 4, 3
@@ -24,6 +26,8 @@ def headline(summary: Summary) -> str:
             return f"Smaller: {1 / summary.gain:.1%} of the default's size, at {figure}"
         return f"Faster: {figure}"
     better, best = ("smaller", "smallest") if OBJECTIVES[summary.objective].of_size else ("faster", "fastest")
+    if summary.tried_nothing:
+        return f"Unconfirmed: nothing but the default was tried, so it is not known whether a route is {better}."
     if summary.verdict == "unconfirmed" and summary.changes:
         estimate = f", about {summary.estimate:.2f}× in the search," if summary.estimate else ""
         return f"Unconfirmed: the best route so far{estimate} has not been timed afresh."
@@ -37,10 +41,44 @@ def headline(summary: Summary) -> str:
     }.get(summary.verdict, summary.verdict)
 
 
+def shortfall_text(summary: Summary) -> str | None:
+    """Which budget ended the sweep early, and what more it would take."""
+    shortfall = summary.shortfall
+    if shortfall is None:
+        return None
+    if shortfall.seconds_for_answer:
+        needed = math.ceil(shortfall.seconds_for_answer)
+        return f"--tuningTimeOut was too short. A confirmed answer needs about {needed} s, at this run's pace."
+    if not shortfall.routes:
+        return f"--{shortfall.flag} ended the sweep before its last steps."
+    built = sum(summary.trials.values())
+    return (
+        f"--{shortfall.flag} ended the search after {built:,} route{'s' * (built != 1)}, so a better one may remain. "
+        f"Up to {shortfall.routes:,} more would take about {duration(shortfall.seconds)}."
+    )
+
+
+def recipe_text(recipe: BuiltRecipe, summary: Summary) -> str:
+    """What it gives, and how the winner stands to it."""
+    if recipe.speedup is None:
+        return f"{recipe.name}: {recipe.status}"
+    text = f"{recipe.name}: {'' if recipe.is_confirmed else 'about '}{recipe.speedup:.2f}×"
+    is_of_size = OBJECTIVES[summary.objective].of_size
+    if is_of_size and recipe.engine_bytes:
+        text += f", {megabytes(recipe.engine_bytes)}"
+    if recipe.is_winner:
+        return f"{text}, which is the pick"
+    if not recipe.passes:
+        return f"{text}, but {'too large' if recipe.status == 'too-large' else 'misses ε'}"
+    if summary.verdict == "faster" and summary.speedup:
+        return f"{text}; the winner is {summary.speedup / recipe.speedup:.2f}× as fast"
+    return text
+
+
 def summary_text(summary: Summary) -> str:
     rows = _route_rows(summary) + _figure_rows(summary) + _detail_rows(summary) + _file_rows(summary)
     notes = [f"note: {note}" for note in summary.notes]
-    lines = [headline(summary), ""]
+    lines = [*filter(None, [headline(summary), shortfall_text(summary)]), ""]
     lines += [f"  {label:<10}{text}" for label, text in rows]
     for block in (notes, _advice(summary), _usage(summary)):
         lines += ["", *block] if block else []
@@ -116,7 +154,8 @@ def brief_shapes(by_shapes: Mapping[str, float]) -> list[tuple[str, float]]:
 def _detail_rows(summary: Summary) -> list[tuple[str, str]]:
     layers = [shorten(layer_text(change), 160) for change in summary.layers[:_MAX_LAYERS]]
     others = [f"{each.epsilon:g} would give {alternative_text(each)}" for each in summary.alternatives]
-    return _labelled("Layers", layers) + _labelled("Other ε", others)
+    recipes = [recipe_text(recipe, summary) for recipe in summary.recipes]
+    return _labelled("Recipes", recipes) + _labelled("Layers", layers) + _labelled("Other ε", others)
 
 
 def layer_text(change: LayerChange) -> str:
@@ -147,10 +186,17 @@ def _advice(summary: Summary) -> list[str]:
             else ["To keep the engine, give --saveEngine."]
         )
     resume = shell_command(["tuner", "run", "--continue", "--tuningCacheFile", summary.cache])
+    if summary.shortfall and summary.shortfall.flag == "maxTrials" and summary.verdict != "failed":
+        limit = sum(summary.trials.values()) + summary.shortfall.routes
+        return [f"To go on: {resume} --maxTrials {limit}"]
+    if summary.shortfall and summary.shortfall.seconds_for_answer:
+        return [f"To go on: {resume} --tuningTimeOut {math.ceil(summary.shortfall.seconds_for_answer)}"]
     if summary.verdict == "unconfirmed" and summary.estimate is None and summary.route is not None:
         return [f"To time it again, once the machine is quiet: {resume}"]
     if summary.verdict == "failed" and summary.trials["inaccurate"] == 0:
         return [f"To try again, once the cause is mended: {resume} --retryFailed"]
+    if summary.shortfall:
+        return [f"To go on: {resume}"]
     if summary.confirmed_earlier and not summary.complete:
         return [f"The sweep has not ended. To go on, with a larger --maxTrials if that stopped it: {resume}"]
     if not summary.complete and summary.verdict not in ("unconfirmed", "failed"):

@@ -302,6 +302,11 @@ class History:
         return self.entries.get(self.by_iter[self.trimming.minimal].route)
 
     @property
+    def has_tried_nothing(self) -> bool:
+        """Whether no route but the default has been built."""
+        return all(route == self.baseline for route in self.entries)
+
+    @property
     def best_recipe(self) -> Entry | None:
         """The fastest, or the smallest, of the recipes that pass."""
         built = [self.entries[route] for route in self.recipes if route in self.entries]

@@ -74,6 +74,17 @@ class SlowerWhenSustained(_Remark, tag="slower-when-sustained", frozen=True):
     paired: float
 
 
+class FewerShapes(_Remark, tag="fewer-shapes", frozen=True):
+    """To fit the time limit, fewer samples than usual stood for the traffic."""
+
+    timed: int
+    usual: int
+
+
+class OtherShapesNotTimed(_Remark, tag="other-shapes-not-timed", frozen=True):
+    """The time limit left no room to time the winner at each shape on its own."""
+
+
 class RouteNotCredited(_Remark, tag="route-not-credited", frozen=True):
     """The file is faster, but further builds have not shown that its route is."""
 
@@ -96,6 +107,8 @@ Remark = (
     | BusyMachine
     | SlowerAtShapes
     | SlowerWhenSustained
+    | FewerShapes
+    | OtherShapesNotTimed
     | RouteNotCredited
     | WinnerStands
 )

@@ -74,6 +74,10 @@ class Trial(Row, tag="trial", frozen=True, kw_only=True):
     build_time: Duration | None = None
     load_time: Duration | None = None
     trial_time: Duration | None = None
+    timing_time: Duration | None = None
+    """The part of `trial_time` that went on timing."""
+    reading_time: Duration | None = None
+    """Seconds by the clock for one reading of the default, for each shape that was timed."""
     engine_bytes: Bytes | None = None
     engine_hash: str | None = None
     engine: FileName | None = None
@@ -169,6 +173,18 @@ class Confirmed(Struct, frozen=True):
     """The standard error of the speed-up's logarithm."""
 
 
+class Shortfall(Struct, frozen=True):
+    """Which budget ended a sweep early, and what more it would take."""
+
+    flag: Literal["tuningTimeOut", "maxTrials"]
+    routes: Index
+    """The most that the search would still build."""
+    seconds: Duration
+    """An estimate, for those routes and the verdict."""
+    seconds_for_answer: Duration | None = None
+    """Where --tuningTimeOut was too short for a confirmed answer, an estimate of the least that gives one."""
+
+
 class Result(Row, tag="result", frozen=True, kw_only=True):
     """The verdict on the rows before it."""
 
@@ -182,6 +198,7 @@ class Result(Row, tag="result", frozen=True, kw_only=True):
     method: str | None = None
     complete: bool = True
     """False where a budget ended the search."""
+    shortfall: Shortfall | None = None
     under_load: bool = False
     """Other programs took much of the CPU while the winner's speed-up was timed."""
     sustained_speedup: Ratio | None = None

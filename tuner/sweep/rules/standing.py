@@ -12,6 +12,8 @@ from tuner.measure.timing.confirm import FASTER
 from tuner.store.history import Entry, History
 from tuner.store.remarks import (
     BusyMachine,
+    FewerShapes,
+    OtherShapesNotTimed,
     Remark,
     RouteNotCredited,
     SlowerAtShapes,
@@ -78,7 +80,8 @@ def upheld(standing: Result, *, is_settled: bool, reasons: Iterable[Remark] = ()
     remarks = [remark for remark in standing.remarks if _is_of_the_winner(remark)]
     remarks += [remark for remark in reasons if not _is_of_the_winner(remark)]
     remarks.append(WinnerStands(is_open=not is_settled))
-    return replace(standing, remarks=tuple(remarks), complete=is_settled and _ROUTE_UNJUDGED not in remarks)
+    is_complete = is_settled and _ROUTE_UNJUDGED not in remarks
+    return replace(standing, remarks=tuple(remarks), complete=is_complete, shortfall=None)
 
 
 def moved_to(result: Result, rebuilt: Entry) -> Result:
@@ -122,4 +125,6 @@ def _is_of_the_winner(remark: Remark) -> bool:
     """As opposed to a later run that settled nothing."""
     if isinstance(remark, BusyMachine):
         return not remark.rules_out_pick
-    return isinstance(remark, SlowerAtShapes | SlowerWhenSustained | RouteNotCredited)
+    return isinstance(
+        remark, SlowerAtShapes | SlowerWhenSustained | FewerShapes | OtherShapesNotTimed | RouteNotCredited
+    )
