@@ -7,7 +7,6 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
-import onnx.inliner
 import onnx.version_converter
 import onnx_ir as ir
 from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helper
@@ -15,6 +14,7 @@ from onnx import ModelProto, SparseTensorProto, TensorProto, helper, numpy_helpe
 from tuner.core.errors import TunerError
 from tuner.graph import onnx_files as files
 from tuner.graph.editor import truncate
+from tuner.graph.functions import inlined
 
 _WEIGHTS = "weights.bin"
 _UNKNOWN_DOMAIN = "tuner.unknown"
@@ -28,7 +28,7 @@ def open_graph(path: Path) -> ir.Model:
     try:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
         _densify(proto, path.parent)
-        model = _from_proto(onnx.inliner.inline_local_functions(proto) if proto.functions else proto)
+        model = _from_proto(inlined(proto))
         # ONNX demands this order, but runtimes and some exporters do not.
         model.graph.sort()
     # Protobuf, the file system and onnx's C++ each raise their own kind.

@@ -14,8 +14,8 @@ from tuner.core.tensors import Tensors
 from tuner.graph import ir_model
 from tuner.graph.onnx_files import HIDDEN_TYPE
 from tuner.precision import calibration, names, time_hints
-from tuner.precision.batch_norm import fold_batch_norms
 from tuner.precision.calibration import Calibration
+from tuner.precision.folds import fold_scales
 from tuner.precision.formats import assign
 from tuner.precision.model_regions import ModelRegions
 from tuner.precision.network import Network
@@ -68,7 +68,7 @@ class CalibratedModel:
 
     def _fill_folder(self, network: Network, samples: Samples) -> Network:
         """Gives the network that the folder now holds, with its measurements."""
-        fold_batch_norms(network)
+        fold_scales(network)
         model = ir_model.gather_weights(network.model, self._path.parent, self.folder)
         first_sample = next(iter(samples()), None)
         opset = self._upgrade(model, first_sample)

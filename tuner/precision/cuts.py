@@ -4,7 +4,7 @@ Stored routes name these regions, so a change to any figure here needs a migrati
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 
 from tuner.precision import names
@@ -33,17 +33,32 @@ class Cut:
     parts: "list[Cut]" = field(default_factory=list)
 
 
-def cut(work: Work) -> list[Cut]:
-    """`work` has the operators in the order in which they run. No family changes how another is cut."""
+def cut(work: Work, apart: Container[Operator] = ()) -> list[Cut]:
+    """`work` has the operators in the order in which they run.
+
+    No family changes how another is cut, and neither do the products and convolutions that are kept `apart`.
+    """
     families: dict[str, dict[Operator, float]] = defaultdict(dict)
     for operator, amount in work.items():
         families[operator.family][operator] = amount
-    cuts = _cut_plain(families.pop("", {}))
+    plain = families.pop("", {})
+    usual = {operator: amount for operator, amount in plain.items() if operator not in apart}
+    cuts = _cut_plain(usual)
+    for each in _cut_plain({operator: amount for operator, amount in plain.items() if operator in apart}):
+        if any(operator.is_convolution == each.operators[0].is_convolution for operator in usual):
+            _prefix(each, "other.")
+        cuts.append(each)
     for label, members in families.items():
         role = Role([[operator] for operator in members])
         share_out([role], _MIN_REGIONS, members)
         cuts += [_layers(role, label, span) for span in role.spans()]
     return cuts
+
+
+def _prefix(whole: Cut, word: str) -> None:
+    whole.label = word + whole.label
+    for part in whole.parts:
+        _prefix(part, word)
 
 
 def _cut_plain(work: Work) -> list[Cut]:

@@ -6,15 +6,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import onnx_ir as ir
+
 from tuner.backends.families import PRECISION
-from tuner.backends.precision import PrecisionTraits
-from tuner.graph.dependence import shape_deciders
+from tuner.backends.precision import PrecisionTraits, Scheme
+from tuner.graph.dependence import depths, shape_deciders
 from tuner.graph.editor import attribute
+from tuner.graph.functions import REVEALED
 from tuner.graph.ir_model import open_graph
 from tuner.graph.work import positions
 from tuner.precision import names, products
 from tuner.precision.cuts import Cut, cut
 from tuner.precision.formats import Formats, first_taker, supported_formats
+from tuner.precision.fused_nodes import take_apart
 from tuner.precision.network import Network
 from tuner.precision.operators import RECURRENT, Operator, why_none
 from tuner.precision.region import CALIBRATION, Region
@@ -37,7 +41,7 @@ class ModelRegions:
         self._total_work = sum(self._work.values())
         self._places = _places(self.network)
         operators = self._without_deciders(_convertible(self.network, traits))
-        cuts = cut({operator: self._work[operator] for operator in operators})
+        cuts = cut({operator: self._work[operator] for operator in operators}, _kept_apart(operators, traits))
         self.regions = self._regions_of(cuts)
         """By knob name: the listed ones first, then each before its parts."""
         self._note_angles(operators)
@@ -119,6 +123,9 @@ class ModelRegions:
 
 def _normalised_network(model: Path) -> Network:
     network = Network(open_graph(model), model.parent)
+    if take_apart(network):
+        network.finish()
+        network = Network(network.model, model.parent)
     if products.normalise(network):
         return Network(network.model, model.parent)
     return network
@@ -130,6 +137,16 @@ def _convertible(network: Network, traits: PrecisionTraits) -> list[Operator]:
     for of_one_format in supported_formats(traits).values():
         rewrites.extend(of_one_format)
     return [operator for operator in network.all_operators.values() if first_taker(rewrites, operator)]
+
+
+def _kept_apart(operators: Sequence[Operator], traits: PrecisionTraits) -> set[Operator]:
+    """Those that get regions of their own, so that a stored route still finds the regions of the others."""
+    apart = set()
+    for operator in operators:
+        is_widened = operator.is_convolution and operator.weight.dtype != ir.DataType.FLOAT
+        if REVEALED in operator.node.metadata_props or (is_widened and Scheme.QLINEAR in traits.schemes):
+            apart.add(operator)
+    return apart
 
 
 def _estimated_work(network: Network) -> dict[Operator, float]:
@@ -147,12 +164,15 @@ def _places(network: Network) -> dict[Operator, str]:
     """What each operator is and how deep it lies, and which it is of those that agree in both."""
     places = {}
     seen = Counter[str]()
+    depth = depths(network.model.graph, {node for node in network.operators if REVEALED not in node.metadata_props})
     for node, operator in network.all_operators.items():
         kind = operator.family or "product"
         if operator.is_convolution:
             kind = f"{node.op_type}{operator.weight.shape[2:]}"
+        if REVEALED in node.metadata_props:
+            kind = f"revealed {kind}"
         strides = [step for step in attribute(node, "strides", ()) if step != 1]
-        place = f"{kind}{operator.channels}{operator.size}{strides}@{network.depths[node.outputs[0]]}"
+        place = f"{kind}{operator.channels}{operator.size}{strides}@{depth[node.outputs[0]]}"
         places[operator] = f"{place}#{seen[place]}"
         seen[place] += 1
     return places

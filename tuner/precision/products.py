@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from tuner.graph.constants import Constant
 from tuner.graph.editor import attribute, operand, standard_type
+from tuner.graph.functions import REVEALED
 from tuner.precision.hidden_weights import reveal_weights
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
@@ -181,6 +182,8 @@ def _matmul(network: Network, node: ir.Node, weight_index: int, weight: Constant
     matmul = product.producer()
     assert matmul
     matmul.name = node.name
+    if REVEALED in node.metadata_props:
+        matmul.metadata_props[REVEALED] = node.metadata_props[REVEALED]
     if len(axes.columns) != 1:
         product = network.reshape(node, product, [*kept_sizes, *column_sizes])
     product = _ordered(network, node, product, axes.stack + axes.rows + axes.columns, axes.result)

@@ -1,5 +1,7 @@
 """The two back ends' traits, and the steps of a conversion with no settings in between."""
 
+from collections import Counter
+
 import numpy as np
 import onnx
 from onnx import numpy_helper, parser
@@ -7,7 +9,9 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from tests.tuner.backends.ort import models
+from tuner.backends.ort import optimised_graph
 from tuner.backends.ort import precision as onnxruntime
+from tuner.backends.ort.options import OPTIMISED
 from tuner.backends.reference import reference_runner
 from tuner.backends.trt import precision as tensorrt
 from tuner.precision.calibrated_model import CalibratedModel
@@ -51,6 +55,11 @@ def error(model, converted, run=None):
     sample = models.samples(model)[0]
     expected, found = reference_runner(model)(sample), (run or reference_runner(converted))(sample)
     return max(np.linalg.norm(found[name] - value) / np.linalg.norm(value) for name, value in expected.items())
+
+
+def as_run(model):
+    optimised_graph.save(model, OPTIMISED, model.with_name("as_run.onnx"))
+    return Counter(models.operators(model.with_name("as_run.onnx")))
 
 
 def parsed(folder, graph, opset=17, **weights):

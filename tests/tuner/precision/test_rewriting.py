@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from onnxruntime.quantization import quantize_dynamic
 
 from tests.tuner.backends.ort import models
-from tests.tuner.precision.steps import ORT, TRT, error, evaluated, listed, parsed, prepare
+from tests.tuner.precision.steps import ORT, TRT, as_run, error, evaluated, listed, parsed, prepare
 from tuner.backends.reference import reference_runner
 from tuner.core.errors import BuildError
 from tuner.graph import onnx_files
@@ -47,7 +47,7 @@ def test_a_product_does_not_saturate_on_the_largest_inputs(rows, convert, backen
 
 
 def test_the_runtime_fuses_what_is_converted(convert, build, tmp_path):
-    found = models.operators(build(convert(models.residual(tmp_path / "m.onnx"))).engine)
+    found = list(as_run(build(convert(models.residual(tmp_path / "m.onnx"))).engine).elements())
     counts = {
         kind: found.count(kind) for kind in ("QLinearConv", "QLinearAdd", "QuantizeLinear", "DynamicQuantizeMatMul")
     }
@@ -238,7 +238,7 @@ def test_a_transposed_convolution_runs_as_an_int8_convolution(kernel, attributes
     model = net.save(tmp_path / "m.onnx", {"x": [2, 8, *[7] * len(kernel)]}, {"y": [2, 6, *[None] * len(kernel)]})
     converted = convert(model)
     assert 0 < error(model, converted) < 0.03
-    assert "QLinearConv" in models.operators(build(converted).engine)
+    assert "QLinearConv" in as_run(build(converted).engine)
 
 
 BATCH = "b = Shape<end=1>(x)  r = Constant<value_ints=[1,1]>()  s = Concat<axis=0>(b, r)"

@@ -13,6 +13,7 @@ from tuner.precision.enclosed import INT8_ARITHMETIC, RUNTIME_DOMAIN, FusedAtten
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.rewrites.base import Rewrite
+from tuner.precision.rewrites.qlinear import narrowed, widened
 from tuner.precision.rewrites.scales import pairwise_scale, quantise
 
 _LSTM_INPUTS = 8
@@ -59,18 +60,18 @@ class DynamicAttention(Rewrite):
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         for node in chosen:
             operator = network.all_operators[node]
-            widened = partial(_in_float32, network, operator)
+            wide = partial(_in_float32, network, operator)
             data, _, bias, mask, past = _padded(node, _ATTENTION_INPUTS)
             values, scales = _by_column(operator.weight.read())
-            quantiser = network.add(node, "DynamicQuantizeLinear", widened(data), outputs=3).producer()
+            quantiser = network.add(node, "DynamicQuantizeLinear", wide(data), outputs=3).producer()
             assert quantiser
             data_values, data_scale, data_zero = quantiser.outputs
             zeros = np.zeros(scales.shape)
-            bias = widened(bias) or network.constant(zeros, np.float32)
+            bias = wide(bias) or network.constant(zeros, np.float32)
             inputs: list[ir.Value | None] = [data_values, network.constant(values), bias]
             inputs += [data_scale, network.constant(scales), mask, data_zero, network.constant(zeros, np.int8)]
             attributes = {name: given.value for name, given in node.attributes.items() if name in _ATTENTION_ATTRIBUTES}
-            _hand_over(network, operator, "QAttention", [*inputs, widened(past)], attributes)
+            _hand_over(network, operator, "QAttention", [*inputs, wide(past)], attributes)
 
 
 class AccuracyLevel(Rewrite):
@@ -100,9 +101,9 @@ def _by_column(weight: Array) -> tuple[Array, Array]:
 
 
 def _in_float32(network: Network, operator: Operator, value: ir.Value | None) -> ir.Value | None:
-    if value is None or operator.weight.dtype == ir.DataType.FLOAT:
-        return value
-    return network.add(operator.node, "Cast", value, to=ir.DataType.FLOAT)
+    if value is None:
+        return None
+    return widened(network, operator.node, value, operator.weight.dtype)
 
 
 def _hand_over(
@@ -114,10 +115,4 @@ def _hand_over(
     assert kernel
     for old, new in zip(node.outputs, kernel.outputs, strict=True):
         if old.name:
-            network.replace(old, partial(_in_own_type, network, operator, new))
-
-
-def _in_own_type(network: Network, operator: Operator, value: ir.Value) -> ir.Value:
-    if operator.weight.dtype == ir.DataType.FLOAT:
-        return value
-    return network.add(operator.node, "Cast", value, to=operator.weight.dtype)
+            network.replace(old, partial(narrowed, network, node, new, operator.weight.dtype))

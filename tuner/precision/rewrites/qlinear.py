@@ -1,7 +1,6 @@
 """Convolutions that stay in int8 from one to the next."""
 
 from collections.abc import Collection
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +23,8 @@ _FUSED_ACTIVATIONS = ("Clip", "Relu")
 _MAX_BIAS = 1 << 30
 """Half of int32, which leaves the other half for the sum that it is added to."""
 _UINT8_STEPS = 255
+FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+"""Q/DQ works on float32, so the other is widened at each edge of what is converted."""
 
 
 class Grid(NamedTuple):
@@ -40,7 +41,7 @@ class QLinear(Rewrite):
     clips = True
 
     def takes(self, operator: Operator) -> bool:
-        return operator.node.op_type == "Conv" and operator.weight.dtype == ir.DataType.FLOAT
+        return operator.node.op_type == "Conv" and operator.weight.dtype in FLOATS
 
     def watch(self, network: Network, calibration: Calibration) -> None:
         for node, attachment in self._quantisable_nodes(network).items():
@@ -61,19 +62,21 @@ class QLinear(Rewrite):
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         nodes = self._quantisable_nodes(network)
         grids = _grids(network, nodes)
-        already_rounded = set()
+        already_rounded: dict[tuple[ir.Graph | None, str | None], ir.Value] = {}
         for node, attachment in nodes.items():
             if attachment.heavy not in chosen:
                 continue
             if attachment.heavy is node:
                 _convert_weights(network, network.operators[node], grids[operand(node, 0).name].scale)
+            dtype = network.operators[attachment.heavy].weight.dtype
             for index in attachment.inputs:
                 value = operand(node, index)
-                if (node.graph, value.name) not in already_rounded:
-                    node.replace_input_with(index, rounded(network, node, value, *grids[value.name]))
-            result = _result(node)
-            already_rounded.add((node.graph, result.name))
-            network.replace(result, partial(rounded, network, node, result, *grids[result.name]))
+                on_grid = already_rounded.get((node.graph, value.name))
+                if on_grid is None:
+                    on_grid = rounded(network, node, widened(network, node, value, dtype), *grids[value.name])
+                node.replace_input_with(index, on_grid)
+            name = _result(node).name
+            already_rounded[node.graph, name] = _round_result(network, node, grids[name], dtype)
 
     def _quantisable_nodes(self, network: Network) -> dict[ir.Node, Attachment]:
         convolutions = self.operators(network)
@@ -92,6 +95,37 @@ class QLinear(Rewrite):
             else:
                 del nodes[node]
         return nodes
+
+
+def widened(network: Network, place: ir.Node, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """A value of that type, in float32."""
+    if dtype == ir.DataType.FLOAT:
+        return value
+    return network.add(place, "Cast", value, to=ir.DataType.FLOAT)
+
+
+def narrowed(network: Network, place: ir.Node, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """A float32 value, in that type."""
+    if dtype == ir.DataType.FLOAT:
+        return value
+    return network.add(place, "Cast", value, to=dtype)
+
+
+def _round_result(network: Network, node: ir.Node, result_grid: Grid, dtype: ir.DataType) -> ir.Value:
+    """Gives the rounded result in float32. Its readers get it in the model's own type."""
+    result = _result(node)
+    activation = result.producer()
+    if activation and activation is not node and dtype != ir.DataType.FLOAT:
+        node.outputs[0].type = None
+        for index, bound in enumerate(activation.inputs):
+            if index and bound:
+                activation.replace_input_with(index, widened(network, node, bound, dtype))
+
+    def on_grid() -> ir.Value:
+        return rounded(network, node, result, *result_grid)
+
+    network.replace(result, lambda: narrowed(network, node, on_grid(), dtype))
+    return on_grid()
 
 
 def grid(network: Network, value: ir.Value) -> Grid:
@@ -175,7 +209,7 @@ def _grids(network: Network, nodes: dict[ir.Node, Attachment]) -> dict[str | Non
 
 def _convert_weights(network: Network, operator: Operator, data_scale: Array) -> None:
     node = operator.node
-    weight = operator.weight.read()
+    weight = np.asarray(operator.weight.read(), np.float32)
     bias = operator.bias.read() if operator.bias else np.zeros(len(weight))
     means = network.measured(operator.data).means
     new_weight, new_bias = quantised_weights(network, node, weight, bias, data_scale, means)

@@ -18,7 +18,7 @@ from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.rewrites.base import Rewrite, unexercised
-from tuner.precision.rewrites.qlinear import grid, quantised_weights
+from tuner.precision.rewrites.qlinear import FLOATS, grid, narrowed, quantised_weights, widened
 from tuner.precision.rewrites.scales import rounded
 
 _TO_THE_END = np.iinfo(np.int64).max
@@ -32,7 +32,7 @@ class Subpixel(Rewrite):
 
     def takes(self, operator: Operator) -> bool:
         node = operator.node
-        if node.op_type != "ConvTranspose" or operator.weight.dtype != ir.DataType.FLOAT:
+        if node.op_type != "ConvTranspose" or operator.weight.dtype not in FLOATS:
             return False
         if attribute(node, "auto_pad", "NOTSET") != "NOTSET" or "output_shape" in node.attributes:
             return False
@@ -73,19 +73,20 @@ def _convert(network: Network, operator: Operator) -> ir.Value:
     result = _interleaved(network, node, phases, operator.channels[1], strides)
     integers = partial(network.constant, dtype=np.int64)
     ends = [-int(count) if count else _TO_THE_END for count in surplus]
-    return network.add(node, "Slice", result, integers(pads[:rank]), integers(ends), integers(np.arange(2, 2 + rank)))
+    result = network.add(node, "Slice", result, integers(pads[:rank]), integers(ends), integers(np.arange(2, 2 + rank)))
+    return narrowed(network, node, result, operator.weight.dtype)
 
 
 def _convolution(network: Network, operator: Operator, strides: Array, taps: Array, more_padding: Array) -> ir.Value:
     """In int8, with an output channel for each phase of each of the operator's own."""
     node = operator.node
     groups = attribute(node, "group", 1)
-    weight = _phases(operator.weight.read(), strides, taps, groups)
+    weight = _phases(np.asarray(operator.weight.read(), np.float32), strides, taps, groups)
     own_bias = operator.bias.read() if operator.bias else np.zeros(operator.channels[1])
     bias = np.repeat(own_bias, strides.prod())
     data_grid = grid(network, operator.data)
     stored = quantised_weights(network, node, weight, bias, data_grid.scale, network.measured(operator.data).means)
-    data = rounded(network, node, operator.data, *data_grid)
+    data = rounded(network, node, widened(network, node, operator.data, operator.weight.dtype), *data_grid)
     pads = (taps - 1).tolist() + (taps - 1 + more_padding).tolist()
     result = network.add(node, "Conv", data, *stored, group=groups, pads=pads)
     return rounded(network, node, result, *grid(network, node.outputs[0]))
