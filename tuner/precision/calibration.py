@@ -17,7 +17,7 @@ from tuner.graph.ir_model import save_graph
 from tuner.graph.probes import surface
 from tuner.precision.histogram import Histogram
 from tuner.precision.network import Network
-from tuner.precision.plan import Measured
+from tuner.precision.plan import Evening, Measured
 
 MIN_OPSET = 11
 """The first in which the probes can be written."""
@@ -45,6 +45,19 @@ class Channels:
     """A few rows of the first samples."""
 
 
+@dataclass(frozen=True)
+class Runs:
+    """A product's input, each time that it was computed."""
+
+    lows: Array
+    """A row of channels for each run, as is `highs`."""
+    highs: Array
+    examples: Array
+    """As in `Channels`."""
+    usual_rows: float
+    """In one run."""
+
+
 class _Figure(Enum):
     """What one probe tells of a tensor, each time that the tensor is computed."""
 
@@ -67,6 +80,7 @@ class _Watch:
     """Of a tensor whose channel means are wanted."""
     channels: int = 0
     smoother: Callable[[Channels], Smoothing] | None = None
+    eveners: dict[str, Callable[[Runs], Evening]] = field(default_factory=dict)
     rows: dict[_Figure, list[Array]] = field(default_factory=lambda: defaultdict(list))
 
     def add(self, figure: _Figure, values: Array) -> None:
@@ -99,7 +113,21 @@ class _Watch:
             found.centre = centre.tolist()
         if divisors is not None:
             found.divisors = divisors.tolist()
+        found.evenings = self._evenings()
         return found
+
+    def _evenings(self) -> dict[str, Evening]:
+        lows = self.rows[_Figure.CHANNEL_LOWS]
+        highs = self.rows[_Figure.CHANNEL_HIGHS]
+        examples = self._finite(_Figure.EXAMPLE_ROWS)
+        if not (self.eveners and lows and examples):
+            return {}
+        is_finite = np.isfinite(lows).all(1) & np.isfinite(highs).all(1)
+        if not is_finite.any():
+            return {}
+        usual_rows = max(float(np.median(self.rows[_Figure.SIZE])) / self.channels, 1)
+        runs = Runs(np.stack(lows)[is_finite], np.stack(highs)[is_finite], np.stack(examples), usual_rows)
+        return {name: choose(runs) for name, choose in self.eveners.items()}
 
     def _smoothing(self) -> Smoothing:
         lows = self._finite(_Figure.CHANNEL_LOWS)
@@ -139,7 +167,7 @@ class Calibration:
     def watch_means(self, value: ir.Value, rank: int, channels: int) -> None:
         """Along axis 1."""
         watch = self._watches[value]
-        if not watch.smoother:
+        if not (watch.smoother or watch.eveners):
             watch.rank = rank
             watch.channels = channels
 
@@ -147,6 +175,13 @@ class Calibration:
         """Along the last axis, in place of any means."""
         watch = self._watches[value]
         watch.smoother = smoother
+        watch.channels = channels
+        watch.rank = 0
+
+    def watch_runs(self, value: ir.Value, channels: int, name: str, choose: Callable[[Runs], Evening]) -> None:
+        """Along the last axis, in place of any means. What is chosen is kept in `Measured.evenings` under `name`."""
+        watch = self._watches[value]
+        watch.eveners.setdefault(name, choose)
         watch.channels = channels
         watch.rank = 0
 
@@ -213,7 +248,7 @@ class Calibration:
             probes[_Figure.DRAWS] = self._draws(place, value, draws)
         if watch.rank:
             probes[_Figure.CHANNEL_MEANS] = reduce("ReduceMean", value, [0, *range(2, watch.rank)])
-        if watch.smoother:
+        if watch.smoother or watch.eveners:
             rows = add("Flatten", value, axis=-1)
             start, end = network.constant([0]), network.constant([_EXAMPLE_ROWS_PER_RUN])
             probes[_Figure.EXAMPLE_ROWS] = add("Slice", rows, start, end)

@@ -60,6 +60,11 @@ class Operator:
         return math.prod(self.weight.shape)
 
     @property
+    def weights_read(self) -> int:
+        """For one row or position."""
+        return self.size
+
+    @property
     def output_axis(self) -> int:
         """The weight's axis of output channels."""
         if self.is_convolution:

@@ -13,6 +13,18 @@ def graph_file(opset: int) -> str:
 
 
 @dataclass
+class Evening:
+    """How a product's input channels are evened out before they are rounded. The default leaves them as they are."""
+
+    centre: list[float] | None = None
+    """What to take from each channel."""
+    divisors: list[float] | None = None
+    """What then to divide each channel by."""
+    in_float: list[int] = field(default_factory=list)
+    """The channels that are not rounded at all."""
+
+
+@dataclass
 class Measured:
     """What calibration found of one tensor. The range takes in zero."""
 
@@ -32,6 +44,8 @@ class Measured:
     """What to take from each channel, where some lie far from zero."""
     divisors: list[float] | None = None
     """What then to divide each channel by, so that none is an outlier."""
+    evenings: dict[str, Evening] = field(default_factory=dict)
+    """For each way of rounding it that was watched."""
 
     @property
     def peak(self) -> float:

@@ -43,6 +43,8 @@ class Region:
     """For the formats whose losses were measured with many regions converted at once, how many."""
     times: dict[str, tuple[float, float]] = field(default_factory=dict)
     """By value, `keep` too: its estimated fixed time, and the time for the rows of the largest sample, in any unit."""
+    sizes: dict[str, float] = field(default_factory=dict)
+    """By value, `keep` too: the estimated bytes of its weights."""
 
     @property
     def knob(self) -> Knob:

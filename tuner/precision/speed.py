@@ -19,6 +19,6 @@ class Speed:
     passes: float = 0.0
     """The time to convert one element of the input or the result."""
 
-    def times(self, weights: int, bits: int, multiplications: float, elements: float) -> tuple[float, float]:
+    def times(self, weights: int, bits: float, multiplications: float, elements: float) -> tuple[float, float]:
         """The time that is the same for any number of rows, and the time that grows with them."""
         return self.ridge * weights * bits / 32, self.arithmetic * multiplications + self.passes * elements

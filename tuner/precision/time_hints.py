@@ -1,4 +1,4 @@
-"""Each region's share of the work, and a guess at its time in each format, from the sizes that calibration saw."""
+"""Each region's share of the work, and a guess at its time and size in each format, from what calibration saw."""
 
 import math
 from collections.abc import Iterable
@@ -26,37 +26,53 @@ def with_times(regions: Iterable[Region], network: Network, formats: Formats) ->
         return list(regions)
     work = {}
     times = {}
+    sizes = {}
     for operator in network.all_operators.values():
         work[operator.name] = _multiplications(network, operator)
         times[operator.name] = _times(operator, work[operator.name], formats)
+        sizes[operator.name] = _sizes(operator, formats)
     result = []
     for region in regions:
         share = sum(work[node] for node in region.nodes) / total
         sums = {}
+        total_sizes = {}
         for value in (KEEP, *formats):
             fixed = sum(times[node][value][0] for node in region.nodes)
             for_rows = sum(times[node][value][1] for node in region.nodes)
             sums[value] = (fixed, for_rows)
-        result.append(replace(region, share=share, times=sums))
+            total_sizes[value] = sum(sizes[node][value] for node in region.nodes)
+        result.append(replace(region, share=share, times=sums, sizes=total_sizes))
     return result
 
 
 def _times(operator: Operator, multiplications: float, formats: Formats) -> Times:
-    rows = multiplications / operator.size
+    weights = operator.weights_read
+    rows = multiplications / weights
     elements = rows * sum(operator.channels)
     # A run's rewrites are all for one kind of device, so any of them tells its ridge.
     ridge = 0
     for rewrites in formats.values():
         for rewrite in rewrites:
             ridge = max(ridge, rewrite.speed.ridge)
-    times = {KEEP: Speed(ridge).times(operator.size, operator.weight.dtype.bitwidth, multiplications, elements)}
+    times = {KEEP: Speed(ridge).times(weights, operator.weight.dtype.bitwidth, multiplications, elements)}
     for name, rewrites in formats.items():
         taker = first_taker(rewrites, operator)
         if taker:
-            times[name] = taker.speed.times(operator.size, taker.element.bitwidth, multiplications, elements)
+            times[name] = taker.speed.times(weights, taker.bits_read(operator), multiplications, elements)
         else:
             times[name] = times[KEEP]
     return times
+
+
+def _sizes(operator: Operator, formats: Formats) -> dict[str, float]:
+    sizes = {KEEP: operator.size * operator.weight.dtype.bitwidth / 8}
+    for name, rewrites in formats.items():
+        taker = first_taker(rewrites, operator)
+        if taker:
+            sizes[name] = operator.size * taker.bits_stored(operator) / 8
+        else:
+            sizes[name] = sizes[KEEP]
+    return sizes
 
 
 def _multiplications(network: Network, operator: Operator) -> float:

@@ -37,6 +37,14 @@ class Rewrite(ABC):
         """For an operator of any kind."""
         return type(operator) is self.kind and self.takes(operator)
 
+    def bits_read(self, operator: Operator) -> float:
+        """For each weight on each run, with its share of the scales."""
+        return self.element.bitwidth
+
+    def bits_stored(self, operator: Operator) -> float:
+        """For each weight, in the file."""
+        return self.bits_read(operator)
+
     def watch(self, network: Network, calibration: Calibration) -> None:  # noqa: B027
         """Ask for the measurements that `apply` needs, whichever operators it will be given."""
 
