@@ -135,6 +135,11 @@ class TrialResult:
     method: str | None = None
     build_seconds: float | None = None
     load_seconds: float | None = None
+    check_seconds: float | None = None
+    timing_seconds: float | None = None
+    """This and `check_seconds` leave out the loading of engines."""
+    reading_seconds: float | None = None
+    """By the clock, for one reading of the default and for each shape of the mix."""
     engine_bytes: int | None = None
     time_shares: dict[str, float] = field(default_factory=dict)
     """Each section's share of the time."""

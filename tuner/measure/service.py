@@ -38,6 +38,7 @@ from tuner.measure.messages import (
 from tuner.measure.options import MeasureOptions, input_paths
 from tuner.measure.timing.conditions import Conditions, widest
 from tuner.measure.timing.cpu_load import CpuUse, busy_share
+from tuner.measure.timing.pairing import TimingEffort
 from tuner.precision.region import Region
 from tuner.subject.kinds import kind_of
 from tuner.subject.protocol import Hinted, Preparation, SubjectKnobs
@@ -101,11 +102,21 @@ class Measurer(JobQueue, Generic[S]):
         self._watch = FileWatch()
         self._has_required = False
         self._next_round_at = 0.0
+        self._effort: TimingEffort | None = None
         self._cpu_use: list[CpuUse] = []
 
     @property
     def mix(self) -> Mix:
         return self._shared.mix
+
+    @property
+    def effort(self) -> TimingEffort:
+        return self._effort or self.settings.effort
+
+    def fit(self, effort: TimingEffort, mix: Mix) -> None:
+        """From now on, time engines with this effort and on these samples, in place of the usual ones."""
+        self._effort = effort
+        self._shared = replace(self._shared, setup=self._trial_setup(), mix=mix)
 
     def reading_ms(self, figure_ms: float) -> float:
         """About how long one reading takes, of an engine that is timed at this figure."""
@@ -135,7 +146,7 @@ class Measurer(JobQueue, Generic[S]):
         """Keep an engine's blocks apart, so that one bad moment of the machine's cannot touch them all."""
         wake_at = min(self._next_round_at, self.deadline)
         time.sleep(max(0.0, wake_at - time.monotonic()))
-        self._next_round_at = time.monotonic() + self.settings.duration
+        self._next_round_at = time.monotonic() + self.effort.seconds
 
     def survey(self) -> None:
         """Hash the user's files."""
@@ -321,7 +332,12 @@ class Measurer(JobQueue, Generic[S]):
 
     def _trial_settings(self) -> S:
         # Preparation has turned the sample files, which may be thousands, into its own.
-        return replace(self.settings, load_inputs=(), load_ref_outputs=(), load_labels=())
+        settings = replace(self.settings, load_inputs=(), load_ref_outputs=(), load_labels=())
+        effort = self._effort
+        if effort is None:
+            return settings
+        iterations = int(effort.pairs / settings.goal.pair_share)
+        return replace(settings, warm_up=effort.warm_up_ms, iterations=iterations, duration=effort.seconds)
 
     def _files_with(self, *engines: EngineFiles | None) -> dict[str, FileSet]:
         """What every trial reads, and these engines."""

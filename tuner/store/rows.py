@@ -74,8 +74,9 @@ class Trial(Row, tag="trial", frozen=True, kw_only=True):
     build_time: Duration | None = None
     load_time: Duration | None = None
     trial_time: Duration | None = None
+    check_time: Duration | None = None
     timing_time: Duration | None = None
-    """The part of `trial_time` that went on timing."""
+    """This and `check_time` are parts of `trial_time`."""
     reading_time: Duration | None = None
     """Seconds by the clock for one reading of the default, for each shape that was timed."""
     engine_bytes: Bytes | None = None

@@ -26,6 +26,9 @@ def trial_row(history: History, route: Route, result: TrialResult, outcome: Outc
         build_time=result.build_seconds,
         load_time=result.load_seconds,
         trial_time=outcome.seconds,
+        check_time=result.check_seconds,
+        timing_time=result.timing_seconds,
+        reading_time=result.reading_seconds,
         notes=result.notes,
     )
     if result.failure:

@@ -1,7 +1,7 @@
 """The few samples whose weighted times estimate the mean time of them all. It follows from shapes alone."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -22,8 +22,24 @@ def traffic_mix(samples: Mapping[int, Shapes]) -> tuple[tuple[int, float], ...]:
         by_shape.setdefault(tuple(shapes.values()), []).append(index)
     firsts = [indices[0] for indices in by_shape.values()]
     weights = np.array([len(indices) for indices in by_shape.values()]) / len(samples)
+    return _stand_ins(samples, firsts, weights, MAX_MIX)
+
+
+def thinned_mix(
+    mix: Sequence[tuple[int, float]], samples: Mapping[int, Shapes], most: int
+) -> tuple[tuple[int, float], ...]:
+    """The same traffic in at most so many samples, for when time is short."""
+    if len(mix) <= most:
+        return tuple(mix)
+    return _stand_ins(samples, [index for index, _ in mix], np.array([weight for _, weight in mix]), most)
+
+
+def _stand_ins(
+    samples: Mapping[int, Shapes], firsts: list[int], weights: Array, most: int
+) -> tuple[tuple[int, float], ...]:
+    """`firsts` has a sample of each shape, and `weights` has each one's share of the traffic."""
     sizes = _relative_sizes([samples[index] for index in firsts], weights)
-    groups = [np.array([at]) for at in range(len(firsts))] if len(firsts) <= MAX_MIX else _strata(sizes, weights)
+    groups = [np.array([at]) for at in range(len(firsts))] if len(firsts) <= most else _strata(sizes, weights, most)
     members = [int(group[np.argmin(_distances(sizes[group], weights[group]))]) for group in groups]
     entries = sorted(
         (sizes[at].sum(), at, float(weights[group].sum())) for at, group in zip(members, groups, strict=True)
@@ -45,9 +61,9 @@ def _distances(sizes: Array, weights: Array) -> Array:
     return squares
 
 
-def _strata(sizes: Array, weights: Array) -> list[Array]:
+def _strata(sizes: Array, weights: Array, most: int) -> list[Array]:
     groups = [np.arange(len(sizes))]
-    while len(groups) < MAX_MIX:
+    while len(groups) < most:
         splits = [_best_split(sizes, weights, group) for group in groups]
         at = max(range(len(groups)), key=lambda at: splits[at][0])
         if splits[at][0] <= 0:

@@ -1,6 +1,7 @@
 """A candidate engine and the one it is compared with, loaded together where the device has room."""
 
 import hashlib
+import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -41,6 +42,8 @@ class EnginePair:
         self._methods: dict[str, str] = {}
         self._takes_turns = False
         self._next_device_state_at = 0.0
+        self._loading_seconds = 0.0
+        self._readings: dict[str, list[float]] = {}
         self.load_seconds = 0.0
         self.conditions: Conditions | None = None
         self.outputs_seen: hashlib._Hash | None = None
@@ -55,6 +58,15 @@ class EnginePair:
         if self._takes_turns:
             method += "; timed in turn, as two engines do not fit on the device"
         return method
+
+    @property
+    def reading_seconds(self) -> float:
+        """By the clock, for one reading of the default, or of the only engine, and for each shape."""
+        return statistics.median(self._readings.get(_DEFAULT) or self._readings[_CANDIDATE])
+
+    def working_clock(self) -> float:
+        """A clock that stands still while an engine is being loaded."""
+        return time.monotonic() - self._loading_seconds
 
     def check(self) -> Checked | None:
         """None for a random model, whose engine can only be seen to run and to give numbers."""
@@ -106,7 +118,9 @@ class EnginePair:
 
     def _timer(self, role: str, traffic: Traffic) -> Timer:
         def time_runs(runs: int, engine: Engine) -> list[float]:
+            started = time.monotonic()
             times = self._settings.goal.read(engine, traffic, runs, self._settings.streams)
+            self._readings.setdefault(role, []).append((time.monotonic() - started) / len(traffic))
             self._note_device_state()
             self._methods[role] = engine.method
             return times
@@ -139,5 +153,7 @@ class EnginePair:
         if role not in self._loaded:
             started = time.monotonic()
             self._loaded[role] = self._subject.load(self._paths[role])
-            self.load_seconds = max(self.load_seconds, time.monotonic() - started)
+            seconds = time.monotonic() - started
+            self.load_seconds = max(self.load_seconds, seconds)
+            self._loading_seconds += seconds
         return self._loaded[role]

@@ -78,7 +78,9 @@ class _Trial:
         with closing(EnginePair(self._opened, self._plan, engine, default)) as engines:
             if self._may_hide_code:
                 engines.outputs_seen = hashlib.sha256(str(result.identity).encode())
+            started = engines.working_clock()
             accuracy = self._check(engines)
+            checked = engines.working_clock()
             if engines.outputs_seen is not None:
                 result = replace(result, identity=engines.outputs_seen.hexdigest())
                 if self._has_twin(result):
@@ -90,6 +92,9 @@ class _Trial:
                 timing=timing,
                 method=engines.method,
                 load_seconds=engines.load_seconds,
+                check_seconds=checked - started,
+                timing_seconds=engines.working_clock() - checked,
+                reading_seconds=engines.reading_seconds,
                 conditions=engines.conditions,
                 notes=result.notes + accuracy.notes,
             )
