@@ -43,6 +43,9 @@ _GENERATED_DATA = "Precision is being set on generated data, which says little o
 class Model(SingleGraph):
     """An ONNX file. A route's graph is that file with some regions converted."""
 
+    scope = ""
+    """Follows `-precision:` in the name of each region, where several models are tuned together."""
+
     @property
     def _file(self) -> Path:
         assert self.settings.model
@@ -58,11 +61,13 @@ class Model(SingleGraph):
 
     def graph(self, route: Mapping[str, str], folder: Path) -> Path:
         traits = self.backend.precision
-        return write_model(self._file, self._precision_folder, traits, route, folder, kept=self.workspace.kept)
+        return write_model(
+            self._file, self._precision_folder, traits, route, folder, self.scope, kept=self.workspace.kept
+        )
 
     def list_knobs(self) -> SubjectKnobs:
         self.refuse_bad_samples(self._file)
-        request = precision_request(self.settings)
+        request = precision_request(self.settings, scope=self.scope)
         # `tuner knobs` also asks for the regions, and is content with none.
         precision = self._open_precision(request, must_search=request.search and self.settings.dry_run)
         if precision is None:
@@ -81,7 +86,7 @@ class Model(SingleGraph):
         platform = self.backend.describe()
         self.workspace.begin("reading the model")
         inspection = self.inspect(self._file)
-        request = precision_request(self.settings, stored_knobs)
+        request = precision_request(self.settings, stored_knobs, self.scope)
         precision = self._open_precision(request, must_search=request.search)
         plan = self.prepare_samples(self._file, inspection)
         notes = [*inspection.notes, *plan.notes]
@@ -182,12 +187,13 @@ class Model(SingleGraph):
             return reference_runner(fix_noise(model, Path(folder), plan.random_nodes))
 
 
-def precision_request(settings: DataOptions, stored_knobs: Sequence[str] = ()) -> PrecisionRequest:
+def precision_request(settings: DataOptions, stored_knobs: Sequence[str] = (), scope: str = "") -> PrecisionRequest:
     return PrecisionRequest(
         terms=read_terms(settings.expression),
         stored_knobs=tuple(stored_knobs),
         search=settings.tune_precision,
         format_flags=tuple(settings.format_flags),
+        scope=scope,
     )
 
 

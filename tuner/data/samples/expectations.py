@@ -1,14 +1,15 @@
 """What is expected of each stored sample, in references and labels, and whether any route could meet it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 from tuner.backends import traits_of
 from tuner.core.errors import TunerError
-from tuner.core.tensors import Interface, Shape, Tensors, TensorSpec
+from tuner.core.tensors import Interface, Runner, Shape, Tensors, TensorSpec
 from tuner.data.accuracy.comparison import Comparer
 from tuner.data.accuracy.defaults import default_losses_note, with_default_losses
 from tuner.data.accuracy.function import load_function, try_function
@@ -29,8 +30,6 @@ from tuner.data.samples.labels import deal, load_labels
 from tuner.data.samples.loader import Found, Loader
 from tuner.data.samples.plan import Batches, SamplePlan
 from tuner.data.samples.references import ReferenceMaker
-from tuner.data.samples.skeleton import Skeleton
-from tuner.graph.noise import fix_noise, random_nodes
 
 _MAX_EXAMPLES, _MAX_EXAMPLE_BYTES = 8, 64 << 20
 """What each output is, is learnt from the first few samples."""
@@ -40,6 +39,19 @@ _RANDOM_NOTE = (
     "The model has random operators. Each route is checked on a twin with fixed noise, the same as the reference's. "
     "The engine that is timed and delivered is still random."
 )
+
+
+class Original(Protocol):
+    """What gives the references: a model, or several that a recorded program joins."""
+
+    def heads(self, inputs: Mapping[str, Shape]) -> dict[str, Head]:
+        """What the graph says of each output. `inputs` are the shapes of one sample."""
+
+    def noise(self) -> Mapping[str, Iterable[str]]:
+        """Each random operator, with the outputs that depend on it."""
+
+    def reference(self, fixed_noise: bool, scratch: Path) -> "Callable[[], Runner]":
+        """Opens it in the reference runtime."""
 
 
 @dataclass(frozen=True)
@@ -104,12 +116,12 @@ class Expectations:
     def __init__(
         self,
         settings: DataOptions,
-        skeleton: Skeleton,
+        original: Original,
         interface: Interface,
         folder: Path,
         begin: Callable[[str], None],
     ) -> None:
-        self._settings, self._skeleton, self._interface, self._folder = settings, skeleton, interface, folder
+        self._settings, self._original, self._interface, self._folder = settings, original, interface, folder
         self._begin = begin
         self._is_run = not (settings.skip_inference or settings.dry_run)
         self._function = load_function(settings.accuracy_function) if settings.accuracy_function else None
@@ -122,7 +134,7 @@ class Expectations:
         noisy, nodes = self._noise()
         model = None
         if self._is_run:
-            model = fix_noise(self._skeleton.model, scratch) if noisy else self._skeleton.model
+            model = self._original.reference(bool(noisy), scratch)
         maker = ReferenceMaker(self._settings, model, self._interface, noisy)
         seen = self._make_references(maker, origins, notes)
         plan = self._with_layout(replace(plan, random_nodes=nodes), seen)
@@ -141,7 +153,7 @@ class Expectations:
         """The judged outputs that depend on random operators and, if there are any, all such operators' names."""
         if self._settings.skip_inference:
             return set(), ()
-        outputs_of = random_nodes(self._skeleton.model)
+        outputs_of = self._original.noise()
         noisy: set[str] = set()
         for outputs in outputs_of.values():
             noisy.update(name for name in outputs if not is_ignored(self._settings, name))
@@ -168,7 +180,7 @@ class Expectations:
 
     def _with_layout(self, plan: SamplePlan, seen: _Seen) -> SamplePlan:
         """Refuses a loss that applies to no output."""
-        heads = self._skeleton.heads({name: array.shape for name, array in seen.examples[0].inputs.items()})
+        heads = self._original.heads({name: array.shape for name, array in seen.examples[0].inputs.items()})
         if None in self._labels:
             output = self._first_with_answers(seen.examples, heads)
             self._labels[output] = self._labels.pop(None)

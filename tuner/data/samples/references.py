@@ -1,11 +1,11 @@
 """Each sample's expected outputs: the user's files, else ONNX Runtime's, else left to the default route."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from tuner.backends import traits_of
-from tuner.backends.reference import REFERENCE_BACKEND, reference_runner
+from tuner.backends.reference import REFERENCE_BACKEND
 from tuner.core.errors import EngineError, TunerError
 from tuner.core.shapes import allows, format_dims, format_shape
 from tuner.core.tensors import Interface, Runner, Shape, Tensors, TensorSpec
@@ -40,8 +40,10 @@ class InputsRefusedError(TunerError):
 class ReferenceMaker:
     """Finds each sample's references, and remembers where they came from."""
 
-    def __init__(self, settings: DataOptions, model: Path | None, interface: Interface, noisy: Collection[str]) -> None:
-        """With no model, only the user's files are read. `noisy` are the outputs that depend on random operators."""
+    def __init__(
+        self, settings: DataOptions, model: "Callable[[], Runner] | None", interface: Interface, noisy: Collection[str]
+    ) -> None:
+        """`model` opens it. With none, only the user's files are read. `noisy` outputs depend on random operators."""
         self._settings, self._model, self._interface, self._noisy = settings, model, interface, noisy
         self._runner: Runner | None = None
         self._failure: str | None = None
@@ -116,7 +118,7 @@ class ReferenceMaker:
         """The unchanged model, which is opened when it is first needed. Raises EngineError."""
         if self._runner is None:
             assert self._model is not None
-            self._runner = reference_runner(self._model)
+            self._runner = self._model()
         return self._runner(inputs)
 
     def _are_whole(self, given: Mapping[str, Found], declared: Mapping[str, Shape | None]) -> bool:

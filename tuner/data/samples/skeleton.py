@@ -1,7 +1,7 @@
 """What a model's graph says without its weights and without a run: its tensors' sizes, and what its outputs are."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -12,10 +12,12 @@ import onnx.inliner
 import onnx_ir as ir
 from onnx import ModelProto, TensorProto
 
-from tuner.core.tensors import Shape, TensorSpec
+from tuner.backends.reference import reference_runner
+from tuner.core.tensors import Runner, Shape, TensorSpec
 from tuner.data.accuracy.heads import read_heads
 from tuner.data.accuracy.layout import Head
 from tuner.graph.model import read_without_weights
+from tuner.graph.noise import fix_noise, random_nodes
 from tuner.graph.onnx_files import all_graphs, all_nodes, all_tensors
 from tuner.graph.uses import Use, index_outputs, integer_uses
 
@@ -50,6 +52,15 @@ class Skeleton:
 
     def has_operator(self, operator: str) -> bool:
         return any(node.op_type == operator for node in all_nodes(ModelProto.FromString(self._bytes).graph.node))
+
+    def noise(self) -> Mapping[str, Iterable[str]]:
+        return random_nodes(self.model)
+
+    def reference(self, fixed_noise: bool, scratch: Path) -> "Callable[[], Runner]":
+        model = self.model
+        if fixed_noise:
+            model = fix_noise(model, scratch)
+        return partial(reference_runner, model)
 
     def uses(self, inputs: Iterable[TensorSpec]) -> dict[str, Use]:
         return integer_uses(ModelProto.FromString(self._bytes).graph, inputs)

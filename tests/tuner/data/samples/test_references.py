@@ -3,7 +3,7 @@ import pytest
 
 from tests.tuner.data.samples.cases import node, prepare, ramp, refusal, save_model, save_samples, two_outputs, unary
 from tuner.backends.reference import reference_runner
-from tuner.data.samples import references
+from tuner.data.samples import skeleton
 from tuner.data.samples.findings import Findings
 from tuner.graph.noise import fix_noise
 from tuner.settings import Settings
@@ -121,7 +121,7 @@ def test_constant_references_are_reported(tmp_path):
 
 @pytest.mark.parametrize("flag", ["dryRun", "skipInference"])
 def test_all_that_needs_no_run_is_checked_without_one(tmp_path, monkeypatch, flag):
-    monkeypatch.setattr(references, "reference_runner", pytest.fail)
+    monkeypatch.setattr(skeleton, "reference_runner", pytest.fail)
     model = unary(tmp_path)
     save_samples(tmp_path / "in", [ramp(1, 4)] * 2)
     save_samples(tmp_path / "wide", [ramp(1, 5)] * 2, "y")
@@ -142,14 +142,14 @@ def test_all_that_needs_no_run_is_checked_without_one(tmp_path, monkeypatch, fla
 
 def test_each_reference_run_is_announced_before_it_starts(tmp_path, monkeypatch):
     steps = []
-    monkeypatch.setattr(references, "reference_runner", lambda model: lambda inputs: pytest.fail(steps[-1]))
+    monkeypatch.setattr(skeleton, "reference_runner", lambda model: lambda inputs: pytest.fail(steps[-1]))
     with pytest.raises(pytest.fail.Exception, match="running the reference on sample 0"):
         prepare(unary(tmp_path), begin=steps.append)
 
 
 def test_a_model_that_varies_by_more_than_epsilon_is_refused(tmp_path, monkeypatch):
     draw = np.random.default_rng(0)
-    monkeypatch.setattr(references, "reference_runner", lambda model: lambda inputs: {"y": 9 + draw.random((1, 4))})
+    monkeypatch.setattr(skeleton, "reference_runner", lambda model: lambda inputs: {"y": 9 + draw.random((1, 4))})
     model = unary(tmp_path)
     assert "Two runs of the unchanged model differ" in refusal(model)
     assert "differs between two runs" in prepare(model, accuracyAlgorithm="lInf", accuracyThreshold=1).notes
