@@ -14,6 +14,7 @@ from tuner.core.system import require_posix
 from tuner.core.text import printable
 
 COMMANDS = {
+    "record": "Keep what a Python program sends through ONNX Runtime.",
     "run": "Tune a model or a workload.",
     "knobs": "List the knobs of a back end and a model.",
     "report": "Rank the routes in a tuning cache.",

@@ -1,0 +1,66 @@
+"""Running the user's program with the recorder in it."""
+
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from tuner.core.errors import TunerError
+from tuner.data.recording.layout import FOLDER_VARIABLE, FORMAT, FORMAT_VERSION, HEADER, REQUESTS, TENSORS
+from tuner.data.recording.reader import Header
+
+_STARTUP = Path(__file__).with_name("startup")
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+
+
+def record(command: Sequence[str], folder: Path, max_bytes: int) -> int:
+    """Gives the program's exit code, or the negated number of the signal that ended it."""
+    if shutil.which(command[0]) is None:
+        raise TunerError(f"Cannot run {command[0]}. Give the whole command, as in: -- python program.py")
+    folder = folder.resolve()
+    create(folder, max_bytes)
+    environment = dict(os.environ)
+    environment[FOLDER_VARIABLE] = str(folder)
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+    return _wait(subprocess.Popen(command, env=environment, close_fds=False))
+
+
+def create(folder: Path, max_bytes: int) -> None:
+    """It will hold users' data, so only its owner may enter it."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise TunerError(f"--out {folder} exists and is not an empty folder. Choose another, or delete it first.")
+    folder.mkdir(parents=True, exist_ok=True)
+    folder.chmod(0o700)
+    for name in (REQUESTS, TENSORS):
+        (folder / name).mkdir(mode=0o700)
+    (folder / HEADER).touch(mode=0o600)
+    (folder / HEADER).write_bytes(msgspec.json.encode(Header(FORMAT, FORMAT_VERSION, max_bytes)) + b"\n")
+
+
+def _wait(program: "subprocess.Popen[bytes]") -> int:
+    """A signal that is meant to stop us is the program's to handle."""
+
+    def pass_on(number: int, frame: object) -> None:
+        # A terminal has sent its keys to the program too, and a second Ctrl-C would cut short its tidying up.
+        if number not in _FROM_KEYBOARD or not _is_in_foreground():
+            program.send_signal(number)
+
+    before = {number: signal.signal(number, pass_on) for number in _PASSED_ON}
+    try:
+        return program.wait()
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _is_in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb") as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
