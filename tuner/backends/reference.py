@@ -18,15 +18,15 @@ def reference_runner(model: Path) -> Runner:
     """Runs the model as it is written, with no optimising. Both this and the runner raise EngineError."""
     from tuner.backends.ort import saturation
     from tuner.backends.ort.options import LIBRARIES, UNOPTIMISED
-    from tuner.backends.ort.session import IDLE_BETWEEN_RUNS, SessionEngine, from_memory, open_session
-    from tuner.graph.model import read_as_written
+    from tuner.backends.ort.session import IDLE_BETWEEN_RUNS, SessionEngine, from_memory, open_in_place, open_session
+    from tuner.graph.model import read_in_place
 
     options = UNOPTIMISED | IDLE_BETWEEN_RUNS | {LIBRARIES: tuple(_libraries)}
     at_risk = saturation.nodes_at_risk(model) if saturation.this_cpu_saturates() else set()
     if not at_risk:
-        return SessionEngine(open_session(model, options), model).run
+        return SessionEngine(open_in_place(model, options), model).run
     # Engines are exact on this CPU, so what they are compared with must be too.
-    parsed = read_as_written(model)
+    parsed = read_in_place(model)
     saturation.guard(parsed, at_risk)
     data, weights = from_memory(parsed, model.parent)
     return SessionEngine(open_session(data, options | weights), model).run

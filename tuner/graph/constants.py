@@ -1,5 +1,6 @@
 """The tensors whose values are fixed, however the exporter spelled them. Values are read only when asked for."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,15 +10,16 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from tuner.graph.editor import attribute, standard_type, subgraphs
 from tuner.graph.ir_model import opset
-from tuner.graph.onnx_files import embed
+from tuner.graph.onnx_files import embed, extent_of
 
 Array = NDArray[Any]
 _RANDOM = ("Bernoulli", "Multinomial", "Random")
 _MAX_CHAIN = 16
+_PLAIN_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 _MIN_EVALUATED_OPSET = {"DequantizeLinear": 19, "QuantizeLinear": 19}
 """The evaluator lacks some earlier versions of these, which mean the same."""
 
@@ -44,8 +46,20 @@ def read(tensor: ir.TensorProtocol, folder: Path) -> Array:
         return tensor.numpy()
     # onnx_ir's own reader refuses links, of which a download cache is made.
     proto = ir.serde.serialize_tensor(tensor)
+    if tensor.dtype in _PLAIN_TYPES:
+        return _read_plain(proto, tensor.dtype, folder)
     embed(proto, folder)
     return numpy_helper.to_array(proto)
+
+
+def _read_plain(proto: TensorProto, dtype: ir.DataType, folder: Path) -> Array:
+    """Straight into its array, where protobuf would hold two copies more."""
+    path, offset, _ = extent_of(proto, folder)
+    count = math.prod(proto.dims)
+    values = np.fromfile(path, dtype.numpy(), count, offset=offset)
+    if values.size < count:
+        raise OSError(f"{path.name} ends before the tensor {proto.name} does")
+    return values.reshape(proto.dims)
 
 
 class Constants:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import GraphProto, ModelProto, TensorProto, TypeProto, ValueInfoProto, helper
 
-from tuner.core.errors import TunerError
+from tuner.core.errors import EngineError, TunerError
 from tuner.core.tensors import Interface, TensorSpec
 from tuner.graph.onnx_files import all_tensors, hide_maps
 from tuner.graph.outline import read_outline
@@ -60,7 +60,7 @@ def model_files(model: Path) -> list[Path]:
 
 def read_interface(model: Path) -> Interface:
     """As plain tensors. `Container` says how they stand for other types."""
-    proto = read_as_written(model)
+    proto = read_in_place(model)
     _weight_files(model, proto)
     graph = proto.graph
     weights = _weight_names(graph)
@@ -76,8 +76,8 @@ def read_interface(model: Path) -> Interface:
 
 
 def read_model(model: Path) -> ModelProto:
-    """The model for analysis: without its external weights, and with its maps hidden so that `onnx_ir` takes it."""
-    proto = read_as_written(model)
+    """The model for analysis: without its large weights, and with its maps hidden so that `onnx_ir` takes it."""
+    proto = read_in_place(model)
     hide_maps(proto.graph)
     return proto
 
@@ -91,15 +91,24 @@ def read_without_weights(model: Path) -> ModelProto:
 
 def read_as_written(model: Path) -> ModelProto:
     """The model without its external weights."""
+    return _read_checked(model, lambda: ModelProto.FromString(model.read_bytes()))
+
+
+def read_in_place(model: Path) -> ModelProto:
+    """As `read_as_written`, with each large weight as an external tensor that points into this same file."""
+    return _read_checked(model, lambda: read_outline(model, _MAX_KEPT_BYTES))
+
+
+def _read_checked(model: Path, parse: Callable[[], ModelProto]) -> ModelProto:
     if model.exists() and not model.is_file():
         raise TunerError(f"The model {model} is not a regular file. Give the path of the .onnx file itself.")
     try:
         with model.open("rb") as file:
             _check_start(model, file.read(64), os.fstat(file.fileno()).st_size)
-        proto: ModelProto = ModelProto.FromString(model.read_bytes())
+        proto = parse()
     except OSError as error:
         raise TunerError(f"Cannot read the model {model}: {error.strerror}. Check the path.") from None
-    except DecodeError:
+    except (DecodeError, EngineError):
         raise _corrupt(model, "it does not parse") from None
     if not proto.HasField("graph") or not proto.graph.output:
         raise _corrupt(model, "it has no graph with outputs")
@@ -212,7 +221,8 @@ def _weight_files(model: Path, proto: ModelProto) -> list[Path]:
     for tensor in all_tensors(proto):
         if tensor.data_location == TensorProto.EXTERNAL:
             path, end = _extent_in_file(model, tensor)
-            ends[path] = max(end, ends.get(path, 0))
+            if path != model:
+                ends[path] = max(end, ends.get(path, 0))
     for path, end in ends.items():
         try:
             with path.open("rb") as file:

@@ -3,17 +3,24 @@
 import hashlib
 import os
 from collections.abc import Callable, Container, Iterable, Iterator, MutableSequence
+from functools import partial
 from itertools import chain, count
 from pathlib import Path, PurePath
 from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
+from tuner.core.files import sha256
+from tuner.graph.streaming import Extent, copy_extent, write_one_file
+
 ONE_FILE_LIMIT = (2 << 30) - (16 << 20)
 """Protobuf's 2 GiB, less room for metadata."""
 SEPARATE_INITIALIZERS = 4
 """The first IR version in which a weight need not also be an input."""
 _ALIGNMENT = 64
+_HASHED_CHUNK = 1 << 18
+_SMALL_BYTES = 1024
+"""Smaller tensors stay in the graph, where shape inference can read them."""
 HIDDEN_TYPE = "tuner.map_type"
 """The metadata key of a value that `hide_maps` declared as a tensor."""
 
@@ -112,7 +119,7 @@ def is_external(tensor: TensorProto) -> bool:
 
 
 def external_bytes(tensor: TensorProto, folder: Path) -> bytes:
-    path, offset, length = _place(tensor, folder)
+    path, offset, length = extent_of(tensor, folder)
     with path.open("rb") as file:
         file.seek(offset)
         data = file.read(length)
@@ -130,7 +137,7 @@ def embed(tensor: TensorProto, folder: Path) -> None:
 def resolve_links(model: ModelProto, folder: Path) -> Path | None:
     """Point external tensors at their real files, from the one folder that holds them all. None if it has none."""
     external = [tensor for tensor in all_tensors(model) if is_external(tensor)]
-    named = [_place(tensor, folder)[0] for tensor in external]
+    named = [extent_of(tensor, folder)[0] for tensor in external]
     real = {path: Path(os.path.realpath(path, strict=True)) for path in set(named)}
     if not real:
         return None
@@ -142,12 +149,17 @@ def resolve_links(model: ModelProto, folder: Path) -> Path | None:
     return root
 
 
-def append_tensor(tensor: TensorProto, data: bytes, path: Path) -> None:
+def append_tensor(tensor: TensorProto, data: bytes | Extent, path: Path) -> None:
     """Add `data` to the file, and make it the tensor's contents."""
-    with path.open("ab") as file:
-        file.write(bytes(-file.tell() % _ALIGNMENT))
-        place = {"location": path.name, "offset": file.tell(), "length": len(data)}
-        file.write(data)
+    path.touch()
+    with path.open("r+b") as file:
+        file.write(bytes(-file.seek(0, os.SEEK_END) % _ALIGNMENT))
+        offset = file.tell()
+        if isinstance(data, Extent):
+            copy_extent(data, file)
+        else:
+            file.write(data)
+        place = {"location": path.name, "offset": offset, "length": file.tell() - offset}
     tensor.ClearField("raw_data")
     tensor.ClearField("external_data")
     tensor.data_location = TensorProto.EXTERNAL
@@ -155,31 +167,65 @@ def append_tensor(tensor: TensorProto, data: bytes, path: Path) -> None:
         tensor.external_data.add(key=key, value=str(value))
 
 
+def external_hash(tensor: TensorProto, folder: Path) -> bytes:
+    """The SHA-256 of its bytes, which are read a piece at a time."""
+    path, offset, length = extent_of(tensor, folder)
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        file.seek(offset)
+        while length and (chunk := file.read(min(length, _HASHED_CHUNK))):
+            digest.update(chunk)
+            length -= len(chunk)
+    return digest.digest()
+
+
 def write_model(model: ModelProto, weights_folder: Path, path: Path) -> None:
-    """Write one file where that fits, else the weights beside it under their hash. This changes `model`."""
+    """Write one file where that fits, else the weights beside it under their hash. This uses up `model`."""
     restore_maps(model.graph)
-    external = [tensor for tensor in all_tensors(model) if is_external(tensor)]
-    if model.ByteSize() + sum(_place(tensor, weights_folder)[2] for tensor in external) < ONE_FILE_LIMIT:
-        for tensor in external:
+    if not _fits_one_file(model, weights_folder):
+        _move_weights_beside(model, weights_folder, path)
+        path.write_bytes(model.SerializeToString(deterministic=True))
+        return
+    # The main graph's own weights come first, and are left to be streamed.
+    for tensor in list(all_tensors(model))[len(model.graph.initializer) :]:
+        if is_external(tensor):
             embed(tensor, weights_folder)
-    elif external:
-        partial = path.with_name(f"{path.name}.partial")
-        digest = hashlib.sha256()
-        for tensor in external:
-            data = external_bytes(tensor, weights_folder)
-            digest.update(len(data).to_bytes(8, "little"))
-            digest.update(data)
-            append_tensor(tensor, data, partial)
-        weights = partial.rename(path.with_name(f"{digest.hexdigest()[:32]}.weights"))
-        for tensor in external:
+    write_one_file(model, partial(extent_of, folder=weights_folder), path)
+
+
+def _fits_one_file(model: ModelProto, weights_folder: Path) -> bool:
+    tensors = list(all_tensors(model))
+    outside = sum(extent_of(tensor, weights_folder).length for tensor in tensors if is_external(tensor))
+    # Protobuf cannot even tell the size of a message that is past its limit.
+    if outside + sum(tensor.ByteSize() for tensor in tensors) >= ONE_FILE_LIMIT:
+        return False
+    return outside + int(model.ByteSize()) < ONE_FILE_LIMIT
+
+
+def _move_weights_beside(model: ModelProto, weights_folder: Path, path: Path) -> None:
+    unnamed = path.with_name(f"{path.name}.partial")
+    moved = []
+    for tensor in all_tensors(model):
+        if is_external(tensor) and extent_of(tensor, weights_folder).length < _SMALL_BYTES:
+            embed(tensor, weights_folder)
+        elif is_external(tensor):
+            append_tensor(tensor, extent_of(tensor, weights_folder), unnamed)
+            moved.append(tensor)
+        elif len(tensor.raw_data) >= _SMALL_BYTES:
+            append_tensor(tensor, tensor.raw_data, unnamed)
+            moved.append(tensor)
+    if moved:
+        weights = unnamed.rename(path.with_name(f"{sha256(unnamed)[:32]}.weights"))
+        for tensor in moved:
             tensor.external_data[0].value = weights.name
-    path.write_bytes(model.SerializeToString(deterministic=True))
 
 
-def _place(tensor: TensorProto, folder: Path) -> tuple[Path, int, int]:
+def extent_of(tensor: TensorProto, folder: Path) -> Extent:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = PurePath(entries.get("location", ""))
     if location.is_absolute() or ".." in location.parts:
         raise OSError(f"the tensor {tensor.name} is stored outside the model's folder")
     path, offset = folder / location, int(entries.get("offset") or 0)
-    return path, offset, int(entries["length"]) if entries.get("length") else path.stat().st_size - offset
+    if entries.get("length"):
+        return Extent(path, offset, int(entries["length"]))
+    return Extent(path, offset, path.stat().st_size - offset)

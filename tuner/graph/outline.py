@@ -44,6 +44,8 @@ def _merge_around(message: _Message, file: BinaryIO, end: int, max_kept: int) ->
     """Parse all but the large fields that lead to weights. For each of those, stand at it and give its size."""
     unread = field_start = file.tell()
     for tag, number, field_end in fields(file, end):
+        if field_end > end:
+            raise ValueError("it is cut short")
         if tag >> 3 == _TOWARDS_WEIGHTS[type(message)] and field_end - field_start > max_kept:
             file.seek(unread)
             message.MergeFromString(file.read(field_start - unread))

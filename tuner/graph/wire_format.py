@@ -1,6 +1,5 @@
 """Telling an ONNX file from any other, without loading `onnx` or the weights."""
 
-import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +8,6 @@ from typing import BinaryIO
 _VARINT, _SIZED = 0, 2
 _IR_VERSION, _GRAPH, _OPSET_IMPORT = 1, 7, 8
 _MAX_FIELDS = 100_000
-_LOCATION_KEY = b"\x0a\x08location"
-"""How protobuf writes the key that names an external tensor's file."""
 
 
 def is_onnx_file(path: Path) -> bool:
@@ -28,14 +25,6 @@ def is_onnx_file(path: Path) -> bool:
         return file.tell() == size and seen >= {_IR_VERSION, _GRAPH, _OPSET_IMPORT}
 
 
-def may_have_weight_files(model: Path) -> bool:
-    """False only where it surely has none."""
-    if not model.stat().st_size:
-        return False
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return data.find(_LOCATION_KEY) >= 0
-
-
 def fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int, int]]:
     """Each field's tag, its number or the size of its content, and its end. The file stands at that content."""
     while file.tell() < end and (tag := read_varint(file)) is not None and (number := read_varint(file)) is not None:
@@ -44,6 +33,20 @@ def fields(file: BinaryIO, end: int) -> Iterator[tuple[int, int, int]]:
         following = file.tell() + (number if tag & 7 == _SIZED else 0)
         yield tag, number, following
         file.seek(following)
+
+
+def sized_field_start(number: int, size: int) -> bytes:
+    """What comes before the content of a field of so many bytes."""
+    return _varint(number << 3 | _SIZED) + _varint(size)
+
+
+def _varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)
 
 
 def read_varint(file: BinaryIO) -> int | None:

@@ -19,6 +19,7 @@ from tuner.backends.ort.session import (
     SILENT,
     WARNINGS,
     SessionEngine,
+    open_in_place,
     open_session,
     session_options,
 )
@@ -53,7 +54,7 @@ class OnnxRuntimeBackend:
 
     def inspect(self, model: Path, interface: Interface) -> Inspection:
         try:
-            SessionEngine(open_session(model, self._common | UNOPTIMISED | NEVER_RUN), model).close()
+            SessionEngine(open_in_place(model, self._common | UNOPTIMISED | NEVER_RUN), model).close()
         except EngineError as error:
             fix = f"Fix or export {model.name} again"
             if _UNKNOWN_OPERATOR in str(error):
@@ -91,7 +92,7 @@ class OnnxRuntimeBackend:
             return profiler.layers(engine, model or engine, options, inputs, runs)
         with tempfile.TemporaryDirectory() as folder:
             as_run = Path(folder) / "as_run.onnx"
-            optimised_graph.save(engine, options, as_run)
+            optimised_graph.save_with_links(engine, options, as_run)
             return profiler.layers(as_run, model or engine, options | UNOPTIMISED, inputs, runs)
 
     def device_state(self) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from onnx import TypeProto, helper
 
 from tuner.core.tensors import Tensors
-from tuner.graph.model import Container, containers, read_as_written
+from tuner.graph.model import Container, containers, read_in_place
 
 Array = NDArray[Any]
 
@@ -19,7 +19,7 @@ class Converter:
     """For one model's inputs and outputs. Plain tensors pass through."""
 
     def __init__(self, model: Path) -> None:
-        graph = read_as_written(model).graph
+        graph = read_in_place(model).graph
         self._inputs, self._outputs = containers(graph, graph.input), containers(graph, graph.output)
 
     def pack(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

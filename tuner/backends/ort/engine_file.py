@@ -5,7 +5,6 @@ holds only what a plain session would not do by itself.
 """
 
 import json
-import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,9 +28,8 @@ from tuner.backends.ort.options import (
 )
 from tuner.backends.protocol import Built
 from tuner.core.errors import EngineError
-from tuner.graph.model import read_as_written
+from tuner.graph.model import read_in_place
 from tuner.graph.onnx_files import write_model
-from tuner.graph.wire_format import may_have_weight_files
 
 
 def write(model: Path, route: Mapping[str, str], folder: Path, common: Options) -> Built:
@@ -47,8 +45,8 @@ def write(model: Path, route: Mapping[str, str], folder: Path, common: Options) 
         _copy(model, engine)
         metadata.replace(engine, _entries(route, common))
         # Routes are duplicates when the runtime ends up running the same graph for them.
-        as_run = scratch / "as_run.onnx"
-        optimised_graph.save(engine, common | graph_options(route), as_run)
+        as_run = Path(tempfile.mkdtemp(dir=scratch), "as_run.onnx")
+        optimised_graph.save_with_links(engine, common | graph_options(route), as_run)
         return Built(engine, identity(as_run, run_options(route)), _notes(route))
 
 
@@ -68,12 +66,8 @@ def stored_options(engine: Path) -> Options:
 
 
 def _copy(model: Path, engine: Path) -> None:
-    at_risk = saturation.nodes_at_risk(model)
-    if not at_risk and not may_have_weight_files(model):
-        shutil.copyfile(model, engine)
-        return
-    parsed = read_as_written(model)
-    saturation.guard(parsed, at_risk)
+    parsed = read_in_place(model)
+    saturation.guard(parsed, saturation.nodes_at_risk(model))
     write_model(parsed, model.parent, engine)
 
 

@@ -8,16 +8,14 @@ from pathlib import Path
 from onnx import AttributeProto, GraphProto, TensorProto
 
 from tuner.backends.ort.options import Options, effective
-from tuner.graph.onnx_files import external_bytes, is_external, model_nodes
+from tuner.graph.onnx_files import all_tensors, external_hash, is_external, model_nodes
 from tuner.graph.outline import read_outline
 
 
 def identity(engine: Path, options: Options) -> str:
     model = read_outline(engine)
-    # A weight file is named by its hash, so only the weights in the engine's own file need reading.
-    for tensor in filter(is_external, model.graph.initializer):
-        if tensor.external_data[0].value == engine.name:
-            tensor.raw_data = hashlib.sha256(external_bytes(tensor, engine.parent)).digest()
+    for tensor in filter(is_external, list(all_tensors(model))):
+        tensor.raw_data = external_hash(tensor, engine.parent)
     domains = {node.domain for node in model_nodes(model)}
     return _hash(
         _graph(model.graph, ChainMap(), 0),

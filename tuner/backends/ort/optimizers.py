@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 
 from tuner.backends.ort.excerpts import excerpts
 from tuner.backends.ort.options import OPTIMISED, WITH_GELU_APPROXIMATION, Options
-from tuner.backends.ort.session import INFORMATION, NEVER_RUN, from_memory, open_session
+from tuner.backends.ort.session import INFORMATION, NEVER_RUN, from_memory, open_in_place, open_session
 from tuner.core.errors import EngineError
 from tuner.graph.outline import read_outline
 
@@ -65,12 +65,16 @@ def _survey_file(model: Path, common: Options, found: Survey) -> None:
 
 
 def _survey(model: Path | bytes, common: Options, found: Survey) -> None:
+    options = common | _EVERY_OPTIMIZER | NEVER_RUN | {"log_severity_level": INFORMATION}
     sys.stderr.flush()
     with tempfile.TemporaryFile() as log:
         standard_error = os.dup(2)
         os.dup2(log.fileno(), 2)
         try:
-            open_session(model, common | _EVERY_OPTIMIZER | NEVER_RUN | {"log_severity_level": INFORMATION})
+            if isinstance(model, Path):
+                open_in_place(model, options)
+            else:
+                open_session(model, options)
         except EngineError:
             # Where an optimiser breaks the model, the ones that fired before it are the knobs that can repair it.
             found.breaks_a_model = True

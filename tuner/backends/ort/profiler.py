@@ -12,7 +12,7 @@ from onnx import NodeProto
 
 from tuner.backends.ort import attribution
 from tuner.backends.ort.options import Options
-from tuner.backends.ort.session import SessionEngine, from_memory, open_session
+from tuner.backends.ort.session import SessionEngine, from_memory, open_in_place, open_session
 from tuner.backends.protocol import Layer
 from tuner.core.errors import EngineError
 from tuner.core.tensors import Tensors
@@ -39,7 +39,7 @@ def layers(engine: Path, model: Path, options: Options, inputs: Tensors, runs: i
     opened: Path | bytes = engine
     # The trace knows a layer only by its name, which it does not escape.
     if len({node.name for node in wiring.nodes if _PLAIN_NAME.fullmatch(node.name)}) < len(nodes):
-        renamed = onnx.load(engine, format="protobuf", load_external_data=False)
+        renamed = read_outline(engine)
         wiring = attribution.Wiring(renamed.graph)
         for number, node in enumerate(wiring.nodes):
             node.name = str(number)
@@ -69,7 +69,11 @@ def _trace(opened: Path | bytes, engine: Path, options: Options, inputs: Tensors
     with tempfile.TemporaryDirectory() as folder:
         # Layers that overlap could not be told from those that nest.
         tracing: Options = {"enable_profiling": True, "execution_mode": "ORT_SEQUENTIAL"}
-        session = open_session(opened, options | tracing | {"profile_file_prefix": f"{folder}/trace"})
+        options = options | tracing | {"profile_file_prefix": f"{folder}/trace"}
+        if isinstance(opened, Path):
+            session = open_in_place(opened, options)
+        else:
+            session = open_session(opened, options)
         try:
             SessionEngine(session, engine).time(inputs, runs)
         finally:

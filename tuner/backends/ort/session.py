@@ -20,13 +20,16 @@ from tuner.core.tensors import Tensors
 from tuner.core.text import shorten
 from tuner.graph.model import model_files, read_as_written
 from tuner.graph.onnx_files import resolve_links
+from tuner.graph.outline import read_outline
 
 SILENT, WARNINGS, INFORMATION = 4, 2, 1
 NEVER_RUN: Options = {"intra_op_num_threads": 1, "session.disable_prepacking": "1"}
 """Saves time on a session that is opened only to check or save a graph."""
 IDLE_BETWEEN_RUNS: Options = {"session.force_spinning_stop": "1"}
 """Without this a session's threads spin for some 40 ms after a run, and slow whatever runs next."""
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 
+_MAX_PARSED_BYTES = 1 << 14
 _CONTAINERS = ("seq(", "map(", "optional(")
 _ERROR_CODE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _SOURCE_PLACE = re.compile(r"\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\([^()]*(?:\([^()]*\)[^()]*)*\)(?: const)? )?")
@@ -73,13 +76,23 @@ def open_session(model: Path | bytes, options: Options) -> Any:
     raise failure
 
 
+def open_in_place(model: Path, options: Options) -> Any:
+    """As `open_session`, with the weights mapped from the file and not parsed. It is not how users open an engine."""
+    try:
+        data, weights = from_memory(read_outline(model, _MAX_PARSED_BYTES), model.parent)
+        return open_session(data, options | weights)
+    except EngineError:
+        # The runtime may need a weight's values to infer a shape. Otherwise this gives the error that users would get.
+        return open_session(model, options)
+
+
 def from_memory(model: ModelProto, folder: Path) -> tuple[bytes, Options]:
     """What opens a parsed model whose weight files, or links to them, are in `folder`. This changes `model`."""
     try:
         root = resolve_links(model, folder)
     except OSError as error:
         raise EngineError(f"Cannot read the model's weights: {error}. Put them beside it.") from None
-    options = {"session.model_external_initializers_file_folder_path": str(root)} if root else {}
+    options = {WEIGHTS_FOLDER: str(root)} if root else {}
     return model.SerializeToString(), options
 
 

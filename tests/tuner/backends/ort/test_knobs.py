@@ -75,7 +75,7 @@ def test_knobs_that_a_plain_session_would_undo_are_searched_only_to_repair_a_mod
         open_session(*arguments)
         raise EngineError("An optimiser left the graph invalid.")
 
-    monkeypatch.setattr(optimizers, "open_session", break_after_optimising)
+    monkeypatch.setattr(optimizers, "open_in_place", break_after_optimising)
     assert undone <= set(backend.knobs([model]).searched)
 
 
