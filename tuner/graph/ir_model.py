@@ -3,7 +3,6 @@
 import math
 from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
@@ -15,18 +14,20 @@ from tuner.core.errors import TunerError
 from tuner.graph import onnx_files as files
 from tuner.graph.editor import truncate
 from tuner.graph.functions import inlined
+from tuner.graph.outline import read_outline
 
 _WEIGHTS = "weights.bin"
 _UNKNOWN_DOMAIN = "tuner.unknown"
 _RESIZE_MODES, _OLD_RESIZE = 11, {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 _LARGE = 1024
 """Elements. Smaller tensors stay in the graph, where shape inference can read them."""
+_MAX_PARSED_BYTES = 1 << 14
 
 
 def open_graph(path: Path) -> ir.Model:
     """The model with its functions inlined, its nodes in order, and a name of its own on each node and tensor."""
     try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        proto = read_outline(path, _MAX_PARSED_BYTES)
         _densify(proto, path.parent)
         model = _from_proto(inlined(proto))
         # ONNX demands this order, but runtimes and some exporters do not.
@@ -142,13 +143,12 @@ def gather_weights(model: ir.Model, source: Path, folder: Path) -> ir.Model:
 
 def save(model: ir.Model, source: Path, path: Path) -> None:
     """Write a model that stands alone. `source` holds its external weights."""
-    with TemporaryDirectory(dir=path.parent) as folder:
-        files.write_model(_gathered(model, source, Path(folder)), Path(folder), path)
+    files.write_model(ir.to_proto(model), source, path)
 
 
 def beginning(path: Path, nodes: int, folder: Path) -> Path:
     """A model of its first so many nodes, written into `folder`, or the same file where it has no more."""
-    if len(onnx.load(path, format="protobuf", load_external_data=False).graph.node) <= nodes:
+    if len(read_outline(path).graph.node) <= nodes:
         return path
     model = open_graph(path)
     truncate(model.graph, nodes)
@@ -168,7 +168,7 @@ def _gathered(model: ir.Model, source: Path, folder: Path) -> ModelProto:
     for tensor in files.all_tensors(proto):
         large = math.prod(tensor.dims) >= _LARGE
         if files.is_external(tensor) and large:
-            files.append_tensor(tensor, files.external_bytes(tensor, source), folder / _WEIGHTS)
+            files.append_tensor(tensor, files.extent_of(tensor, source), folder / _WEIGHTS)
         elif files.is_external(tensor):
             files.embed(tensor, source)
         elif large and tensor.HasField("raw_data"):
