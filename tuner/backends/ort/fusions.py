@@ -1,4 +1,4 @@
-"""The fusions of `onnxruntime.transformers`, which the runtime does not apply by itself. None needs PyTorch."""
+"""The fusions that the runtime does not apply by itself: those of `onnxruntime.transformers`, or a decoder's."""
 
 import io
 import logging
@@ -12,6 +12,7 @@ from typing import Any
 
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
+from tuner.backends.ort.decoders import fusion as decoders
 from tuner.backends.ort.placeholders import Placeholders
 from tuner.core.errors import BuildError, TunerError
 from tuner.core.text import shorten
@@ -42,6 +43,8 @@ def would_change(model: Path) -> bool:
     """Judged on the first blocks alone, so that the time does not grow with the graph."""
     try:
         parsed = read_outline(model)
+        if decoders.is_decoder(parsed):
+            return True
         nodes = parsed.graph.node
         first = next((at for at, node in enumerate(nodes) if node.op_type in _NORMS), None)
         if first is None or len(nodes) > MAX_NODES:
@@ -55,6 +58,9 @@ def would_change(model: Path) -> bool:
 
 def apply(model: Path, folder: Path) -> Path:
     """The fused model, written into `folder`, or the same file where nothing fuses."""
+    if decoders.is_decoder(read_outline(model)):
+        fused = folder / "fused.onnx"
+        return fused if decoders.fuse(model, fused) else model
     parsed = read_as_written(model)
     if len(parsed.graph.node) > MAX_NODES:
         raise BuildError(f"-ort:fusions takes graphs of up to {MAX_NODES:,} nodes. Leave it off.")

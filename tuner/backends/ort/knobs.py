@@ -40,7 +40,7 @@ def list_knobs(models: Sequence[Path], common: names.Options) -> KnobList:
     if optimizers.GELU_OPTIMIZER in firing:
         knobs.append(Knob(names.GELU_APPROXIMATION, ("off", "on"), "off", "Compute GELU with tanh. Changes results."))
     if not models or any(map(fusions.would_change, models)):
-        knobs.append(Knob(names.FUSIONS, ("off", "on"), "off", "Fuse attention, embeddings and residual norms first."))
+        knobs.append(Knob(names.FUSIONS, ("off", "on"), "off", "Fuse attention, embeddings and norms first."))
     knobs += [
         Knob(names.THREADS, _thread_counts(), "auto", "Threads within an operator. auto is one per allowed core."),
         Knob(names.PARALLEL, ("off", "on"), "off", "Run independent branches of the graph at the same time."),
