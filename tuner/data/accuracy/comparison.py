@@ -70,6 +70,14 @@ class Comparer:
         matched = boxes if "detections" in layout.reads else None
         return Pair(actual, reference, form, keep, labels, matched)
 
+    def loss_of_zeros(self, name: str, algorithm: str, inputs: Tensors, reference: Array) -> float:
+        """What an engine would score on this output if it gave nothing else."""
+        pair = self.pair(name, inputs, np.zeros_like(reference), reference)
+        assert pair is not None
+        with np.errstate(all="ignore"):
+            losses = self._measure(name, pair, inputs) or {}
+        return losses.get(algorithm, math.inf)
+
     def _with_rows_matched(self, outputs: Tensors, references: Tensors) -> tuple[Tensors, Tensors]:
         if self.layout.selection is None:
             return outputs, references

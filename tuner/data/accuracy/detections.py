@@ -1,6 +1,7 @@
 """The `detection` loss: the confident boxes that have no partner of the same place, class and score."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -54,17 +55,13 @@ def match_boxes(outputs: Tensors, references: Tensors, detector: Detector) -> An
     return Answers(count, unmatched)
 
 
-def as_table(array: Array, rows: tuple[int, ...]) -> Array:
-    """As images, boxes and fields. `rows` are the leading axes, of which the last runs over an image's boxes."""
-    fields = math.prod(array.shape[len(rows) :])
-    return array.reshape(math.prod(rows[:-1]), rows[-1], fields)
-
-
 def _read(tensors: Tensors, detector: Detector, columns: Columns) -> Array:
-    boxes, array = tensors[detector.boxes.output], tensors[columns.output]
-    if detector.fields_first:
-        boxes, array = boxes.swapaxes(-1, -2), array.swapaxes(-1, -2)
-    return as_table(array, boxes.shape[:-1])[..., list(columns.fields)].astype(np.float32)
+    """As images, boxes and fields."""
+    array = tensors[columns.output]
+    array = array[..., None] if columns.axis is None else np.moveaxis(array, columns.axis, -1)
+    images = len(tensors[detector.boxes.output]) if detector.is_batched else 1
+    boxes = math.prod(array.shape[:-1]) // max(1, images)
+    return array.reshape(images, boxes, array.shape[-1])[..., list(columns.fields)].astype(np.float32)
 
 
 def _images(tensors: Tensors, detector: Detector) -> list[_Boxes]:
@@ -73,7 +70,7 @@ def _images(tensors: Tensors, detector: Detector) -> list[_Boxes]:
         centres, sizes = corners[..., :2], corners[..., 2:]
         corners = np.concatenate([centres - sizes / 2, centres + sizes / 2], axis=-1)
     scores = _probabilities(tensors, detector)
-    extras = _read(tensors, detector, detector.extras or Columns(detector.boxes.output, ()))
+    extras = _read(tensors, detector, detector.extras or replace(detector.boxes, fields=()))
     images = []
     for image in range(len(corners)):
         rows, classes = np.nonzero(scores[image] >= confident_score(detector) - MAX_SCORE_CHANGE)

@@ -1,17 +1,16 @@
 """Recognising a detector's outputs, in their usual forms.
 
-- One tensor with a box and a score for each class in each row, as YOLO gives, with the rows on either axis.
+- One tensor with a box and a score for each class in each row, as YOLO gives, with the fields first or last.
 - Boxes beside a tensor of logits or probabilities, as DETR and SSD give.
 - Boxes, scores and labels after TopK or NonMaxSuppression, in one tensor or in several.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tuner.data.accuracy.detections import as_table
 from tuner.data.accuracy.layout import Columns, Detector, Head
 from tuner.data.elements import Array, family
 
@@ -19,35 +18,88 @@ References = Mapping[str, Sequence[Array]]
 """Each output's references on the first few samples."""
 
 _BOX_NAME = re.compile(r"box|dets", re.IGNORECASE)
+_COUNT_NAME = re.compile(r"num|count|valid", re.IGNORECASE)
 _BOX_FIELDS = 4
 _MAX_PICKED_FIELDS = 7
 """A box, its score, its class and the number of its image."""
+_MIN_CANDIDATES = 100
+"""DETR proposes this many boxes, and other detectors more. Fewer rows with no batch axis are a batch of images."""
 _NEARLY_ALL = 0.99
 """Of the rows. A few boxes of negligible score may be malformed."""
 _PIXELS = 4
 """Boxes that reach beyond this are in pixels. Those in shares of the image end near 1."""
+_SUM_TOLERANCE = 0.01
+"""Room for half precision."""
+
+
+@dataclass(frozen=True)
+class _Table:
+    """One way to read an output as rows of fields."""
+
+    output: str
+    axis: int | None
+    """Of the fields, as in `Columns`."""
+    rank: int
+    values: Array
+    """The rows of all the samples."""
+    rows: tuple[int, ...]
+    """How many each sample has."""
+
+    @property
+    def width(self) -> int:
+        return int(self.values.shape[1])
+
+    def columns(self, fields: Iterable[int] | None = None) -> Columns:
+        if fields is None:
+            fields = range(self.width)
+        return Columns(self.output, tuple(fields), self.axis)
 
 
 def find_detector(references: References, heads: Mapping[str, Head]) -> Detector | None:
     for name, arrays in references.items():
-        if family(arrays[0].dtype) != "float" or not 2 <= arrays[0].ndim <= 3:
+        if family(arrays[0].dtype) != "float" or not 2 <= arrays[0].ndim <= 4:
             continue
-        if arrays[0].shape[-1] == _BOX_FIELDS:
-            detector = _beside_its_scores(name, references, heads[name])
-        else:
-            detector = next(_with_its_scores(name, references, heads[name]), None)
-        if detector is not None:
-            return replace(detector, count=_count_output(detector, references))
+        for axis in _field_axes(arrays[0].ndim):
+            if not _may_hold_boxes(arrays[0].shape[axis], heads[name]):
+                continue
+            table = _table(name, arrays, axis)
+            if table is None or not len(table.values):
+                continue
+            if table.width == _BOX_FIELDS:
+                detector = _beside_its_scores(table, references, heads[name])
+            else:
+                detector = _with_its_scores(table, references, heads[name])
+            if detector is not None:
+                detector = replace(detector, is_batched=table.rank > 2)
+                return replace(detector, count=_count_output(detector, references))
     return None
 
 
-def _rows(arrays: Sequence[Array], like: Sequence[Array]) -> Array:
-    """The rows of all the samples in one table. `like` are the tensors that hold the boxes."""
-    tables = []
-    for array, boxes in zip(arrays, like, strict=True):
-        table = as_table(array, boxes.shape[:-1])
-        tables.append(table.reshape(table.shape[0] * table.shape[1], table.shape[2]).astype(np.float32))
-    return np.concatenate(tables)
+def _field_axes(rank: int) -> tuple[int, ...]:
+    """Fields come last, or else first after any batch axis."""
+    if rank < 2:
+        return ()
+    return (rank - 1, 1) if rank > 2 else (1, 0)
+
+
+def _may_hold_boxes(fields: int, head: Head) -> bool:
+    """Straight from a layer, boxes and scores cannot both be in range. A ReLU's features may look so by chance."""
+    is_one_layer = head.channels is not None and head.activation != "sigmoid"
+    return fields == _BOX_FIELDS or (fields > _BOX_FIELDS and not is_one_layer)
+
+
+def _table(name: str, arrays: Sequence[Array], axis: int | None) -> _Table | None:
+    """None where the samples differ in their number of fields."""
+    if axis is not None and len({array.shape[axis] for array in arrays}) > 1:
+        return None
+    parts = []
+    for array in arrays:
+        fields_last = array[..., None] if axis is None else np.moveaxis(array, axis, -1)
+        if not fields_last.shape[-1]:
+            return None
+        parts.append(fields_last.reshape(-1, fields_last.shape[-1]))
+    values = np.concatenate(parts, dtype=np.float32)
+    return _Table(name, axis, arrays[0].ndim, values, tuple(map(len, parts)))
 
 
 def _have_corners(boxes: Array) -> bool:
@@ -55,7 +107,7 @@ def _have_corners(boxes: Array) -> bool:
 
 
 def _are_boxes(boxes: Array) -> bool:
-    if not len(boxes) or _are_whole(boxes):
+    if _are_whole(boxes):
         return False
     return _have_corners(boxes) or bool((boxes[:, 2:] >= 0).all(axis=1).mean() >= _NEARLY_ALL)
 
@@ -68,58 +120,58 @@ def _are_probabilities(values: Array) -> bool:
     return bool(((values >= 0) & (values <= 1)).all())
 
 
-def _companions(name: str, references: References) -> Iterator[tuple[str, Array]]:
-    """The other outputs that hold something for each of this one's rows, as tables."""
-    boxes = references[name]
-    for other, arrays in references.items():
-        if other == name or family(arrays[0].dtype) not in ("float", "integer"):
+def _companions(boxes: _Table, references: References) -> Iterator[_Table]:
+    """The other outputs that hold something for each of the boxes."""
+    for name, arrays in references.items():
+        if name == boxes.output or family(arrays[0].dtype) not in ("float", "integer"):
             continue
-        if len({array.shape[boxes[0].ndim - 1 :] for array in arrays}) > 1 or arrays[0].ndim > boxes[0].ndim:
-            continue
-        pairs = zip(arrays, boxes, strict=True)
-        if all(array.shape[: own.ndim - 1] == own.shape[:-1] for array, own in pairs):
-            yield other, _rows(arrays, boxes)
+        for axis in (None, *_field_axes(arrays[0].ndim)):
+            width = 1 if axis is None else arrays[0].shape[axis]
+            if any(array.size != rows * width for array, rows in zip(arrays, boxes.rows, strict=True)):
+                continue
+            table = _table(name, arrays, axis)
+            if table is not None:
+                yield table
+                break
 
 
-def _labels_beside(name: str, references: References) -> Columns | None:
-    for other, table in _companions(name, references):
-        if table.shape[1] == 1 and _are_whole(table):
-            return Columns(other, (0,))
+def _labels_beside(boxes: _Table, references: References) -> Columns | None:
+    for table in _companions(boxes, references):
+        if table.width == 1 and _are_whole(table.values):
+            return table.columns()
     return None
 
 
-def _beside_its_scores(name: str, references: References, head: Head) -> Detector | None:
-    boxes = _rows(references[name], references[name])
-    if not _are_boxes(boxes):
+def _beside_its_scores(boxes: _Table, references: References, head: Head) -> Detector | None:
+    if not _are_boxes(boxes.values):
         return None
-    has_corners = _have_corners(boxes)
-    if not (has_corners or head.picker or head.activation == "sigmoid" or _BOX_NAME.search(name)):
+    has_corners = _have_corners(boxes.values)
+    looks_like_boxes = has_corners or head.picker is not None or head.activation == "sigmoid"
+    if boxes.rank > 3 and boxes.values.max() <= _PIXELS:
+        looks_like_boxes = False  # it may be a picture of four channels
+    if not (looks_like_boxes or _BOX_NAME.search(boxes.output)):
         return None
-    box_columns = Columns(name, tuple(range(_BOX_FIELDS)))
-    tables = dict(_companions(name, references))
-    for other, table in tables.items():
-        if table.shape[1] == 1 and _are_probabilities(table) and not _are_whole(table):
-            return Detector(
-                box_columns, Columns(other, (0,)), _labels_beside(name, references), has_corners=has_corners
-            )
+    tables = [table for table in _companions(boxes, references) if not _are_whole(table.values)]
+    for table in tables:
+        if table.width == 1 and _are_probabilities(table.values):
+            labels = _labels_beside(boxes, references)
+            return Detector(boxes.columns(), table.columns(), labels, has_corners=has_corners)
     # With one box to an image, the model is a classifier that also locates.
-    if references[name][0].ndim < 3:
+    is_one_to_an_image = boxes.rank == 2 and head.picker is None and max(boxes.rows) < _MIN_CANDIDATES
+    if is_one_to_an_image or not tables:
         return None
-    for other, table in tables.items():
-        if not _are_whole(table):
-            detector = Detector(box_columns, Columns(other, tuple(range(table.shape[1]))), has_corners=has_corners)
-            return _with_form_of_scores(detector, table)
-    return None
+    detector = Detector(boxes.columns(), tables[0].columns(), has_corners=has_corners)
+    return _with_form_of_scores(detector, tables[0].values)
 
 
 def _with_form_of_scores(detector: Detector, scores: Array) -> Detector:
     """Most rows hold no object. Under a softmax, the first or the last class says so by being the largest."""
-    if _are_probabilities(scores):
-        if not np.allclose(scores.sum(axis=1), 1, atol=0.01):
-            return detector
+    if not _are_probabilities(scores):
+        detector = replace(detector, form="logits")
+    elif np.allclose(scores.sum(axis=1), 1, atol=_SUM_TOLERANCE):
         detector = replace(detector, form="probabilities")
     else:
-        detector = replace(detector, form="logits")
+        return detector
     best = scores.argmax(axis=1)
     # Sigmoid logits say so by all being negative.
     is_softmax = scores.shape[1] > 1 and np.median(scores.max(axis=1)) > 0
@@ -129,31 +181,25 @@ def _with_form_of_scores(detector: Detector, scores: Array) -> Detector:
     return detector
 
 
-def _with_its_scores(name: str, references: References, head: Head) -> Iterator[Detector]:
-    """Each way to read one tensor as boxes with their scores."""
-    for fields_first in (False, True):
-        arrays = list(references[name])
-        if fields_first:
-            arrays = [array.swapaxes(-1, -2) for array in arrays]
-        fields = arrays[0].shape[-1]
-        if fields <= _BOX_FIELDS or any(array.shape[-1] != fields for array in arrays):
-            continue
-        cuts = _cuts(head, arrays[0].ndim - 1 - fields_first)
-        table = _rows(arrays, arrays)
-        detector = None
-        if fields <= _MAX_PICKED_FIELDS and not fields_first:
-            detector = _picked_rows(name, table, _labels_beside(name, references))
-        if detector is None:
-            detector = _scores_for_each_class(name, table, cuts)
-        if detector is None:
-            continue
-        boxes = table[:, list(detector.boxes.fields)]
-        # Without one of these signs, any tensor of probabilities would pass for boxes and scores.
-        if boxes.max() > _PIXELS or _BOX_FIELDS in cuts or (head.picker and detector.labels):
-            yield replace(detector, fields_first=fields_first, has_corners=_have_corners(boxes))
+def _with_its_scores(table: _Table, references: References, head: Head) -> Detector | None:
+    """Reads one tensor as boxes with their scores."""
+    cuts = _cuts(head, table.axis)
+    detector = None
+    if table.width <= _MAX_PICKED_FIELDS and table.axis == table.rank - 1:
+        detector = _picked_rows(table, _labels_beside(table, references))
+    detector = detector or _boxes_then_scores(table, cuts) or _two_parts(table, cuts)
+    if detector is None:
+        return None
+    fields = detector.boxes.fields
+    boxes = table.values[:, list(fields)]
+    is_joined_there = fields[0] in cuts or fields[-1] + 1 in cuts
+    # Without one of these signs, any tensor of probabilities would pass for boxes and scores.
+    if boxes.max() > _PIXELS or is_joined_there or (head.picker and detector.labels):
+        return replace(detector, has_corners=_have_corners(boxes))
+    return None
 
 
-def _cuts(head: Head, axis: int) -> list[int]:
+def _cuts(head: Head, axis: int | None) -> list[int]:
     """Where the graph joined parts along the axis."""
     for split in head.joins:
         if split.axis == axis:
@@ -161,44 +207,46 @@ def _cuts(head: Head, axis: int) -> list[int]:
     return []
 
 
-def _picked_rows(name: str, table: Array, labels: Columns | None) -> Detector | None:
+def _picked_rows(table: _Table, labels: Columns | None) -> Detector | None:
     """A box, one score and a class in each row, in whichever order."""
-    fields = range(table.shape[1])
-    for start in range(table.shape[1] - _BOX_FIELDS + 1):
+    values, fields = table.values, range(table.width)
+    readings = []
+    for start in range(table.width - _BOX_FIELDS + 1):
         box_fields = fields[start : start + _BOX_FIELDS]
         others = [field for field in fields if field not in box_fields]
-        whole = [field for field in others if _are_whole(table[:, field])]
+        whole = [field for field in others if _are_whole(values[:, field])]
         scores = [field for field in others if field not in whole]
-        if len(scores) != 1 or not _are_probabilities(table[:, scores]) or not (whole or labels):
+        if len(scores) != 1 or not _are_probabilities(values[:, scores]) or not (whole or labels):
             continue
-        if not _are_boxes(table[:, box_fields]) or not _have_corners(table[:, box_fields]):
+        if not _are_boxes(values[:, box_fields]):
             continue
-        detector = Detector(Columns(name, tuple(box_fields)), Columns(name, tuple(scores)), labels)
+        detector = Detector(table.columns(box_fields), table.columns(scores), labels)
         if whole:
-            detector = replace(detector, labels=Columns(name, (whole[-1],)), extras=Columns(name, tuple(whole[:-1])))
-        return detector
-    return None
+            detector = replace(detector, labels=table.columns(whole[-1:]), extras=table.columns(whole[:-1]))
+        readings.append(replace(detector, has_corners=_have_corners(values[:, box_fields])))
+    # In shares of the image, a score beside three of the box's fields also looks like a centre and a size.
+    readings.sort(key=lambda detector: not detector.has_corners)
+    return next(iter(readings), None)
 
 
-def _scores_for_each_class(name: str, table: Array, cuts: list[int]) -> Detector | None:
-    """A box, perhaps its objectness, a score for each class, and then anything else."""
-    if not _are_boxes(table[:, :_BOX_FIELDS]):
+def _boxes_then_scores(table: _Table, cuts: list[int]) -> Detector | None:
+    """A box, perhaps its objectness, a probability for each class, and then anything else."""
+    values = table.values
+    has_boxes_last = bool(cuts) and cuts[0] == table.width - _BOX_FIELDS and cuts[0] > _BOX_FIELDS
+    if has_boxes_last or not _are_boxes(values[:, :_BOX_FIELDS]):
         return None
-    is_probability = [_are_probabilities(column) for column in table.T]
     end = _BOX_FIELDS
-    while end < table.shape[1] and is_probability[end]:
+    while end < table.width and _are_probabilities(values[:, end]):
         end += 1
-    if not table[:, _BOX_FIELDS:end].any():
+    scores = values[:, _BOX_FIELDS:end]
+    if not scores.any():
         return None
-    detector = Detector(
-        Columns(name, tuple(range(_BOX_FIELDS))),
-        Columns(name, tuple(range(_BOX_FIELDS, end))),
-        extras=Columns(name, tuple(range(end, table.shape[1]))),
-    )
-    if not _has_objectness(table[:, _BOX_FIELDS:end], cuts):
+    extras = table.columns(range(end, table.width))
+    detector = Detector(table.columns(range(_BOX_FIELDS)), table.columns(range(_BOX_FIELDS, end)), extras=extras)
+    if not _has_objectness(scores, cuts):
         return detector
-    classes = Columns(name, tuple(range(_BOX_FIELDS + 1, end)))
-    return replace(detector, objectness=Columns(name, (_BOX_FIELDS,)), scores=classes)
+    classes = table.columns(range(_BOX_FIELDS + 1, end))
+    return replace(detector, objectness=table.columns([_BOX_FIELDS]), scores=classes)
 
 
 def _has_objectness(scores: Array, cuts: list[int]) -> bool:
@@ -211,14 +259,32 @@ def _has_objectness(scores: Array, cuts: list[int]) -> bool:
     return is_laid_out_as_yolov5 and bool(np.median(scores[:, 1:].sum(axis=1)) > 0.5)
 
 
+def _two_parts(table: _Table, cuts: list[int]) -> Detector | None:
+    """Boxes that the graph has joined to scores of any form, on either side."""
+    if not cuts or (table.rank == 2 and max(table.rows) < _MIN_CANDIDATES):
+        return None
+    fields = range(table.width)
+    readings = []
+    if cuts[-1] == _BOX_FIELDS:
+        readings.append((fields[:_BOX_FIELDS], fields[_BOX_FIELDS:]))
+    if cuts[0] == table.width - _BOX_FIELDS:
+        readings.append((fields[-_BOX_FIELDS:], fields[:-_BOX_FIELDS]))
+    for boxes, scores in readings:
+        if _are_boxes(table.values[:, boxes]):
+            detector = Detector(table.columns(boxes), table.columns(scores))
+            return _with_form_of_scores(detector, table.values[:, scores])
+    return None
+
+
 def _count_output(detector: Detector, references: References) -> str | None:
     """TensorRT's NMS plugins pad their rows, and say in one integer for each image how many are filled."""
-    boxes = references[detector.boxes.output]
-    if detector.labels is None or boxes[0].ndim < 3:
+    if detector.labels is None or not detector.is_batched:
         return None
+    boxes = references[detector.boxes.output]
     for name, arrays in references.items():
+        if name in detector.outputs or not _COUNT_NAME.search(name):
+            continue
         is_one_for_each = all(array.size == len(own) for array, own in zip(arrays, boxes, strict=True))
-        is_named = re.search("num|count|valid", name, re.IGNORECASE)
-        if name not in detector.outputs and is_one_for_each and is_named and _are_whole(arrays[0]):
+        if is_one_for_each and _are_whole(arrays[0]):
             return name
     return None

@@ -38,9 +38,10 @@ _RESHAPES = {"Flatten", "Reshape", "Squeeze", "Unsqueeze"}
 _GATHERS = {"Compress", "Gather", "GatherElements", "GatherND"}
 _ARITHMETIC = {"Add", "Div", "Mul", "Sub"}
 _ELEMENTWISE = {"Clip", "HardSigmoid", "Log", "LogSoftmax", "Relu", "Sigmoid", "Softmax", "Tanh"}
-_KEEP_ROWS = _RESHAPES | _GATHERS | _ARITHMETIC | {"Cast", "Clip", "Concat", "Exp", "Expand", "Floor", "Greater"}
-_KEEP_ROWS |= {"Identity", "Less", "Max", "Min", "Mod", "NonZero", "Sigmoid", "Slice", "Split", "Tile", "Transpose"}
-_KEEP_ROWS |= {"Where"}
+_KEEP_ROWS = _RESHAPES | _GATHERS | _ARITHMETIC | _ELEMENTWISE | {"Cast", "Concat", "Exp", "Expand", "Floor", "Greater"}
+_KEEP_ROWS |= {"Identity", "Less", "Max", "Min", "Mod", "NonZero", "Slice", "Split", "Tile", "Transpose", "Where"}
+_AROUND_A_NORM = {"Add", "Cast", "Clip", "Div", "Expand", "Max", "Pow", "Reciprocal", "Sqrt", "Unsqueeze"}
+_SUMS = {"ReduceMean", "ReduceSum", "ReduceSumSquare"}
 _MAX_PARTS = 8
 """More parts than this are steps or tiles of one thing."""
 _MAX_SPLIT_AXIS = 4096
@@ -77,8 +78,14 @@ def _head(output: ir.Value) -> Head:
             channels, axis = _channels(node)
             channel_axis = _after_transposes(axis, transposes) if keeps_axes else None
             return Head(activation or "linear", channels, channel_axis)
+        if _divides_by_a_norm(node):
+            return Head(activation or "normalisation")
         value = _only_data_input(node)
-        if operator == "Transpose":
+        if operator == "Add" and value is None:
+            # The branches of a sum have the same channels.
+            activation = activation or "other"
+            value = node.inputs[0]
+        elif operator == "Transpose":
             order = attribute(node, "perm")
             transposes.append(list(order or ()))
             keeps_axes = keeps_axes and order is not None
@@ -89,6 +96,26 @@ def _head(output: ir.Value) -> Head:
             if operator not in _ELEMENTWISE:
                 break
     return Head(activation or "other")
+
+
+def _divides_by_a_norm(node: ir.Node) -> bool:
+    """Exporters often spell a normalisation out, as x / sqrt(mean(x²)) or x * (1 / sqrt(mean(x²)))."""
+    if node.op_type == "Div":
+        return _is_a_norm(node.inputs[1])
+    return node.op_type == "Mul" and any(map(_is_a_norm, node.inputs))
+
+
+def _is_a_norm(value: ir.Value | None) -> bool:
+    has_root = False
+    while value is not None:
+        node = value.producer()
+        if node is None:
+            return False
+        if node.op_type not in _AROUND_A_NORM:
+            return node.op_type == "ReduceL2" or (has_root and node.op_type in _SUMS)
+        has_root = has_root or node.op_type in ("Pow", "Sqrt")
+        value = _only_data_input(node)
+    return False
 
 
 def _only_data_input(node: ir.Node) -> ir.Value | None:

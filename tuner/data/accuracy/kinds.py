@@ -24,12 +24,21 @@ _CACHE_NAME = re.compile(r"(?<!re)present|past|cache|(^|[^a-z])kv", re.IGNORECAS
 _SCORES_NAME = re.compile(r"logit|prob|score|class|softmax", re.IGNORECASE)
 _AUDIO_NAME = re.compile(r"audio|wav|speech|pcm", re.IGNORECASE)
 _FEATURES_NAME = re.compile(r"hidden|state|embed|pool|feat|latent|box|attention|attn|mask|image|mel|depth", re.I)
-_MIN_AUDIO_LENGTH, _MAX_CHANNELS = 256, 32
+_EMBEDDING_NAME = re.compile(r"embed|hidden_state|pooler", re.IGNORECASE)
+_MIN_AUDIO_LENGTH = 256
+"""Values. A shorter signal has too few frequencies for a spectrum to be compared."""
+_MAX_CHANNELS = 32
+"""Of audio, batch included. More rows than this are a table of features."""
 _MIN_WAVEFORM = 8000
 """A second of telephone speech."""
 _MIN_VOCABULARY = 25_000
 """Language models have 30,000 tokens or more, and the largest usual classifier has 21,843 classes."""
 _MIN_FEATURES = 16
+"""Fewer values in a row are quantities, whose sizes matter, and not a direction."""
+_FLAT_LOGITS = 0.5**2
+"""The variance of a row. Below it, the default limit on kl would allow errors of over an eighth of the values."""
+_OTHER_SIZE = 10**2
+"""Times the energy. Scores of one row differ by less than ten times in their usual size."""
 
 # How sure it is that an output holds scores. Only the outputs with the most evidence are read as scores.
 _NOT_SCORES, _NAMED_AS_FEATURES, _POSSIBLE, _LIKELY, _CERTAIN = range(5)
@@ -144,13 +153,16 @@ class _Output:
         is_asked = asked in ("answers", "scores", "labels")
         if self._scores is None or not (is_asked or self.evidence >= needed):
             return OutputLayout(self._plain_kind(), tuple(reads), level=self._level(), splits=self._splits)
-        kind = self._plain_kind()
-        if self.evidence == _CERTAIN:
-            kind = self._kind_of_scores(self._scores, has_caches)
         if self._scores.axis != self._first.ndim - 1 and "audio" in reads:
             reads.remove("audio")
-        layout = OutputLayout(kind, (*reads, "answers", "scores"), self._scores, self.evidence >= _LIKELY)
-        return replace(layout, level=self._level_of_scores(layout), splits=self._splits_with_classes_last())
+        is_logits = self.evidence >= _LIKELY
+        level = self._level_of_scores(is_logits)
+        is_flat = self._scores.form == "logits" and 0 < level.mean_square < _FLAT_LOGITS
+        kind = self._plain_kind()
+        if self.evidence == _CERTAIN and not is_flat:
+            kind = self._kind_of_scores(self._scores, has_caches)
+        splits = self._splits_with_classes_last()
+        return OutputLayout(kind, (*reads, "answers", "scores"), self._scores, is_logits, level, splits)
 
     def as_detections(self) -> OutputLayout:
         layout = OutputLayout("detections", ("elements", "detections"))
@@ -186,6 +198,8 @@ class _Output:
             return _POSSIBLE if _FEATURES_NAME.search(self.name) else _CERTAIN
         if _SCORES_NAME.search(self.name):
             return _CERTAIN
+        if _EMBEDDING_NAME.search(self.name):
+            return _NOT_SCORES
         if _FEATURES_NAME.search(self.name) or _AUDIO_NAME.search(self.name):
             return _NAMED_AS_FEATURES
         if scores.form == "logits" and self._has_the_values_of_logits():
@@ -197,7 +211,7 @@ class _Output:
         for split in self._splits:
             sizes = [level.offset**2 + level.mean_square for level in split.levels]
             has_both = len({level.is_probability for level in split.levels}) > 1
-            if split.axis == scores.axis and (has_both or max(sizes) > 100 * min(sizes)):
+            if split.axis == scores.axis and (has_both or max(sizes) > _OTHER_SIZE * min(sizes)):
                 return True
         return False
 
@@ -255,11 +269,11 @@ class _Output:
         # Small values that merely happen to be positive are no probabilities, and their errors count in full.
         return replace(level, is_probability=self._head.activation in ("sigmoid", "softmax") and level.is_probability)
 
-    def _level_of_scores(self, layout: OutputLayout) -> Level:
+    def _level_of_scores(self, is_logits: bool) -> Level:
         assert self._scores is not None
         if self._scores.form != "logits":
             return replace(level_of(self._references), offset=0.0, is_probability=True)
-        if not layout.is_logits:
+        if not is_logits:
             return self._level()
         centred = []
         for reference in self._references:

@@ -68,6 +68,8 @@ class Columns:
 
     output: str
     fields: tuple[int, ...]
+    axis: int | None = -1
+    """Of the fields. None where the output has one value for each row, and no axis for it."""
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,8 @@ class Detector:
     """Whatever else shares the boxes' tensor, such as key points."""
     count: str | None = None
     """An output that says how many rows are filled."""
-    fields_first: bool = False
-    """The boxes lie along the last axis, as in YOLOv8."""
+    is_batched: bool = True
+    """The first axis runs over images."""
     has_corners: bool = False
     """A box is two corners, and not a centre and a size."""
     form: ScoreForm = "sigmoids"

@@ -49,10 +49,22 @@ def find_splits(references: Sequence[Array], joins: Sequence[Split]) -> tuple[Sp
             continue
         split = joined.get(axis)
         if split is None or len(split.part_of) != size:
-            split = _split_by_size(references, axis)
+            split = _split_by_offsets(references, axis) or _split_by_size(references, axis)
         if split is not None:
             splits.append(_with_levels(split, references))
     return tuple(splits)
+
+
+def _split_by_offsets(references: Sequence[Array], axis: int) -> Split | None:
+    """A row of a few quantities, such as a temperature and a pressure, of which each may have its own offset."""
+    first = references[0]
+    size = first.shape[axis]
+    if first.ndim < 2 or axis != first.ndim - 1 or not 1 < size < _NARROW_AXIS:
+        return None
+    for column in range(size):
+        if level_of([reference[..., column] for reference in references]).offset:
+            return Split(axis, tuple(range(size)))
+    return None
 
 
 def _split_by_size(references: Sequence[Array], axis: int) -> Split | None:

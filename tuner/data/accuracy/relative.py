@@ -19,6 +19,9 @@ from tuner.data.elements import Array
 
 BANNED_LOGIT = 1000
 """A logit this far below its row's largest has been masked out. Masks add -1e4 or less."""
+_NEGLIGIBLE_LOGIT, _TIMES_THE_LEAD = 30, 10
+"""A class counts for nothing where its probability is below e^-30 of the best one's, and its logit is also ten times as
+far behind as the best tenth are. No bell-shaped row has such a logit, so a bias has put it there."""
 _MIN_ENTRY = 16
 """Values. A smaller entry is often near zero by chance, so the whole batch is then measured as one."""
 _MIN_DIRECTION = 4
@@ -116,9 +119,21 @@ def _row_energies(
         if is_counted is not None:
             counts &= is_counted[rows]
         if is_logits:
-            banned_below = theirs.max(axis=1, keepdims=True, initial=-math.inf, where=counts) - BANNED_LOGIT
+            banned_below = _banned_below(np.where(counts, theirs, -math.inf))
             counts &= (theirs > banned_below) | (ours > banned_below)
         yield _energies(ours, theirs, counts, level.offset, is_logits)
+
+
+def _banned_below(logits: Array) -> Array:
+    """For each row, the logit below which a class has been suppressed."""
+    best: Array = logits.max(axis=1, keepdims=True)
+    if (logits >= best - _NEGLIGIBLE_LOGIT).all():
+        return best - BANNED_LOGIT
+    # At least the runner-up, so that a row of few classes keeps two.
+    place = max(0, logits.shape[1] - max(2, logits.shape[1] // 10))
+    lead = best - np.partition(logits, place, axis=1)[:, place, None]
+    limits: Array = best - np.clip(_TIMES_THE_LEAD * lead, _NEGLIGIBLE_LOGIT, BANNED_LOGIT)
+    return limits
 
 
 def _energies(ours: Array, theirs: Array, counts: Array, offset: float, is_logits: bool) -> _Energies:

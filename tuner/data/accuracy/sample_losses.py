@@ -32,6 +32,8 @@ class SampleLosses:
 
 
 class _Figures(NamedTuple):
+    """One loss over several samples."""
+
     worst: float
     mean: float
     p95: float

@@ -42,20 +42,21 @@ def find_scores(references: Sequence[Array], head: Head, inputs: Tensors) -> Sco
 
 
 def are_sorted(references: Sequence[Array], head: Head) -> bool:
-    """Whether each row's largest score is its first by construction."""
+    """Whether each row's largest score is its first, or its last, by construction."""
     if head.activation == "top-k":
         return True
     if head.picker is None and head.activation != "opaque":
         return False
-    falls = 0
+    falls = rises = 0
     for reference in references:
         if not reference.ndim:
             return False
         steps = np.diff(reference.astype(np.float64))
-        if (steps > 0).any():
-            return False
         falls += int(np.count_nonzero(steps < 0))
-    return falls >= (1 if head.picker else _MIN_VALUES)
+        rises += int(np.count_nonzero(steps > 0))
+    if falls and rises:
+        return False
+    return falls + rises >= (1 if head.picker else _MIN_VALUES)
 
 
 def _range(references: Sequence[Array]) -> tuple[float, float]:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tuner.core.tensors import Tensors
-from tuner.data.accuracy.detections import as_table
 from tuner.data.accuracy.layout import Columns, Detector, Head, Selection
 from tuner.data.elements import Array, family
 
@@ -47,11 +46,17 @@ def find_selection(
     return Selection(names, len(rows) - 1, ranked_by)
 
 
+def _as_table(array: Array, rows: tuple[int, ...]) -> Array:
+    """As entries of the batch, rows and fields. `rows` are the leading axes, of which the last runs over the rows."""
+    fields = math.prod(array.shape[len(rows) :])
+    return array.reshape(math.prod(rows[:-1]), rows[-1], fields)
+
+
 def _sorted_column(tensors: Tensors, rows: tuple[int, ...]) -> Columns | None:
     for name, array in tensors.items():
         if family(array.dtype) != "float":
             continue
-        steps = np.diff(as_table(array, rows).astype(np.float64), axis=1)
+        steps = np.diff(_as_table(array, rows).astype(np.float64), axis=1)
         is_sorted = (steps <= 0).all(axis=(0, 1)) & (steps < 0).any(axis=(0, 1))
         if is_sorted.any():
             return Columns(name, (int(is_sorted.argmax()),))
@@ -67,8 +72,8 @@ def match_rows(outputs: Tensors, references: Tensors, selection: Selection) -> t
     if not 0 < count <= _MAX_ROWS:
         return {}, {}
     rows = (*references[first].shape[:axis], count)
-    ours = {name: as_table(_padded(outputs[name], axis, count), rows) for name in selection.outputs}
-    theirs = {name: as_table(_padded(references[name], axis, count), rows) for name in selection.outputs}
+    ours = {name: _as_table(_padded(outputs[name], axis, count), rows) for name in selection.outputs}
+    theirs = {name: _as_table(_padded(references[name], axis, count), rows) for name in selection.outputs}
     for entry in range(math.prod(rows[:-1])):
         our_entry = {name: table[entry] for name, table in ours.items()}
         their_entry = {name: table[entry] for name, table in theirs.items()}

@@ -92,7 +92,7 @@ KINDS = {
     "features": Kind("embeddings or other features", Limit("cos", 0.001)),
     # An error 34 dB below the signal. Unlike cos, relL2 also sees a change of scale.
     "numbers": Kind("numbers", Limit("relL2", 0.02)),
-    "sorted": Kind("sorted scores, whose largest is always the first", Limit("relL2", 0.02)),
+    "sorted": Kind("sorted scores, whose largest never changes place", Limit("relL2", 0.02)),
     # As for boxes, one in twenty may change.
     "answers": Kind("indices or other answers", Limit("top1", 0.05)),
 }

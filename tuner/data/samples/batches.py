@@ -57,8 +57,10 @@ def plan_batches(
     if not outputs:
         return Batches()
     for index, own in outputs.items():
-        for name, expected in read_references(folder, index).tensors.items():
-            losses = measure(own[name], expected)
+        # Not the stored references, which may come from another runtime.
+        alone = reference(read_inputs(folder, index))
+        for name, in_batch in own.items():
+            losses = measure(in_batch, alone[name])
             if losses is None or losses["relL2"] > _SAME_OUTPUT:
                 return Batches()
     return found

@@ -269,7 +269,7 @@ def test_a_sound_rule_gets_no_warning(tmp_path):
 
 def test_an_output_that_top1_cannot_judge_is_held_to_the_loss_that_suits_it(tmp_path):
     nodes = [node("Neg", ["x"], ["logits"]), node("Abs", ["x"], ["pred_boxes"])]
-    model = save_model(tmp_path, nodes, {"x": [200, 4]}, {"logits": [200, 4], "pred_boxes": [200, 4]})
+    model = save_model(tmp_path, nodes, {"x": [40, 4]}, {"logits": [40, 4], "pred_boxes": [40, 4]})
     prepared = prepare(model, accuracyAlgorithm="top1", accuracyThreshold=0.1)
 
     def boxes_times(factor):
