@@ -22,6 +22,8 @@ class Scheme(Enum):
     """A product's input and weight in blocks, whose scales are themselves in fp8."""
     MATMUL_NBITS = auto()
     """ONNX Runtime's `MatMulNBits`."""
+    LOOKUP = auto()
+    """A `Gather` from a table of integers, whose rows are then scaled back."""
 
 
 @dataclass(frozen=True)

@@ -31,19 +31,6 @@ _MAX_DRAWS_IN_ALL = 1 << 23
 _MAX_NESTED_DRAWS = 1 << 10
 """A loop draws on each of its passes."""
 
-Smoothing = tuple[Array | None, Array | None]
-"""What to take from each channel, and what then to divide it by."""
-
-
-@dataclass(frozen=True)
-class Channels:
-    """Along a tensor's last axis."""
-
-    lows: Array
-    highs: Array
-    examples: Array
-    """A few rows of the first samples."""
-
 
 @dataclass(frozen=True)
 class Runs:
@@ -53,7 +40,7 @@ class Runs:
     """A row of channels for each run, as is `highs`."""
     highs: Array
     examples: Array
-    """As in `Channels`."""
+    """A few rows of the first samples."""
     usual_rows: float
     """In one run."""
 
@@ -79,7 +66,6 @@ class _Watch:
     rank: int = 0
     """Of a tensor whose channel means are wanted."""
     channels: int = 0
-    smoother: Callable[[Channels], Smoothing] | None = None
     eveners: dict[str, Callable[[Runs], Evening]] = field(default_factory=dict)
     rows: dict[_Figure, list[Array]] = field(default_factory=lambda: defaultdict(list))
 
@@ -108,11 +94,6 @@ class _Watch:
         means = self._finite(_Figure.CHANNEL_MEANS)
         if means:
             found.means = np.mean(means, 0).tolist()
-        centre, divisors = self._smoothing()
-        if centre is not None:
-            found.centre = centre.tolist()
-        if divisors is not None:
-            found.divisors = divisors.tolist()
         found.evenings = self._evenings()
         return found
 
@@ -128,14 +109,6 @@ class _Watch:
         usual_rows = max(float(np.median(self.rows[_Figure.SIZE])) / self.channels, 1)
         runs = Runs(np.stack(lows)[is_finite], np.stack(highs)[is_finite], np.stack(examples), usual_rows)
         return {name: choose(runs) for name, choose in self.eveners.items()}
-
-    def _smoothing(self) -> Smoothing:
-        lows = self._finite(_Figure.CHANNEL_LOWS)
-        highs = self._finite(_Figure.CHANNEL_HIGHS)
-        examples = self._finite(_Figure.EXAMPLE_ROWS)
-        if not (self.smoother and lows and highs and examples):
-            return None, None
-        return self.smoother(Channels(np.min(lows, 0), np.max(highs, 0), np.stack(examples)))
 
     def _finite(self, figure: _Figure) -> list[Array]:
         # An empty tensor gives infinities, and so may a mask.
@@ -167,16 +140,9 @@ class Calibration:
     def watch_means(self, value: ir.Value, rank: int, channels: int) -> None:
         """Along axis 1."""
         watch = self._watches[value]
-        if not (watch.smoother or watch.eveners):
+        if not watch.eveners:
             watch.rank = rank
             watch.channels = channels
-
-    def watch_channels(self, value: ir.Value, channels: int, smoother: Callable[[Channels], Smoothing]) -> None:
-        """Along the last axis, in place of any means."""
-        watch = self._watches[value]
-        watch.smoother = smoother
-        watch.channels = channels
-        watch.rank = 0
 
     def watch_runs(self, value: ir.Value, channels: int, name: str, choose: Callable[[Runs], Evening]) -> None:
         """Along the last axis, in place of any means. What is chosen is kept in `Measured.evenings` under `name`."""
@@ -248,7 +214,7 @@ class Calibration:
             probes[_Figure.DRAWS] = self._draws(place, value, draws)
         if watch.rank:
             probes[_Figure.CHANNEL_MEANS] = reduce("ReduceMean", value, [0, *range(2, watch.rank)])
-        if watch.smoother or watch.eveners:
+        if watch.eveners:
             rows = add("Flatten", value, axis=-1)
             start, end = network.constant([0]), network.constant([_EXAMPLE_ROWS_PER_RUN])
             probes[_Figure.EXAMPLE_ROWS] = add("Slice", rows, start, end)

@@ -11,6 +11,7 @@ from tuner.precision import names
 from tuner.precision.convolution_runs import find_runs
 from tuner.precision.operators import Operator
 from tuner.precision.roles import Role, Work, find_roles, share_out
+from tuner.precision.tables import stored_table
 
 _MIN_REGIONS = 4
 """With fewer, one lossy layer would keep much of the model in float."""
@@ -48,11 +49,25 @@ def cut(work: Work, apart: Container[Operator] = ()) -> list[Cut]:
         if any(operator.is_convolution == each.operators[0].is_convolution for operator in usual):
             _prefix(each, "other.")
         cuts.append(each)
+    cuts += _cut_tables(list(families.pop("table", {})))
     for label, members in families.items():
         role = Role([[operator] for operator in members])
         share_out([role], _MIN_REGIONS, members)
         cuts += [_layers(role, label, span) for span in role.spans()]
     return cuts
+
+
+def _cut_tables(lookups: Sequence[Operator]) -> list[Cut]:
+    """All lookups of one table go together, since the file shrinks only once none reads the float weights."""
+    by_table = defaultdict(list)
+    for lookup in lookups:
+        by_table[stored_table(lookup)].append(lookup)
+    units = list(by_table.values())
+    if len(units) > _MIN_REGIONS:
+        role = Role(units, _MIN_REGIONS)
+        return [_layers(role, "table", span) for span in role.spans()]
+    labels = names.table_labels([unit[0] for unit in units])
+    return [Cut(label, unit) for label, unit in zip(labels, units, strict=True)]
 
 
 def _prefix(whole: Cut, word: str) -> None:

@@ -23,6 +23,7 @@ from tuner.precision.network import Network
 from tuner.precision.operators import RECURRENT, Operator, why_none
 from tuner.precision.region import CALIBRATION, Region
 from tuner.precision.rewrites.base import Rewrite
+from tuner.precision.tables import tie_copies
 
 _MAX_DECIDING_SHARE = 0.9
 """Where more of the work decides a shape, as in a detector that filters its boxes, nothing would be left to tune."""
@@ -37,6 +38,7 @@ class ModelRegions:
         self.notes: list[str] = []
         self.network = _normalised_network(model)
         self._prefix = PRECISION + scope
+        self._converts_tables = Scheme.LOOKUP in traits.schemes
         self._work = _estimated_work(self.network)
         self._total_work = sum(self._work.values())
         self._places = _places(self.network)
@@ -107,11 +109,12 @@ class ModelRegions:
         places = sorted(self._places[operator] for operator in operators)
         # Angles leave only now, so that a stored route still finds each of its regions, even one that is left empty.
         operators = [operator for operator in operators if operator.node not in self.network.angle_nodes]
+        tied = [table for operator in operators for table in self.network.ties.get(operator.node, ())]
         return Region(
             name=name,
             nodes=tuple(operator.name for operator in operators),
             formats=tuple(formats),
-            summary=names.summary(operators),
+            summary=names.summary(operators, is_tied=bool(tied) and self._converts_tables),
             share=self._share(operators),
             signature=hashlib.sha256(str(places).encode()).hexdigest()[:16],
             is_listed=is_listed and bool(operators),
@@ -127,7 +130,10 @@ def _normalised_network(model: Path) -> Network:
         network.finish()
         network = Network(network.model, model.parent)
     if products.normalise(network):
-        return Network(network.model, model.parent)
+        network = Network(network.model, model.parent)
+    if tie_copies(network, network.tables, network.operators.values()):
+        network.finish()
+        network = Network(network.model, model.parent)
     return network
 
 
@@ -156,7 +162,7 @@ def _estimated_work(network: Network) -> dict[Operator, float]:
     for node, operator in network.all_operators.items():
         # A convolution applies its weights once for each position of its result.
         counted = node.outputs[0] if node.op_type == "Conv" else operator.data
-        work[operator] = operator.size * counts.get(counted, 1.0)
+        work[operator] = operator.weights_read * counts.get(counted, 1.0)
     return work
 
 

@@ -49,10 +49,19 @@ def labels(roles: Sequence[Role]) -> list[str]:
     for label, fallback in zip(from_paths, from_shapes, strict=True):
         is_usable = 0 < len(label) <= _MAX_LABEL and uses[label.lower()] == 1
         chosen.append(label if is_usable else fallback)
-    unique = []
-    for index, label in enumerate(chosen):
-        unique.append(label if chosen.count(label) == 1 else f"{label}.{index}")
-    return unique
+    return _numbered_where_equal(chosen)
+
+
+def table_labels(tables: Sequence[Operator]) -> list[str]:
+    """Such as table.word_embeddings, or from the shape where there is no module path."""
+    found = []
+    for table in tables:
+        words = _words(module_path(table))
+        if words and len(words[-1]) <= _MAX_LABEL:
+            found.append(f"table.{words[-1]}")
+        else:
+            found.append("table_{}x{}".format(*table.weight.shape))
+    return _numbered_where_equal(found)
 
 
 def enclosing_module(paths: Sequence[ModulePath]) -> str:
@@ -68,7 +77,7 @@ def enclosing_module(paths: Sequence[ModulePath]) -> str:
     return ".".join(words)
 
 
-def summary(operators: Sequence[Operator]) -> str:
+def summary(operators: Sequence[Operator], is_tied: bool = False) -> str:
     if not operators:
         return "Nothing: its operators stay in float"
     kinds = Counter(operator.node.op_type for operator in operators)
@@ -77,6 +86,8 @@ def summary(operators: Sequence[Operator]) -> str:
     text = f"{counts}, {weights:,} weights: {_shown(operators[0].name)}"
     if len(operators) > 1:
         text += f" to {_shown(operators[-1].name)}"
+    if is_tied:
+        text += ", with the embedding table that shares them"
     return text
 
 
@@ -91,8 +102,15 @@ def _shown(name: str) -> str:
     return shorten(printable(name), _MAX_SHOWN_NAME)
 
 
+def _numbered_where_equal(labels: Sequence[str]) -> list[str]:
+    unique = []
+    for index, label in enumerate(labels):
+        unique.append(label if labels.count(label) == 1 else f"{label}.{index}")
+    return unique
+
+
 def _parameter_names(operator: Operator) -> list[str]:
-    values = list(operator.node.inputs[1:])
+    values = [value for value in operator.node.inputs if value is not operator.data]
     # An exporter that transposes a weight gives it a number for a name, and then only the bias tells.
     reader = sole_reader(operator.node.outputs[0])
     if reader and reader.op_type == "Add":

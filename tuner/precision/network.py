@@ -16,6 +16,7 @@ from tuner.precision.operators import heavy_operators
 from tuner.precision.plan import Measured
 from tuner.precision.region import CALIBRATION
 from tuner.precision.rounded_weights import RoundedWeights
+from tuner.precision.tables import find_tables, find_ties
 
 _UNKNOWN_TYPE = (0, None)
 
@@ -44,11 +45,14 @@ class Network(Editor):
         self.constants = Constants(self.model, self.folder)
         self.operators = {operator.node: operator for operator in heavy_operators(self.model, self.constants)}
         """The products and the convolutions."""
-        others = enclosed_operators(self.model, self.constants)
-        self.all_operators = self.operators | {operator.node: operator for operator in others}
-        """Those, and then the operators of every other kind that can have a region."""
         self.angle_nodes = angle_nodes(self.model.graph, self.operators)
         """No rewrite may convert these."""
+        self.tables = [table for table in find_tables(self.model, self.constants) if table.node not in self.angle_nodes]
+        self.ties = find_ties(self.model, self.tables, self.operators.values())
+        tied = {table for tables in self.ties.values() for table in tables}
+        others = enclosed_operators(self.model, self.constants) + [table for table in self.tables if table not in tied]
+        self.all_operators = self.operators | {operator.node: operator for operator in others}
+        """The products, the convolutions, and the operators of every other kind that can have a region."""
 
     def measured(self, value: ir.Value) -> Measured:
         """With no samples, a placeholder."""

@@ -89,12 +89,15 @@ class Operator:
         """Not for a convolution."""
         return math.prod(self.channels)
 
-    def matrix(self) -> Array:
-        """A product's weight in float32, as inputs by outputs, with a Gemm's transpose and factor folded in."""
+    def matrix(self, step: int = 1) -> Array:
+        """A product's weight in float32, as inputs by outputs, with a Gemm's transpose and factor folded in.
+
+        With a `step`, only one column in so many.
+        """
         weight = self.weight.read()
         if self.output_axis == 0:
             weight = weight.T
-        return np.asarray(weight, np.float32) * np.float32(attribute(self.node, "alpha", 1))
+        return np.asarray(weight[..., ::step], np.float32) * np.float32(attribute(self.node, "alpha", 1))
 
 
 def heavy_operators(model: ir.Model, constants: Constants) -> list[Operator]:

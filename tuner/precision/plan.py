@@ -40,10 +40,6 @@ class Measured:
     """The magnitude at which each calibration method clips."""
     means: list[float] | None = None
     """For each channel."""
-    centre: list[float] | None = None
-    """What to take from each channel, where some lie far from zero."""
-    divisors: list[float] | None = None
-    """What then to divide each channel by, so that none is an outlier."""
     evenings: dict[str, Evening] = field(default_factory=dict)
     """For each way of rounding it that was watched."""
 

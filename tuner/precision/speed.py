@@ -7,6 +7,12 @@ from dataclasses import dataclass
 
 CPU, GPU = 8, 64
 """About how many rows it takes for a float32 product to compute for as long as it reads its weights."""
+NODE_TIME = 70_000
+"""To run a node that has next to no work on a CPU, in multiplications of float32. That is about 1.5 µs."""
+ELEMENT_TIME = 12
+"""For each element of a `Mul` or an `Add`, likewise."""
+GATHER_TIME = 200
+"""For each element that a `Gather` copies by itself, likewise."""
 
 
 @dataclass(frozen=True)

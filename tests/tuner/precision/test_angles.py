@@ -14,6 +14,7 @@ EVERY_FORMAT = [
     pytest.param(traits, value, id=f"{name}-{value}")
     for name, traits in {"onnxruntime": ORT, "tensorrt": TRT}.items()
     for value in supported_formats(traits)
+    if value != "w4_rescored"  # for vocabularies alone
 ]
 FREQUENCIES = 1e4 ** -(np.arange(32) / 32)
 WEIGHTS = {

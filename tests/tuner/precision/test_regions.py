@@ -88,7 +88,7 @@ def test_awkward_node_names(name, tmp_path):
 
 def test_a_region_offers_the_formats_that_its_back_end_has_for_its_operators(tmp_path):
     product, convolution = models.chain(tmp_path / "m.onnx"), models.residual(tmp_path / "c.onnx")
-    assert first(product, ORT).formats == ("int8", "int8_token", "w8", "w4")
+    assert first(product, ORT).formats == ("int8", "int8_fast", "int8_token", "w8", "w8_fast", "w4", "w4_fast")
     assert first(product, TRT).formats == ("fp16", "bf16", "int8", "fp8", "fp4", "w8", "w4")
     assert first(convolution, ORT).formats == ("int8",)
     assert first(convolution, TRT).formats == ("fp16", "bf16", "int8", "fp8")

@@ -98,7 +98,7 @@ def searched(ran):
 
 def test_an_old_flag_searches_its_formats(run, tmp_path):
     models.chain(tmp_path / "m.onnx")
-    assert set(map(tuple, searched(run([], "--int4", "--dryRun", *COS)).values())) == {("keep", "w4")}
+    assert set(map(tuple, searched(run([], "--int4", "--dryRun", *COS)).values())) == {("keep", "w4", "w4_fast")}
     refused = run([], "--fp16", "--dryRun", *COS)
     assert refused.code == 2 and "--fp16 asks for fp16, but this back end does not run it" in refused.err
 

@@ -1,6 +1,6 @@
 """Dynamic quantisation of matrix products."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,12 +9,10 @@ import onnx_ir as ir
 
 from tuner.backends.precision import Scheme
 from tuner.graph.constants import Array
-from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
-from tuner.precision.products import in_float32
-from tuner.precision.rewrites import outliers
-from tuner.precision.rewrites.base import Rewrite
+from tuner.precision.rewrites.evened import EvenedProduct, Rounded
+from tuner.precision.rewrites.rounding_error import Grid
 from tuner.precision.rewrites.scales import pairwise_scale, quantise
 
 _MIN_PEAK = 1e-20
@@ -22,8 +20,8 @@ _MIN_PEAK = 1e-20
 
 
 @dataclass(frozen=True)
-class Dynamic(Rewrite):
-    """The pattern that ONNX Runtime's `quantize_dynamic` writes and its optimisers fuse, on a smoothed input."""
+class Dynamic(EvenedProduct):
+    """The pattern that ONNX Runtime's `quantize_dynamic` writes and its optimisers fuse."""
 
     per_token: bool = False
     """Divide each row by its own peak first, so that one large token does not take the steps of all the others."""
@@ -32,37 +30,40 @@ class Dynamic(Rewrite):
     def takes(self, operator: Operator) -> bool:
         return not operator.is_convolution
 
-    def watch(self, network: Network, calibration: Calibration) -> None:
-        outliers.watch(self.operators(network).values(), calibration)
+    def grid(self, operator: Operator) -> Grid:
+        return Grid(per_row=self.per_token)
 
-    def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
-        for node in chosen:
-            operator = network.operators[node]
-            multiply = partial(self._product, network, operator)
-            in_float32(network, operator, partial(outliers.centred, network, operator, multiply))
+    def round(self, operator: Operator, columns: Array) -> Rounded:
+        steps = pairwise_scale(columns)
+        return Rounded(quantise(columns, steps, self.element), steps)
 
-    def _product(self, network: Network, operator: Operator, data: ir.Value) -> ir.Value:
+    def join(self, slices: Sequence[Rounded]) -> Rounded:
+        values, scales = zip(*slices, strict=True)
+        return Rounded(np.concatenate(values, axis=-1), np.concatenate(scales))
+
+    def multiply(self, network: Network, operator: Operator, data: ir.Value, matrix: Rounded) -> ir.Value:
         add = partial(network.add, operator.node)
-        weight = operator.matrix()
-        measured = network.measured(operator.data)
-        if measured.divisors:
-            divisors = np.array(measured.divisors, np.float32)
-            data = add("Mul", data, network.constant(1 / divisors))
-            weight = weight * divisors[:, None]
         if not self.per_token:
-            return self._integer_product(network, operator.node, data, weight)
+            return _integer_product(network, operator.node, data, matrix)
         peaks = network.reduce(operator.node, "ReduceMax", add("Abs", data), [-1], keep=1)
         peaks = add("Max", peaks, network.constant(_MIN_PEAK, np.float32))
-        product = self._integer_product(network, operator.node, add("Div", data, peaks), weight)
+        product = _integer_product(network, operator.node, add("Div", data, peaks), matrix)
         return add("Mul", product, peaks)
 
-    def _integer_product(self, network: Network, node: ir.Node, data: ir.Value, weight: Array) -> ir.Value:
-        add = partial(network.add, node)
-        steps = pairwise_scale(weight)
-        weight_values = network.constant(quantise(weight, steps, self.element))
-        weight_scale = network.constant(steps)
-        quantiser = add("DynamicQuantizeLinear", data, outputs=3).producer()
-        assert quantiser
-        data_values, data_scale, data_zero = quantiser.outputs
-        sums = add("MatMulInteger", data_values, weight_values, data_zero)
-        return add("Mul", add("Cast", sums, to=ir.DataType.FLOAT), add("Mul", data_scale, weight_scale))
+    def columns(self, network: Network, table: Operator, matrix: Rounded) -> ir.Value:
+        add = partial(network.add, table.node)
+        # The runtime transposes once, as it opens the file.
+        values = add("Gather", add("Transpose", network.constant(matrix.values)), table.data)
+        scales = add("Gather", network.reshape(table.node, network.constant(matrix.scales), [-1, 1]), table.data)
+        return add("Mul", add("Cast", values, to=ir.DataType.FLOAT), scales)
+
+
+def _integer_product(network: Network, node: ir.Node, data: ir.Value, matrix: Rounded) -> ir.Value:
+    add = partial(network.add, node)
+    weight_values = network.constant(matrix.values)
+    weight_scale = network.constant(matrix.scales)
+    quantiser = add("DynamicQuantizeLinear", data, outputs=3).producer()
+    assert quantiser
+    data_values, data_scale, data_zero = quantiser.outputs
+    sums = add("MatMulInteger", data_values, weight_values, data_zero)
+    return add("Mul", add("Cast", sums, to=ir.DataType.FLOAT), add("Mul", data_scale, weight_scale))

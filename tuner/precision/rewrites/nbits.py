@@ -1,73 +1,64 @@
 """Weights alone in a narrow type, through ONNX Runtime's `MatMulNBits`."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
 from tuner.backends.precision import Scheme
 from tuner.graph.constants import Array
-from tuner.precision.calibration import Calibration
+from tuner.precision.enclosed import INT8_ARITHMETIC
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
-from tuner.precision.products import in_float32
-from tuner.precision.rewrites import outliers
-from tuner.precision.rewrites.base import Rewrite
+from tuner.precision.rewrites import packed
+from tuner.precision.rewrites.evened import EvenedProduct, Rounded
+from tuner.precision.rewrites.rounding_error import Grid
 
-_INT8_ARITHMETIC = 4
-"""The accuracy level at which the kernel rounds each block of its input to int8. The others compute in float."""
+_BLOCKS = (32, 64, 128)
 
 
 @dataclass(frozen=True)
-class MatMulNBits(Rewrite):
+class MatMulNBits(EvenedProduct):
     """Symmetric weights, with a scale for each block of inputs to each output."""
 
     block: int
+    """The longest. A shorter one is taken where it needs fewer bytes, as it does where it divides the inputs."""
     scheme = Scheme.MATMUL_NBITS
 
     def takes(self, operator: Operator) -> bool:
         return operator.is_matrix
 
-    def watch(self, network: Network, calibration: Calibration) -> None:
-        outliers.watch(self.operators(network).values(), calibration)
+    def bits_read(self, operator: Operator) -> float:
+        return packed.bits_per_weight(operator.channels[0], self.element.bitwidth, self._block_of(operator))
 
-    def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
-        for node in chosen:
-            operator = network.operators[node]
-            multiply = partial(self._product, network, operator)
-            in_float32(network, operator, partial(outliers.centred, network, operator, multiply))
+    def grid(self, operator: Operator) -> Grid:
+        return Grid(per_row=True, block=self._block_of(operator), weight_bits=self.element.bitwidth)
 
-    def _product(self, network: Network, operator: Operator, data: ir.Value) -> ir.Value:
+    def round(self, operator: Operator, columns: Array) -> Rounded:
+        return packed.pack(columns.T, self.element.bitwidth, self._block_of(operator))
+
+    def join(self, slices: Sequence[Rounded]) -> Rounded:
+        return packed.join(slices)
+
+    def multiply(self, network: Network, operator: Operator, data: ir.Value, matrix: Rounded) -> ir.Value:
         inputs, outputs = operator.channels
-        values, scales = self._packed(operator.matrix())
         return network.add(
             operator.node,
             "com.microsoft.MatMulNBits",
             data,
-            network.constant(values),
-            network.constant(scales),
-            accuracy_level=_INT8_ARITHMETIC,
+            network.constant(matrix.values),
+            network.constant(matrix.scales),
+            accuracy_level=INT8_ARITHMETIC,
             K=inputs,
             N=outputs,
             bits=self.element.bitwidth,
-            block_size=self.block,
+            block_size=self._block_of(operator),
         )
 
-    def _packed(self, matrix: Array) -> tuple[Array, Array]:
-        inputs, outputs = matrix.shape
-        zero = 1 << (self.element.bitwidth - 1)
-        padded = np.pad(matrix.T, [(0, 0), (0, -inputs % self.block)])
-        blocks = padded.reshape(outputs, -1, self.block)
-        # There is one step more below zero than above, so the sign of the scale puts each block's peak there.
-        lows = blocks.min(2)
-        highs = blocks.max(2)
-        scales = np.where(highs > -lows, highs, lows) / np.float32(-zero)
-        with np.errstate(invalid="ignore"):
-            steps = np.rint(blocks / np.where(scales == 0, 1, scales)[..., None])
-            values = (steps.clip(-zero, zero - 1) + zero).astype(np.uint8)
-        if self.element.bitwidth == 4:
-            # Two to a byte, with the first in the low half.
-            values = values[..., ::2] | (values[..., 1::2] << 4)
-        return values, scales
+    def columns(self, network: Network, table: Operator, matrix: Rounded) -> ir.Value:
+        return packed.looked_up(network, table, matrix, self.element.bitwidth)
+
+    def _block_of(self, operator: Operator) -> int:
+        inputs = operator.channels[0]
+        allowed = [block for block in _BLOCKS if block <= self.block]
+        return min(allowed, key=lambda block: packed.bits_per_weight(inputs, self.element.bitwidth, block))
