@@ -67,6 +67,8 @@ class Products:
 
 @dataclass(frozen=True)
 class _Variant:
+    """Which steps are taken. The default takes none."""
+
     is_centred: bool = False
     float_count: int = 0
     scaling: tuple[float, float] = _SCALINGS[-1]

@@ -26,6 +26,8 @@ _MIN_VOCABULARY = 4096
 
 
 class Rescored(MatMulNBits):
+    """`TopK` of the rough scores, a small float product for those tokens, and `ScatterElements`."""
+
     def takes(self, operator: Operator) -> bool:
         is_scaled = attribute(operator.node, "alpha", 1) != 1 or attribute(operator.node, "beta", 1) != 1
         return is_head(operator) and operator.channels[1] >= _MIN_VOCABULARY and not is_scaled
