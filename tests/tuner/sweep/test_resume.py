@@ -177,7 +177,7 @@ def test_the_fingerprint_knows_which_input_holds_which_file_in_any_order():
     assert written == reordered != swapped
 
 
-def test_a_sweep_of_the_first_release_goes_on_building_for_the_shape_that_it_times(rig, cli, monkeypatch):
+def test_a_sweep_of_the_first_release_that_timed_one_shape_is_measured_again_on_all(rig, cli, monkeypatch):
     Path("samples").mkdir()
     for at, batch in enumerate((1, 2, 3)):
         np.savez(f"samples/{at}.npz", x=np.ones((batch, 4), np.float32))
@@ -188,8 +188,11 @@ def test_a_sweep_of_the_first_release_goes_on_building_for_the_shape_that_it_tim
     jobs, submit = [], Measurer.submit
     monkeypatch.setattr(Measurer, "submit", lambda self, job: jobs.append(job) or submit(self, job))
     assert cli("run", "--continue", "--maxTrials=2").code == 0
-    [shared] = [from_plain(job.request, TrialRequest).shared for job in jobs if job.function.endswith("trial:run")]
-    assert (shared.mix, shared.plan.profiles) == (((0, 1.0),), ({"x": Bounds((1, 4), (1, 4), (3, 4))},))
+    trials = [from_plain(job.request, TrialRequest).shared for job in jobs if job.function.endswith("trial:run")]
+    assert len(trials) == 2  # the default again, and one more
+    for shared in trials:
+        assert len(shared.mix) == 3
+        assert shared.plan.profiles == ({"x": Bounds((1, 4), (2, 4), (3, 4))},)
 
 
 def test_the_command_that_resumes_goes_on_retrying():

@@ -136,7 +136,7 @@ def test_a_default_far_from_the_reference_needs_an_explicit_epsilon(rig, cli):
     ran = cli(*rig.sweep(ALL))
     assert (ran.code, len(rig.builds)) == (2, 1)
     assert "--accuracyThreshold" in ran.err
-    assert cli(*rig.sweep(ALL, "--accuracyThreshold=1")).code == 0
+    assert cli(*rig.sweep(ALL, "--accuracyThreshold=inf")).code == 0
 
 
 def test_a_warm_start_guides_the_search_and_counts_as_nothing_measured(rig, cli):

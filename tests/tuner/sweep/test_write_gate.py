@@ -48,7 +48,7 @@ model: model.onnx
 backend: tensorrt
 loadInputs: [samples]
 loadRefOutputs: [y.bin]
-accuracyThreshold: 1
+accuracyThreshold: 0.5
 tuneBuildRouteFile: routes.txt
 warmStart: earlier.jsonl
 knobFile: knobs.json

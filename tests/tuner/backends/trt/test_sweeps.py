@@ -179,13 +179,13 @@ def test_a_saved_plan_is_timed_at_its_own_shapes_with_no_model(sweep):
     assert (ran["shapes"], ran["profiles"][0]["x"]["max"], bool(ran["layers"])) == ("x:16x16", [4, 16], True)
 
 
-def test_a_sweep_of_the_first_release_goes_on_spelling_out_its_defaults(simulate, tune, tmp_path):
+def test_a_sweep_of_the_first_release_goes_on_and_reports_the_route_that_it_sent(simulate, tune, tmp_path):
     simulate(knobs=["-copy_ppg", "-reshape_ppg"], effects={"-copy_ppg=off": {"time": 0.5}}, gpu_ms=2)
     models.dense(tmp_path / "model.onnx")
     fixed = ["--builderOptimizationLevel=3", "--noTF32", "--maxAuxStreams=0", "--noBuilderCache"]
     tune("--onnx=model.onnx", "--maxTrials=1", "--tuningSearch=fast", *fixed)
     cache = tmp_path / "model.tuning.jsonl"
-    cache.write_text(re.sub(r'"revision": ?1', '"revision": 0', cache.read_text()))
+    cache.write_text(re.sub(r'"revision": ?\d+', '"revision": 0', cache.read_text()))
     summary = tune("--continue", "--maxTrials=3", "--saveEngine=best.plan")
     sent = plan_header(tmp_path / "best.plan")["route"]
-    assert sent == summary["native_route"] and sorted(sent.split()) == ["-copy_ppg=off", "-reshape_ppg=on"]
+    assert sent == summary["native_route"] == "-copy_ppg=off"
