@@ -42,7 +42,7 @@ def furnish(folder):
         helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), folder / "model.onnx"
     )
     (folder / "samples").mkdir()
-    for number in range(4):
+    for number in range(8):
         np.savez(folder / "samples" / f"{number}.npz", x=chance.standard_normal((8, 64), np.float32))
     shutil.copytree(ROOT / "configs", folder / "configs")
 

@@ -49,7 +49,7 @@ class MeasuredBuilder:
         self._longest_seconds = max(self._longest_seconds, outcome.seconds)
         self._slowest_ms = max(self._slowest_ms, result.timing.default_ms * max(1.0, result.timing.ratio))
         engine = folder / result.engine, FileSet(str(folder), outcome.files)
-        return Build(engine, result.identity, result.accuracy.overall, result.engine_bytes)
+        return Build(engine, result.identity, result.accuracy.overall, result.engine_bytes, result.accuracy.bound)
 
     def block(self, engine: EngineFiles, against: EngineFiles | None) -> list[Pair]:
         self._measurer.progress.begin("Timing")

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tuner.data.accuracy.gate import Gate
+from tuner.data.accuracy.result import Bound
 from tuner.store.remarks import Remark
 
 Verdict = Literal["pass", "inconclusive", "regression", "error"]
@@ -86,6 +88,10 @@ class CheckResult:
     engine: str | None = None
     """Where --saveEngine has put the engine that was checked."""
     notes: list[str] = field(default_factory=list)
+    loss_bound: dict[str, float] | None = None
+    """Today's, for a route that won by its bound."""
+    bounded: tuple[Gate, Bound] | None = None
+    """What that comes from. --json has it in words, as `promise`."""
 
     @property
     def verdict(self) -> Verdict:

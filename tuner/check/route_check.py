@@ -10,7 +10,8 @@ from tuner.check.slowdown import LogRatio, Recorded, Slowdown, interval, measure
 from tuner.check.timing_reasons import timing_reasons
 from tuner.core.errors import EngineError
 from tuner.core.text import megabytes
-from tuner.data.accuracy.result import Accuracy
+from tuner.data.accuracy.bound import holds, limits_by_output, why_not_shown
+from tuner.data.accuracy.result import Accuracy, Bound, Checked
 from tuner.measure.timing.confirm import BLOCKS
 from tuner.measure.timing.estimate import Pair
 from tuner.store.route_file import RouteFile
@@ -28,6 +29,7 @@ class Build(Generic[E]):
     identity: str
     accuracy: Accuracy
     size: int | None = None
+    bound: Bound | None = None
 
 
 @dataclass(frozen=True)
@@ -174,7 +176,8 @@ class RouteCheck(Generic[E]):
             built = self._build(self._recorded.route, self._default)
             if isinstance(built, Build):
                 self._report.loss = self._gate.loss(built.accuracy)
-                why = self._gate.why(built.accuracy)
+                why_unbounded = self._why_unbounded(built)
+                why = self._gate.why(built.accuracy) or why_unbounded
                 if why is None:
                     return built
                 self._builder.discard(built.engine)
@@ -182,6 +185,16 @@ class RouteCheck(Generic[E]):
             if self._lapse:
                 raise self._blame(built)
             self._lapse = built
+
+    def _why_unbounded(self, built: Build[E]) -> str | None:
+        """A route that won by its bound must still hold it. It is one fixed route, so the test costs no confidence."""
+        if not self._recorded.measured.loss_bound or built.bound is None:
+            return None
+        self._report.loss_bound = limits_by_output(self._gate, built.bound)
+        self._report.bounded = self._gate, built.bound
+        if holds(self._gate, Checked(built.accuracy, bound=built.bound)):
+            return None
+        return why_not_shown(self._gate, built.bound)
 
     def _blame(self, failure: Failure) -> _Stop:
         message = f"The route {_verb(failure)}"

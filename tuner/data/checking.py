@@ -8,6 +8,7 @@ from tuner.core.errors import EngineError
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.comparison import Comparer
 from tuner.data.accuracy.function import load_function
+from tuner.data.accuracy.held_out import bound_of
 from tuner.data.accuracy.kinds import Example, classify
 from tuner.data.accuracy.result import Checked
 from tuner.data.accuracy.sample_losses import SampleLosses, combine
@@ -43,7 +44,7 @@ class EngineCheck:
 
     def sample_losses(self) -> Iterator[SampleLosses]:
         """Each sample is run when its losses are asked for."""
-        for index in range(len(self._plan.samples)):
+        for index in self._plan.to_check:
             inputs, stored = read_inputs(self._folder, index), read_references(self._folder, index)
             outputs = self._run(inputs)
             references = self._completed(stored, inputs, outputs)
@@ -68,11 +69,16 @@ class EngineCheck:
 
     def result(self, samples: Sequence[SampleLosses]) -> Checked:
         layout = self._comparer.layout
+        samples = sorted(samples, key=lambda sample: sample.index)
         not_held_out = [sample for sample in samples if not self._plan.samples[sample.index].held_out]
+        tested = [sample for sample in samples if self._plan.samples[sample.index].is_tested]
+        bound = None
+        if self._plan.held_out and not_held_out and tested:
+            bound = bound_of(not_held_out, tested, self._plan.held_out, layout)
         searched = None
         if 0 < len(not_held_out) < len(samples):
-            searched = combine(not_held_out, layout, with_caches=False)
-        return Checked(combine(samples, layout), searched, tuple(self._findings.notes()), layout.logits)
+            searched = combine(not_held_out, layout, with_caches=bound is not None)
+        return Checked(combine(samples, layout), searched, tuple(self._findings.notes()), layout.logits, bound)
 
     def _labels(self, index: int) -> Tensors:
         if not self._plan.labelled or self._plan.samples[index].generated:

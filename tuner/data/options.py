@@ -161,6 +161,11 @@ class DataOptions(BackendOptions):
     accuracy_over: str | None = flag("accuracyOver", Choice(OVER),
                                      "How samples combine. Default: mean for top1, kl and labels, else worst.",
                                      role=_ADJUST)
+    accuracy_confidence: float = flag("accuracyConfidence", Number("P", most=0.999),
+                                      "How sure a precision search must be that ε holds on fresh inputs. "
+                                      "Default: 0.95. 0 judges the samples alone.", 0.95)
+    held_out_samples: int | None = flag("heldOutSamples", Number(whole=True),
+                                        "How many samples only bound the loss. Default: two thirds, in such a search.")
     accuracy_mask: str | None = flag("accuracyMask", TensorName(),
                                      "Positions where this input is 0 do not count.")
     atol: float | None = flag("atol", Number("X"), "l0's absolute tolerance. Default: 1e-5.")
@@ -169,6 +174,11 @@ class DataOptions(BackendOptions):
                                                         "Your own loss over all outputs.")
     outputs: tuple[OutputRule, ...] = flag("outputs", OutputRules(), "Accuracy settings per output.", ())
 # fmt: on
+
+    @property
+    def bounds_loss(self) -> bool:
+        """Once prepared, a sweep's settings state how many samples it holds out."""
+        return bool(self.accuracy_confidence and self.held_out_samples)
 
     @property
     def all_profiles(self) -> tuple[ProfileText, ...]:

@@ -180,6 +180,8 @@ class Measurer(JobQueue, Generic[S]):
         outcome = self.run_and_fetch(self._job("prepare:run", request, self.files), folder)
         self.prepared = answer_of(outcome, Preparation)
         self.settings = with_default_losses(self.settings, self.prepared.plan.layout.kinds)
+        if self.prepared.plan.held_out:  # stored with the sweep, so that no later ε moves a sample to the other side
+            self.settings = replace(self.settings, held_out_samples=self.prepared.plan.held_out.count)
         self.knobs = self.prepared.knob_list.parse()
         self.require(self.fingerprint())
         self._trial_files[str(folder)] = FileSet(str(folder), outcome.files)
@@ -363,6 +365,8 @@ class Measurer(JobQueue, Generic[S]):
     def _preload(self) -> tuple[str, ...]:
         """The modules that the fork server imports once for all jobs."""
         modules = [*_PRELOAD, *self.settings.traits.preload]
+        if self.settings.accuracy_confidence and (self.settings.tune_precision or self.settings.held_out_samples):
+            modules.append("scipy.special")  # for each trial's bound
         kind = kind_of(self.settings)
         if kind:
             modules.append(kind.module)

@@ -1,7 +1,7 @@
 """What the parent knows of precision regions. The graphs stay with the workers."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from routes.expression import matching_knobs
@@ -61,3 +61,11 @@ def with_named(knobs: Knobs, regions: Iterable[Region], names: Iterable[str]) ->
 def original_node(name: str) -> str:
     """The node of the user's model whose work a node of a converted model does."""
     return _ADDED_NODE.split(name)[0]
+
+
+def converts(route: Mapping[str, str]) -> bool:
+    """Whether a route gives any region another format."""
+    for name, value in route.items():
+        if name.startswith(PRECISION) and name != CALIBRATION.name and value != KEEP:
+            return True
+    return False

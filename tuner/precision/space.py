@@ -67,6 +67,12 @@ class PrecisionSpace:
             return
         raise TunerError(f"{self.why_no_regions()} {fix}, or give the model as it was exported in float32.")
 
+    @property
+    def is_searched(self) -> bool:
+        """Whether routes may differ in some precision knob. One that the user has fixed is their own choice."""
+        varied = [term.name for term in self._request.terms if term.varies]
+        return self._request.search or bool(varied and matching_knobs(varied, self._all_knobs()))
+
     def knobs(self) -> PrecisionKnobs:
         """Before `prepare`, the regions are whole and have no hints."""
         found = PrecisionKnobs(self._all_knobs(), regions=self._regions)

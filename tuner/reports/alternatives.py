@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from decimal import ROUND_CEILING, Context, Decimal
 
 from tuner.backends.families import describe
+from tuner.data.accuracy.bound import bounded
 from tuner.data.accuracy.gate import Gate
 from tuner.reports.ranking import Ranked, has_one_rule, pareto_front
 from tuner.store.history import History
@@ -64,11 +65,14 @@ def alternatives(history: History, routes: Sequence[Ranked]) -> list[Alternative
 
 def _epsilon_needed(gate: Gate, route: Ranked) -> float | None:
     """None where no ε would admit it, as when it fails an output's own, or where no output follows the sweep's."""
-    accuracy = route.trial.accuracy.overall if route.trial.accuracy else None
-    if accuracy is None or accuracy.fault:
+    checked = route.trial.accuracy
+    if checked is None or checked.overall.fault:
         return None
+    judged = list(gate.judged(checked.overall))
+    if checked.bound and route.loss_bound:
+        judged += bounded(gate, checked.bound.limits)
     losses = []
-    for each in gate.judged(accuracy):
+    for each in judged:
         if each.epsilon == _MARKER and each.loss is not None and not math.isnan(each.loss):
             losses.append(each.loss)
         elif each.share > 1:

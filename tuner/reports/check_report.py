@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 from tuner.check.findings import CheckResult, Retuned, worst
 from tuner.core.plain import Plain, to_json
 from tuner.core.text import printable, shorten
+from tuner.reports.bound_text import promise
 from tuner.reports.remarks import remark_text
 
 _MAX_LOSSES = 6
@@ -100,6 +101,8 @@ def _rows(report: CheckResult) -> list[tuple[str, str]]:
         if len(losses) > _MAX_LOSSES:
             losses[_MAX_LOSSES:] = [f"{len(losses) - _MAX_LOSSES} more"]
         rows.append(("Loss", f"{', '.join(losses)}; the rule is {report.rule}"))
+    if report.bounded:
+        rows.append(("Bound", promise(*report.bounded)))
     if report.changed or report.builds:
         rows.append(("Changed", "; ".join(report.changed) or "nothing in the fingerprint"))
     if report.cpu_load:
@@ -118,6 +121,8 @@ def _rows(report: CheckResult) -> list[tuple[str, str]]:
 
 def _fields(report: CheckResult) -> Plain:
     fields: Plain = {"file": report.file, "verdict": report.verdict} | asdict(report)
+    del fields["bounded"]
+    fields["promise"] = promise(*report.bounded) if report.bounded else None
     if report.retune:
         del fields["retune"]["remarks"]
         fields["retune"]["notes"] = _retune_notes(report.retune)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from routes.route import Route
+from tuner.data.accuracy.bound import limits_by_output, tightest
 from tuner.data.accuracy.gate import Gate, Limit
 from tuner.store.history import Entry, History
 from tuner.store.rows import Status, Trial
@@ -28,11 +29,13 @@ class Ranked:
     """The speed-up, or failing that the speed over the first route that ran."""
     loss: dict[str, float] | None
     worst: float | None
-    """The largest loss, or the largest share of ε where outputs have rules of their own.
+    """The largest loss, or the largest share of ε where outputs have rules of their own. Where the route
+    has a bound, it is that.
 
     NaN fails under any ε, and infinity under any finite one.
     """
     reason: str | None
+    loss_bound: dict[str, float] | None = None
 
 
 def has_one_rule(gate: Gate) -> bool:
@@ -70,6 +73,10 @@ def _ranked(history: History, entry: Entry, position: int, one_rule: bool) -> Ra
         worst = history.gate.share(accuracy)
     else:
         worst = max(loss.values()) if loss else None
+    bound = history.bound(entry)
+    closest = tightest(history.gate, bound.limits) if bound else None
+    if closest and worst is not None and not math.isnan(worst):
+        worst = max(worst, closest.loss_or_nan if one_rule else closest.share)
     return Ranked(
         route=entry.route,
         trial=trial,
@@ -82,4 +89,5 @@ def _ranked(history: History, entry: Entry, position: int, one_rule: bool) -> Ra
         loss=loss,
         worst=worst,
         reason=None if passes else history.reason(entry),
+        loss_bound=limits_by_output(history.gate, bound) if bound else None,
     )

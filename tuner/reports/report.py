@@ -75,6 +75,18 @@ class SweepReport:
         return "Smaller by" if self.history.settings.goal.of_size else "Speed-up"
 
     @property
+    def loss_name(self) -> str:
+        """What the ranking holds against ε."""
+        return "Bound" if self.history.settings.bounds_loss else "Loss"
+
+    @property
+    def loss_axis(self) -> str:
+        label = self.history.gate.loss_label if self.has_one_rule else "largest loss as a share of its ε"
+        if self.history.settings.bounds_loss:
+            return f"bound on the {label}"
+        return label
+
+    @property
     def why_not_first(self) -> str | None:
         """Why the pick is not the route that leads the ranking."""
         history, result, pick = self.history, self.history.result, self.pick
@@ -114,6 +126,7 @@ class SweepReport:
                 "time_ms": each.trial.gpu_time,
                 "engine_bytes": each.trial.engine_bytes,
                 "loss": each.loss,
+                "loss_bound": each.loss_bound,
                 "pareto": each in front,
             }
             for each in self.routes

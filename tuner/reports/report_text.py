@@ -38,9 +38,8 @@ def _ranking(report: SweepReport) -> list[str]:
     shown = ran[:MAX_ROUTES]
     if report.pick and report.pick not in shown:
         shown.append(report.pick)
-    rows = [
-        ("Trial", report.gain_label, "Time", "Size", "Loss" if report.has_one_rule else "Loss/ε", "Status", "Changes")
-    ]
+    loss = report.loss_name if report.has_one_rule else f"{report.loss_name}/ε"
+    rows = [("Trial", report.gain_label, "Time", "Size", loss, "Status", "Changes")]
     rows += [
         (
             f"{'* ' * (each is report.pick)}{each.trial.iter}",

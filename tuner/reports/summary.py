@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from tuner.backends.families import describe, native_route
 from tuner.core.files import sha256
 from tuner.data.accuracy.agreement import agreement, describe_agreement
+from tuner.data.accuracy.bound import limits_by_output
 from tuner.measure.layers import LayerChange
 from tuner.measure.messages import EngineRun
 from tuner.measure.timing.conditions import Conditions
 from tuner.reports.alternatives import Alternative, alternatives
+from tuner.reports.bound_text import sweep_promise
 from tuner.reports.ranking import Ranked, rank
 from tuner.reports.recipes import BuiltRecipe, built_recipes
 from tuner.reports.remarks import remark_text
@@ -109,6 +111,12 @@ class Summary:
     """What trtexec's reporting flags asked for."""
     confirmed_earlier: bool = False
     """The winner and its figures date from before the latest trials, which have not displaced it."""
+    loss_bound: dict[str, float] | None = None
+    """For each output, the upper confidence bound on its loss. None where the winner has none, or needs none."""
+    confidence: float | None = None
+    """Of that bound."""
+    promise: str | None = None
+    """The same in words, with what the samples covered and what more of them would buy."""
     recipes: tuple[BuiltRecipe, ...] = ()
     shortfall: Shortfall | None = None
     """Where a budget ended the sweep early."""
@@ -130,6 +138,7 @@ def summarise(history: History, routes: Sequence[Ranked] | None = None, picked_a
     credits = _credits(history, result)
     checked = None if history.settings.workload else checked  # whatever its outputs look like, they are no logits
     size_gain = history.speedup(winner) if winner and result.verdict == "smaller" else None
+    bound = history.bound(winner) if winner else None
     return Summary(
         verdict=result.verdict,
         backend=history.settings.backend,
@@ -168,6 +177,9 @@ def summarise(history: History, routes: Sequence[Ranked] | None = None, picked_a
         engine_run=history.engine_run,
         credits=credits,
         confirmed_earlier=any(isinstance(remark, WinnerStands) for remark in result.remarks),
+        loss_bound=limits_by_output(history.gate, bound) if bound else None,
+        confidence=bound.confidence if bound else None,
+        promise=sweep_promise(history, winner) if winner else None,
         recipes=built_recipes(history, result),
         shortfall=result.shortfall,
         tried_nothing=result.verdict == "unconfirmed" and history.has_tried_nothing,

@@ -136,6 +136,8 @@ def _figure_rows(summary: Summary) -> list[tuple[str, str]]:
     if summary.reference:
         rule = f"{summary.over or ''} {summary.algorithm} ≤ {summary.epsilon:.3g}".lstrip()
         rows.append(("Rule", f"{rule}, with references from {summary.reference}"))
+    if summary.promise:
+        rows.append(("Bound", summary.promise))
     return rows
 
 

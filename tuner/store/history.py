@@ -12,14 +12,16 @@ from tuner.core.errors import TunerError
 from tuner.core.plain import Plain
 from tuner.core.text import megabytes
 from tuner.data.accuracy.agreement import rule_notes
+from tuner.data.accuracy.bound import forecast_share, why_not_shown
 from tuner.data.accuracy.gate import FLOOR, REDUCED_PRECISION_FLOOR, Gate, make_gate
-from tuner.data.accuracy.result import Accuracy
+from tuner.data.accuracy.result import Accuracy, Bound
 from tuner.data.accuracy.rules import rule_for
 from tuner.measure.messages import EngineRun
 from tuner.settings import Settings
 from tuner.settings.forms import field_of, read_settings
 from tuner.settings.paths import follow_move
 from tuner.settings.table import FLAGS
+from tuner.store.held_out_test import HeldOutTest
 from tuner.store.migrations.revisions import rules_of, upgrade_settings
 from tuner.store.rows import (
     FAILURES,
@@ -121,6 +123,7 @@ class History:
         self._default_accuracy: Accuracy | None = None
         self._gate: Gate | None = None
         self._passing: dict[Entry, bool] = {}
+        self._test: HeldOutTest | None = None
 
     def apply(self, row: Row) -> None:
         """Raises ValueError for a row that contradicts those before it."""
@@ -177,6 +180,7 @@ class History:
             raise ValueError("its verdict and its timings disagree")
         self.result = row
         self.results.append(row)
+        self._forget_test()
         self.search_ended = row.complete
         if row.verdict != "unconfirmed" and self._owed_for_winner not in self.waiting:
             self.earlier_winner = None
@@ -217,6 +221,7 @@ class History:
         earlier = self.entries.get(route)
         self._index_identity(entry, earlier)
         self.entries[route] = self.by_iter[trial.iter] = entry
+        self._forget_test()
         if earlier is None and not self.search_ended:
             self.trimming = None
         told = self.told.get(route)
@@ -249,6 +254,7 @@ class History:
         """Go on under other settings. Another ε, algorithm or size limit judges every route again."""
         old, self.settings = self.settings, settings
         self._passing = {}
+        self._test = None
         if any(getattr(old, name) != getattr(settings, name) for name in _JUDGING_SETTINGS):
             self._forget_judgements()
             self.result = self.trimming = None
@@ -259,6 +265,12 @@ class History:
     def _forget_judgements(self) -> None:
         self._gate = None
         self._passing = {}
+        self._test = None
+
+    def _forget_test(self) -> None:
+        """A new route takes a place in the order of the test, so it can change which others pass."""
+        if self._test:
+            self._test.fastest = None
 
     @property
     def waiting(self) -> list[Route]:
@@ -356,10 +368,47 @@ class History:
         return trial.engine_bytes / limit
 
     def passes(self, entry: Entry) -> bool:
+        """Whether it may win. The held-out samples have a say in that, so steer a search by `search_result`."""
+        return self.passes_on_samples(entry) and self._is_shown_to_hold(entry)
+
+    def passes_on_samples(self, entry: Entry) -> bool:
         """Remembered while the rule stands, since a long report asks several times of each route."""
         if entry not in self._passing:
             self._passing[entry] = self._passes(entry)
         return self._passing[entry]
+
+    def bound(self, entry: Entry) -> Bound | None:
+        """None for a route that needs none."""
+        if self._needs_bound(entry) and entry.trial.accuracy:
+            return entry.trial.accuracy.bound
+        return None
+
+    @property
+    def _held_out_test(self) -> HeldOutTest:
+        if self._test is None:
+            self._test = HeldOutTest(self.gate, self._default_accuracy, self.header.reduced_precision)
+        return self._test
+
+    def _needs_bound(self, entry: Entry) -> bool:
+        return self.settings.bounds_loss and self._held_out_test.needs_bound(entry.route, entry.trial)
+
+    def _is_shown_to_hold(self, entry: Entry) -> bool:
+        if not self._needs_bound(entry):
+            return True
+        test = self._held_out_test
+        if not test.holds(entry.route, entry.trial):
+            return False
+        if self.entries.get(entry.route) is not entry:  # it is about to be added, or has been built again
+            return entry.ratio >= self._fastest_shown({**self.entries, entry.route: entry})
+        if test.fastest is None:
+            test.fastest = self._fastest_shown(self.entries)
+        return entry.ratio >= test.fastest
+
+    def _fastest_shown(self, entries: dict[Route, Entry]) -> float:
+        fitting = [(entry.route, entry.trial) for entry in entries.values() if self.size_share(entry.trial) <= 1]
+        winners = [self.by_iter[result.winner] for result in self.results if result.winner is not None]
+        winners += [entries[winner.route] for winner in winners if winner.route in entries]
+        return self._held_out_test.fastest_shown(fitting, [(winner.route, winner.trial) for winner in winners])
 
     def _passes(self, entry: Entry) -> bool:
         if entry.failed or self.size_share(entry.trial) > 1:
@@ -384,10 +433,11 @@ class History:
             size = megabytes(entry.trial.engine_bytes or 0)
             limit = megabytes(self.settings.max_engine_size or 0)
             return f"its engine takes {size}, above --maxEngineSize = {limit}"
-        if entry.trial.accuracy and not entry.failed:
-            return self.gate.why(entry.trial.accuracy.overall)
         if self.passes(entry):
             return None
+        checked = entry.trial.accuracy
+        if checked and not entry.failed:
+            return self.gate.why(checked.overall) or why_not_shown(self.gate, checked.bound)
         return entry.trial.error_message or f"misses {self.gate.describe()}"
 
     def loss(self, entry: Entry) -> dict[str, float] | None:
@@ -403,11 +453,19 @@ class History:
         return default.trial.ratio / entry.trial.ratio
 
     def search_result(self, entry: Entry) -> SearchResult:
-        """A route, its time, and its loss as a share of ε on the samples that are not held out."""
+        """A route, its time, and its loss as a share of ε on the samples that are not held out.
+
+        Where the route needs a bound, the share is what those samples suggest that the bound takes.
+        """
         checked = entry.trial.accuracy
         if entry.failed:
             return entry.route, None, 0.0
-        share = self.gate.share(checked.for_search) if checked else self._unchecked_share(entry.trial)
+        if checked is None:
+            share = self._unchecked_share(entry.trial)
+        elif self._needs_bound(entry):
+            share = forecast_share(self.gate, checked)
+        else:
+            share = self.gate.share(checked.for_search)
         if self.size_share(entry.trial) > 1:
             share = max(share, self.size_share(entry.trial))
         return entry.route, entry.trial.ratio, share

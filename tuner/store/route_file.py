@@ -20,6 +20,7 @@ from tuner.core.files import starts_with, write_text
 from tuner.core.flag import Role
 from tuner.core.flag_kinds import fold
 from tuner.core.plain import from_plain, to_plain
+from tuner.data.accuracy.bound import limits_by_output
 from tuner.data.accuracy.gate import Gate, Limit, make_gate
 from tuner.data.accuracy.rules import rule_for
 from tuner.precision.region import Region
@@ -71,6 +72,8 @@ class Measured(Struct, frozen=True, kw_only=True, omit_defaults=True):
     trial_seconds: Duration | None = None
     engine_bytes: Bytes | None = None
     loss: dict[str, float] = {}
+    loss_bound: dict[str, float] = {}
+    """Empty for a route that needed none. Any other is held to its bound when it is checked."""
 
 
 class DerivedEpsilon(Struct, frozen=True, omit_defaults=True):
@@ -285,6 +288,7 @@ def _measured(history: History, result: Result, winner: Entry) -> Measured:
     assert result.verdict != "failed" and result.verdict != "loaded"
     trial = winner.trial
     losses = history.loss(winner) or {}
+    bound = history.bound(winner)
     measured = Measured(
         verdict=result.verdict,
         contenders=_contenders(history, winner),
@@ -293,6 +297,7 @@ def _measured(history: History, result: Result, winner: Entry) -> Measured:
         trial_seconds=trial.trial_time and round(trial.trial_time, 2),
         engine_bytes=trial.engine_bytes,
         loss={name: rounded(loss) for name, loss in losses.items()},
+        loss_bound=limits_by_output(history.gate, bound) if bound else {},
     )
     confirmed = result.confirmed
     if result.verdict != "faster" or confirmed is None:

@@ -14,9 +14,11 @@ from tuner.core.errors import EngineError
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.gate import make_gate
 from tuner.data.accuracy.result import Accuracy
+from tuner.data.accuracy.rules import refuse_generated
 from tuner.data.elements import Array
 from tuner.data.options import DataOptions
 from tuner.data.samples.plan import SamplePlan
+from tuner.data.samples.split import hold_out
 from tuner.graph.ir_model import beginning
 from tuner.graph.model import read_without_weights
 from tuner.graph.noise import fix_noise
@@ -88,7 +90,11 @@ class Model(SingleGraph):
         inspection = self.inspect(self._file)
         request = precision_request(self.settings, stored_knobs, self.scope)
         precision = self._open_precision(request, must_search=request.search)
+        is_searched = precision is not None and precision.is_searched and bool(inspection.interface.inputs)
+        if is_searched:
+            refuse_generated(self.settings)
         plan = self.prepare_samples(self._file, inspection)
+        plan = hold_out(plan, self.settings, self.samples_folder, searches_precision=is_searched)
         notes = [*inspection.notes, *plan.notes]
 
         converted = []
@@ -155,14 +161,10 @@ class Model(SingleGraph):
 
     def _judge(self, plan: SamplePlan) -> Judge | None:
         """Measures converted models on the first few samples. Only a search has any use for that."""
-        first = []
-        for sample in plan.samples[:_JUDGED_SAMPLES]:
-            if sample.held_out:
-                break
-            first.append(sample)
+        first = [index for index, sample in enumerate(plan.samples) if not sample.held_out][:_JUDGED_SAMPLES]
         if not (self.settings.tune_precision and first):
             return None
-        few = replace(plan, samples=tuple(first))
+        few = replace(plan, only=tuple(first))
 
         @cache
         def unconverted() -> Runner:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from routes import make_search
+from tuner.backends.families import PRECISION
 from tuner.core.errors import TunerError
 from tuner.core.progress import Progress
+from tuner.data.accuracy.rules import refuse_generated
 from tuner.settings import Settings
 from tuner.settings.gathering import check_combination
 from tuner.subject.kinds import kind_of
@@ -34,6 +36,8 @@ def dry_run(settings: Settings, progress: Progress) -> DryRun:
     plan = plan_search(settings, *list_knobs(settings, progress, cache))
     try:  # neither keeps the routes from being listed
         check_size(settings, plan)
+        if settings.model and any(name.startswith(PRECISION) for name in plan.space.choices):
+            refuse_generated(settings)
         if cache and cache.is_file() and not is_single(settings):
             find_existing(cache, settings, None)
     except TunerError as error:

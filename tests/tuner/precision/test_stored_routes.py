@@ -13,6 +13,7 @@ from tests.tuner.backends.ort import models
 from tuner.store.reading import read_cache
 from tuner.sweep.hints import current_hints
 
+SEARCH = ["--tunePrecision", "--accuracyConfidence=0"]
 RULE = ["--model=model.onnx", "--loadInputs=samples", "--accuracyAlgorithm=cos", "--backend=onnxruntime", *QUICK]
 
 
@@ -48,7 +49,7 @@ def test_a_route_file_follows_its_regions_to_their_new_names(cli):
 
 
 def test_a_search_starts_from_each_regions_time_and_loss_and_goes_on_under_another_epsilon(cli):
-    assert cli("run", *RULE, "--accuracyThreshold=1e-5", "--tunePrecision", "--maxTrials=2").code == 0
+    assert cli("run", *RULE, "--accuracyThreshold=1e-5", *SEARCH, "--maxTrials=2").code == 0
     history = read_cache(Path("model.tuning.jsonl"))
     hints, parts = current_hints(history), history.default.trial.parts
     assert sum(parts.values()) == pytest.approx(1, abs=1e-3) and len(parts) == 4
@@ -63,7 +64,7 @@ def test_a_search_starts_from_each_regions_time_and_loss_and_goes_on_under_anoth
 
 
 def test_a_sweep_cut_during_its_first_build_keeps_the_losses_that_it_measured(cli):
-    assert cli("run", *RULE, "--accuracyThreshold=1e-5", "--tunePrecision", "--maxTrials=1").code == 0
+    assert cli("run", *RULE, "--accuracyThreshold=1e-5", *SEARCH, "--maxTrials=1").code == 0
     cache = Path("model.tuning.jsonl")
     cache.write_text(
         "".join(takewhile(lambda line: json.loads(line)["kind"] != "trial", cache.read_text().splitlines(True)))
@@ -77,7 +78,7 @@ def test_a_sweep_cut_during_its_first_build_keeps_the_losses_that_it_measured(cl
 def test_narrow_weights_are_expected_to_pay_only_at_few_rows(cli, rows, pays):
     models.chain(Path("wide.onnx"), (64,) * 4)
     flags = "--model=wide.onnx", "--accuracyAlgorithm=top1", "--accuracyThreshold=0.5", "--backend=onnxruntime"
-    assert cli("run", *flags, *QUICK, f"--shapes={rows}x64", "--tunePrecision", "--maxTrials=2").code == 0
+    assert cli("run", *flags, *QUICK, f"--shapes={rows}x64", *SEARCH, "--maxTrials=2").code == 0
     hints = current_hints(read_cache(Path("wide.tuning.jsonl")))
     narrow, narrower = ([hint for name, hint in hints.items() if name.endswith(end)] for end in ("=w8", "=w4"))
     assert narrow and all((hint["saving"] > 0) is pays for hint in narrow)

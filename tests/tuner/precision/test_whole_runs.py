@@ -38,6 +38,7 @@ def test_the_passing_set_only_shrinks_as_epsilon_falls(run, tmp_path):
         """The routes that pass, and each route's loss. Unoptimised, the default computes just as the reference does."""
         flags = [
             "--tunePrecision",
+            "--accuracyConfidence=0",
             "--tuneBuildRoutes=-ort:level=none -precision:.*=[keep|int8]",
             "--tuningSearch=full",
             "--saveEngine=e.onnx",
@@ -72,6 +73,7 @@ def test_a_sample_that_was_not_calibrated_on_fails_a_route_that_fits_the_rest(ru
 def test_generated_data_earns_a_warning_and_real_samples_do_not(run, tmp_path):
     samples = models.samples(models.chain(tmp_path / "m.onnx"))
     flags = ["--tunePrecision", "--accuracyAlgorithm=cos", "--accuracyThreshold=0.1", "--maxTrials=1"]
+    flags.append("--accuracyConfidence=0")
     generated, real = run([], *flags), run(samples, *flags)
     for ran, is_warned in ((generated, True), (real, False)):
         assert ("generated data" in ran.err) == is_warned

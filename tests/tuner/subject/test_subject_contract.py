@@ -30,7 +30,8 @@ def write_projection(path):
 
 
 def model(folder):
-    return {"model": write_projection(folder / "m.onnx"), "tune_precision": True, "accuracy_threshold": 0.1}
+    rule = {"accuracy_threshold": 0.1, "accuracy_confidence": 0}
+    return {"model": write_projection(folder / "m.onnx"), "tune_precision": True, **rule}
 
 
 def existing_engine(folder):

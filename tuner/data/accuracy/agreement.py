@@ -37,6 +37,8 @@ def describe_agreement(checked: Checked, settings: DataOptions) -> str | None:
 
 def rule_notes(checked: Checked, settings: DataOptions) -> list[str]:
     """Says where the samples are too few for the rule. `checked` is the winner's, or else any route's."""
+    if settings.bounds_loss:  # too few would have been refused
+        return []
     accuracy = checked.overall
     for each in make_gate(settings, None, reduced_precision=False).judged(accuracy):
         if each.is_guard or each.loss is None or each.epsilon == math.inf:

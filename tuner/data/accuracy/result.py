@@ -71,17 +71,34 @@ class Accuracy:
 
 
 @dataclass(frozen=True)
+class Bound:
+    """What the held-out samples show of an engine's losses on fresh inputs from the same source."""
+
+    confidence: float
+    limits: Accuracy
+    """An upper confidence limit in place of each loss. The counts are those of the held-out samples."""
+    forecast: Accuracy
+    """What the other samples suggest that those limits are. The search aims at this."""
+    shapes: str = ""
+    """The range that the held-out samples cover, to show to the user."""
+
+
+@dataclass(frozen=True)
 class Checked:
     """The outcome of checking one engine."""
 
     overall: Accuracy
     """On every sample. This decides who may win."""
     searched: Accuracy | None = None
-    """On the samples that the search may learn from, where some are held out. It omits a large model's caches."""
+    """On the samples that the search may learn from, where some are held out.
+
+    Where there is no bound, it omits a large model's caches.
+    """
     notes: tuple[str, ...] = ()
     """From the default route alone, on the references that it supplies, which could not be examined before."""
     logits: tuple[str, ...] = ()
     """The outputs that look like a classifier's or a decoder's scores."""
+    bound: Bound | None = None
 
     @property
     def for_search(self) -> Accuracy:

@@ -10,6 +10,7 @@ from tuner.data.names import best_match, matches
 from tuner.data.options import DataOptions, OutputRule
 
 TRTEXEC_ALGORITHM = "l0"
+_EVEN_CHANCE = 0.5
 
 
 def ignored_outputs(settings: DataOptions) -> tuple[str, ...]:
@@ -69,6 +70,7 @@ def check_output_names(settings: DataOptions, names: Sequence[str]) -> None:
 def check_settings(settings: DataOptions) -> None:
     """Refuse accuracy settings that contradict each other, or that would hold a route to nothing."""
     _check_general_rule(settings)
+    _check_confidence(settings)
     for rule in settings.outputs:
         _check_output_rule(rule, settings)
     algorithms = set()
@@ -111,6 +113,17 @@ def _check_general_rule(settings: DataOptions) -> None:
         )
 
 
+def _check_confidence(settings: DataOptions) -> None:
+    confidence = settings.accuracy_confidence
+    if 0 < confidence <= _EVEN_CHANCE:
+        raise TunerError(
+            f"--accuracyConfidence {confidence:g} is no better than a guess. Give one such as 0.95, or 0 to judge the "
+            "samples alone."
+        )
+    if settings.held_out_samples is not None and not confidence:
+        raise TunerError("--heldOutSamples is for a bound, and --accuracyConfidence 0 asks for none. Drop one of them.")
+
+
 def _check_output_rule(rule: OutputRule, settings: DataOptions) -> None:
     if rule.ignore and _has_limit(rule):
         raise TunerError(f"The output {rule.name!r} is both ignored and given a rule. Keep one of the two.")
@@ -137,3 +150,13 @@ def _what_was_meant(epsilon: float) -> str:
     if epsilon <= 100:
         return f"For an agreement of {epsilon:g}%, give {1 - epsilon / 100:.6g}"
     return "Give a small one, such as 0.01"
+
+
+def refuse_generated(settings: DataOptions) -> None:
+    """For a search of precisions on a model that takes inputs."""
+    if settings.accuracy_confidence and not settings.load_inputs:
+        raise TunerError(
+            "A search of precisions needs real samples: calibrated and judged on generated ones, an engine may be far "
+            "off on every real input. Give 8 or more with --loadInputs, or "
+            "--accuracyConfidence 0 to judge routes on generated ones alone."
+        )

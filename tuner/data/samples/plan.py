@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tuner.core.tensors import Profile, Shape
+from tuner.data.accuracy.held_out import HeldOut
 from tuner.data.accuracy.layout import Head, Layout
 
 DEFAULT_ROUTE = "default-route"
@@ -21,6 +22,13 @@ class Sample:
     """Drawn at random, or cut to the timed shape from one of the user's samples."""
     input_shapes: dict[str, Shape] = field(default_factory=dict)
     """Of the dynamic inputs. For a shape input, its values."""
+    is_repeat: bool = False
+    """An earlier sample has the same inputs. Only a plan with `held_out` says so."""
+
+    @property
+    def is_tested(self) -> bool:
+        """Whether it counts towards a bound."""
+        return self.held_out and not self.is_repeat
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,15 @@ class SamplePlan:
     batches: Batches = field(default_factory=Batches)
     checks_batches: bool = False
     """Set for one engine, if it shares a scale across a batch."""
+    held_out: HeldOut | None = None
+    """None where routes are judged on the samples alone."""
+    only: tuple[int, ...] = ()
+    """Set for one check, to run just these samples."""
+
+    @property
+    def to_check(self) -> list[int]:
+        """Those that the search may learn from come first, so that a check which stops early has still told it all."""
+        return sorted(self.only or range(len(self.samples)), key=lambda index: self.samples[index].held_out)
 
     @property
     def is_random(self) -> bool:
@@ -76,7 +93,7 @@ class SamplePlan:
 
 
 def held_out_samples(candidates: list[int], timed: int) -> set[int]:
-    """The last quarter of the user's samples, but never the most typical one."""
+    """Where there is no bound: the last quarter of the user's samples, but never the most typical one."""
     count = len(candidates) // _ONE_HELD_OUT_IN
     last_first = [index for index in reversed(candidates) if index != timed]
     return set(last_first[:count])

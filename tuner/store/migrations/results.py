@@ -6,12 +6,11 @@ which saves a night of builds.
 """
 
 import re
-from collections.abc import Mapping
 
 from routes.route import Route
 from tuner.backends.families import PRECISION
 from tuner.measure.fingerprint import Fingerprint
-from tuner.precision.region import CALIBRATION, KEEP
+from tuner.precision.region import converts
 from tuner.store.history import Entry, History
 
 _CORES = re.compile(r"\d+ cores?")
@@ -36,22 +35,15 @@ def trusted_entries(history: History, baseline: Route, shapes: int) -> list[Entr
         return []
     if shapes > 1 and not history.rules.times_mix:
         return []
-    if _converts(history.baseline) or _without_regions(history.baseline) != _without_regions(baseline):
+    if converts(history.baseline) or _without_regions(history.baseline) != _without_regions(baseline):
         return []
     trusted = []
     for entry in history.entries.values():
         # A route that missed ε may pass by today's losses, and only a new build can tell.
         is_settled = entry.failed or history.passes(entry)
-        if is_settled and not _converts(entry.route):
+        if is_settled and not converts(entry.route):
             trusted.append(entry)
     return trusted
-
-
-def _converts(route: Mapping[str, str]) -> bool:
-    for name, value in route.items():
-        if name.startswith(PRECISION) and name != CALIBRATION.name and value != KEEP:
-            return True
-    return False
 
 
 def _without_regions(route: Route) -> dict[str, str]:

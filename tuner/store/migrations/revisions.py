@@ -15,7 +15,7 @@ _EARLIER_RULES = {
 }
 
 _SETTINGS_BEFORE: dict[int, Plain] = {
-    2: {},
+    2: {"accuracyConfidence": 0},
 }
 """By revision, the settings whose defaults it changed, each with the value that files from before it ran under."""
 

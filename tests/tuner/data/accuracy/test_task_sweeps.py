@@ -11,7 +11,7 @@ import yaml
 from tests.tuner.data.samples.cases import decoder, parse_model, save_samples
 
 INT8 = "-precision:.*=int8"
-BOTH = "--tuneBuildRoutes=-ort:threads=1 -precision:.*=[keep|int8]"
+BOTH = ["--tuneBuildRoutes=-ort:threads=1 -precision:.*=[keep|int8]", "--accuracyConfidence=0"]
 LEVELS = "--tuneBuildRoutes=-ort:level=[all|none]"
 QUICK = ["--backend=onnxruntime", "--iterations=2", "--duration=0", "--warmUp=0"]
 CACHE = "model.tuning.jsonl"
@@ -46,7 +46,7 @@ def reasons(checked):
 
 def test_neither_cos_nor_top1_passes_answers_that_change_under_an_offset(sweep, cli, tmp_path):
     classifier(tmp_path, offset=30)
-    summary = sweep(BOTH, "--accuracyAlgorithm=cos", "--accuracyThreshold=1e-3", "--objective=size", "--json").json
+    summary = sweep(*BOTH, "--accuracyAlgorithm=cos", "--accuracyThreshold=1e-3", "--objective=size", "--json").json
     assert (summary["changes"], summary["top1_agreement"]) == ({}, {"logits": 1})
     assert "the cos loss of 'logits'" in cli("report", CACHE, "--json").json["failures"][0]["reason"]
     again = cli("report", CACHE, "--accuracyAlgorithm=top1", "--accuracyThreshold=0.05", "--json").json
@@ -56,7 +56,7 @@ def test_neither_cos_nor_top1_passes_answers_that_change_under_an_offset(sweep, 
 def test_a_top1_route_is_picked_again_and_checked_by_the_answers_of_the_engine(sweep, cli, tmp_path):
     rows = classifier(tmp_path, offset=2)
     rule = ["--accuracyAlgorithm=top1", "--accuracyThreshold=0.5"]
-    summary = sweep(BOTH, *rule, "--objective=size", "--saveRoute=route.yaml", "--json").json
+    summary = sweep(*BOTH, *rule, "--objective=size", "--saveRoute=route.yaml", "--json").json
     checked = cli("check", "route.yaml", "--saveEngine=checked.onnx", "--json")
     changed = [
         np.mean(outputs("checked.onnx", x=batch).argmax(1) != outputs("model.onnx", x=batch).argmax(1))
@@ -80,7 +80,7 @@ def test_with_labels_epsilon_is_the_drop_in_accuracy(sweep, cli, tmp_path):
     labels[::2] = (labels[::2] + 1) % 200
     np.savetxt("labels.txt", labels, "%d")
     files = ["--loadLabels=labels.txt", "--saveRoute=ci/route.yaml", "--saveEngine=best.onnx"]
-    summary = sweep(BOTH, *files, "--accuracyThreshold=0.5", "--objective=size", "--json").json
+    summary = sweep(*BOTH, *files, "--accuracyThreshold=0.5", "--objective=size", "--json").json
     answers = np.concatenate([outputs("best.onnx", x=batch).argmax(1) for batch in np.split(rows, 4)])
     drop = 0.5 - np.mean(answers == labels)
     # The same samples are also run in batches, where int8 may lose a little more.
@@ -122,7 +122,7 @@ def test_a_random_model_is_checked_under_fixed_noise_and_delivered_random(sweep,
     save_samples(tmp_path / "in", [normal(1, 2, 64), normal(2, 2, 64)])
     files = ["--saveEngine=best.onnx", "--saveRoute=route.yaml"]
     rule = ["--accuracyAlgorithm=cos", "--accuracyThreshold=1e-3"]
-    summary = sweep(BOTH, *rule, *files, "--objective=size", "--json").json
+    summary = sweep(*BOTH, *rule, *files, "--objective=size", "--json").json
     assert (summary["verdict"], summary["trials"]["ok"]) == ("smaller", 2) and 0 < summary["loss"]["y"] < 1e-3
     assert any("fixed noise" in note for note in summary["notes"])
     assert cli("report", CACHE, "--accuracyThreshold=1e-9", "--json").json["changes"] == {}

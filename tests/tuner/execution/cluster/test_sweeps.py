@@ -96,7 +96,7 @@ def test_a_real_sweep_survives_a_killed_worker_and_matches_a_local_one(cli, clus
     np.savez(home / "samples" / "0.npz", **sample)
     (home / "gate.py").write_text(GATE.format(folder=str(tmp_path)))
     words = ["run", f"--model={home}/model.onnx", f"--loadInputs={home}/samples", "--backend=onnxruntime", *QUICK]
-    words += [f"--accuracyFunction={home}/gate.py:loss", "--accuracyThreshold=1e-4"]
+    words += [f"--accuracyFunction={home}/gate.py:loss", "--accuracyThreshold=1e-4", "--accuracyConfidence=0"]
     words += ["--tuneBuildRoutes=-precision:matmul.*=[keep|int8] -ort:threads=1", "--tuningSearch=full"]
     here, there = tmp_path / "here.jsonl", tmp_path / "there.jsonl"
     ran = cli(*words, f"--tuningCacheFile={here}")
