@@ -16,12 +16,12 @@ import random
 import re
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from task_models import Sample, save
+from task_models import DECODER, Sample, save
 from task_texts import SPLITS, passages
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -101,34 +101,59 @@ def dinov2(folder: Path) -> None:
     save_crops(folder, 16, 224, 224)
 
 
+def decoder_call(session, ids: np.ndarray, start: int, end: int, past: Sequence[np.ndarray] = ()) -> Sample:
+    """The inputs that read these tokens, on as much of the caches as comes before them."""
+    sample = {"input_ids": ids[:, start:end], "attention_mask": np.ones((1, end), np.int64)}
+    sample["position_ids"] = np.arange(start, end)[None]
+    caches = [each for each in session.get_inputs() if each.name.startswith("past")]
+    past = past or [np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32) for each in caches]
+    return sample | {each.name: np.ascontiguousarray(old[:, :, :start]) for each, old in zip(caches, past, strict=True)}
+
+
 def smollm2(folder: Path) -> None:
     """Each passage gives one prefill, and decode steps that read its own next tokens."""
     import onnxruntime
-    from transformers import AutoConfig, AutoTokenizer
+    from transformers import AutoTokenizer
 
     repository = "HuggingFaceTB/SmolLM2-135M-Instruct"
     export(repository, "text-generation-with-past", folder)
-    tokenizer, config = AutoTokenizer.from_pretrained(repository), AutoConfig.from_pretrained(repository)
+    tokenizer = AutoTokenizer.from_pretrained(repository)
     session = onnxruntime.InferenceSession(folder / "model.onnx")
-    caches = [each.name for each in session.get_inputs() if each.name.startswith("past")]
-    empty = [np.zeros((1, config.num_key_value_heads, 0, config.head_dim), np.float32)] * len(caches)
-
-    def call(ids: np.ndarray, start: int, end: int, past: list[np.ndarray]) -> Sample:
-        sample = {"input_ids": ids[:, start:end], "attention_mask": np.ones((1, end), np.int64)}
-        sample["position_ids"] = np.arange(start, end)[None]
-        return sample | {name: old[:, :, :start] for name, old in zip(caches, past, strict=True)}
 
     def calls(texts: list[str]) -> Iterator[Sample]:
         for text in texts:
             ids = np.array([tokenizer(text).input_ids], np.int64)
-            _, *present = session.run(None, call(ids, 0, ids.shape[1], empty))
-            yield call(ids, 0, 24, empty)
+            _, *present = session.run(None, decoder_call(session, ids, 0, ids.shape[1]))
+            yield decoder_call(session, ids, 0, 24)
             for at in np.linspace(24, min(80, ids.shape[1] - 1), 7, dtype=int):
-                yield call(ids, at, at + 1, present)
+                yield decoder_call(session, ids, at, at + 1, present)
 
     texts = manual_passages(words=80)
     save(folder / "samples", calls(texts[:8]))
     save(folder / "unseen", calls(texts[8:24]))
+
+
+def distilgpt2_steps(folder: Path) -> None:
+    """The decoder of `task_models.py`, which must be there, with enough decode steps to bound top1 at 0.03."""
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    (folder / "model.onnx").unlink(missing_ok=True)
+    (folder / "model.onnx").hardlink_to(folder.with_name("distilgpt2") / "model.onnx")
+    tokenizer = Tokenizer.from_file(hf_hub_download(DECODER, "tokenizer.json"))
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+
+    def calls(texts: list[str]) -> Iterator[Sample]:
+        for text in texts:
+            ids = np.array([tokenizer.encode(text).ids[:40]], np.int64)
+            present = session.run(None, decoder_call(session, ids, 0, ids.shape[1]))[1:]
+            for at in range(8, ids.shape[1]):
+                yield decoder_call(session, ids, at, at + 1, present)
+
+    texts = manual_passages(words=80)
+    save(folder / "samples", calls(texts[:24]))
+    save(folder / "unseen", calls(texts[24:48]))
 
 
 def speak(sentence: str) -> np.ndarray:
@@ -193,6 +218,7 @@ def whisper(folder: Path) -> None:
 
 
 MODELS = {each.__name__: each for each in (minilm, resnet50, detr, smollm2, whisper, dinov2)}
+MODELS["distilgpt2-steps"] = distilgpt2_steps
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Fetch or export a decoder, a classifier and a voice, with samples: `task_models.py DIR [NAME ...]`.
+"""Fetch or export a decoder, a classifier, a voice and an LSTM, with samples: `task_models.py DIR [NAME ...]`.
 
 Each gets DIR/NAME/model.onnx, samples/*.npz to tune on, and unseen/*.npz to score on. Run it in an environment of its
 own, made with `pip install torch transformers onnx`. The voice also needs the `espeak-ng` program.
@@ -151,7 +151,25 @@ def piper(folder: Path) -> None:
         save(folder / split, map(sample, passages(split)))
 
 
-MODELS = {"distilgpt2": distilgpt2, "distilbert-sst-2": distilbert_sst2, "piper": piper}
+def lstm(folder: Path) -> None:
+    """Two layers of 512 and a head, as in a small acoustic model. Weights and inputs are seeded, not trained."""
+    import onnx
+
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[frames,1,80] x) => (float[frames,1,40] y) <int64[1] one = {1}> {
+            a = LSTM<hidden_size=512>(x, w0, r0, b0)  b = Squeeze(a, one)
+            c = LSTM<hidden_size=512>(b, w1, r1, b1)  d = Squeeze(c, one)  y = MatMul(d, head) }""")
+    random = np.random.default_rng(0)
+    shapes = {"w0": (1, 2048, 80), "b0": (1, 4096), "b1": (1, 4096), "head": (512, 40)}
+    for name, shape in (shapes | dict.fromkeys(("r0", "w1", "r1"), (1, 2048, 512))).items():
+        weight = random.normal(0, shape[-1] ** -0.5, shape).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    onnx.save(model, folder / "model.onnx")
+    for split in SPLITS:
+        save(folder / split, ({"x": random.standard_normal((50, 1, 80), np.float32)} for _ in range(64)))
+
+
+MODELS = {"distilgpt2": distilgpt2, "distilbert-sst-2": distilbert_sst2, "piper": piper, "lstm": lstm}
 
 
 def main() -> None:
