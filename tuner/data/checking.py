@@ -15,6 +15,7 @@ from tuner.data.accuracy.sample_losses import SampleLosses, combine
 from tuner.data.options import DataOptions
 from tuner.data.samples.batches import run_batch
 from tuner.data.samples.findings import Findings
+from tuner.data.samples.own_state import OwnCaches, Streams
 from tuner.data.samples.plan import SamplePlan
 from tuner.data.samples.store import References, read_inputs, read_labels, read_references
 
@@ -36,7 +37,11 @@ class EngineCheck:
     def __init__(
         self, run: Runner, plan: SamplePlan, folder: Path, settings: DataOptions, default: "Runner | None"
     ) -> None:
-        self._run, self._plan, self._folder, self._settings, self._default = run, plan, folder, settings, default
+        self._plan, self._folder, self._settings = plan, folder, settings
+        streams = Streams(plan.feedback, folder)
+        self._run = streams.over_steps(run)
+        self._default = default and streams.over_steps(default)
+        self._own_caches = OwnCaches(self._run, plan.feedback, folder)
         function = load_function(settings.accuracy_function) if settings.accuracy_function else None
         self._comparer = Comparer(settings, plan.layout, function)
         self._heads = plan.heads
@@ -46,7 +51,7 @@ class EngineCheck:
         """Each sample is run when its losses are asked for."""
         for index in self._plan.to_check:
             inputs, stored = read_inputs(self._folder, index), read_references(self._folder, index)
-            outputs = self._run(inputs)
+            outputs = self._own_caches.run(index, inputs)
             references = self._completed(stored, inputs, outputs)
             if self._heads is not None:
                 layout = classify([Example(inputs, references)], self._heads, self._settings, self._plan.labelled)

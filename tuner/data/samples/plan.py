@@ -52,6 +52,20 @@ class Batches:
 
 
 @dataclass(frozen=True)
+class Feedback:
+    """The outputs that are fed back, each by the input that takes it."""
+
+    states: dict[str, str] = field(default_factory=dict)
+    """These keep their shape, and each sample is judged after `steps` steps."""
+    steps: int = 1
+    samples: int = 0
+    """So many samples give the other inputs of those steps."""
+    caches: dict[str, str] = field(default_factory=dict)
+    continues: dict[int, int] = field(default_factory=dict)
+    """For each sample whose caches start with an earlier one's outputs, that one."""
+
+
+@dataclass(frozen=True)
 class SamplePlan:
     """The samples, and what each is for."""
 
@@ -74,6 +88,7 @@ class SamplePlan:
     """Only where a reference was not at hand. The layout is then a guess, and is learnt again from the first run."""
     labelled: tuple[str, ...] = ()
     batches: Batches = field(default_factory=Batches)
+    feedback: Feedback = field(default_factory=Feedback)
     checks_batches: bool = False
     """Set for one engine, if it shares a scale across a batch."""
     held_out: HeldOut | None = None

@@ -15,6 +15,7 @@ from tuner.data.options import DataOptions
 from tuner.data.samples import limits, store
 from tuner.data.samples.conversion import check_input, fit_input, read_raw_tensor
 from tuner.data.samples.expectations import Expectations, Origin
+from tuner.data.samples.feedback import ModelWithState
 from tuner.data.samples.generator import Generator, tensor_shapes
 from tuner.data.samples.loader import Loaded, Loader
 from tuner.data.samples.plan import Sample, SamplePlan, held_out_samples
@@ -80,7 +81,8 @@ class _SampleFolder:
         self._is_run = not settings.skip_inference
         self._flags = ShapeFlags(settings, interface.inputs)
         self._skeleton = Skeleton(model)
-        self._expectations = Expectations(settings, self._skeleton, interface, folder, begin)
+        self._original = ModelWithState(self._skeleton, interface, folder)
+        self._expectations = Expectations(settings, self._original, interface, folder, begin)
         self._notes: list[str] = []
         self._converted: dict[str, dict[str, None]] = {}
         """The names of the inputs that took each conversion."""
@@ -213,8 +215,13 @@ class _SampleFolder:
         for index, shapes in enumerate(self._shapes):
             samples.append(Sample(self._describe(shapes), index in held_out, index >= self._given, shapes))
         plan = SamplePlan(tuple(samples), timed, resolved.profiles, not self._given, "none", mix=mix)
+        if self._is_run and not self._settings.dry_run:
+            self._original.samples = len(from_files)
+        has_files = self._settings.load_ref_outputs or self._settings.load_labels
+        self._original.has_given_answers = bool(has_files) or any(origin.data_set for origin in self._origins)
         with TemporaryDirectory(dir=self._folder) as scratch:
             plan = self._expectations.add(plan, self._origins, Path(scratch))
+        plan = self._original.with_feedback(plan, self._settings.tune_precision)
         return replace(plan, notes=tuple(dict.fromkeys((*self._notes, *plan.notes))))
 
     def _describe(self, shapes: Shapes) -> str:
