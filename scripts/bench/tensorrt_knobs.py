@@ -2,13 +2,15 @@
 
     python -m scripts.bench.tensorrt_knobs FOLDER [CASE...]
 
-Each case, such as encoder/fp16, is built with TensorRT's defaults spelled out, and then once for each other value of
-each knob. Its findings are kept in FOLDER, so cases can be run apart. Once all are there, this prints a table and
-rewrites the hints that the tuner ships.
+Each case, such as encoder/fp16, is built with TensorRT's defaults spelled out, and then with each other value of each
+knob. A value that mattered in an earlier case is built alone. The others are built several at a time, and a group that
+changes anything is halved until the values that do so stand alone. Findings are kept in FOLDER, so cases can be run
+apart. Once all are there, this prints a table and rewrites the hints that the tuner ships.
 """
 
 import ctypes
 import json
+import math
 import os
 import re
 import sys
@@ -30,7 +32,8 @@ NETWORKS = {
 }
 CASES = [f"{network}/{value}" for network in ("cnn", "encoder", "decoder") for value in ("keep", "fp16", "int8")]
 CASES.append("decoder-step/fp16")
-REPEATS = 8
+REPEATS = 4
+GROUP_SIZE = 8
 OPERATORS = {"Conv": ["cnn"], "MatMul": ["encoder", "decoder", "decoder-step"]}
 HINTS = Path(knobs.__file__).with_name("lively-knobs.json")
 # For the integer knobs that are no enums.
@@ -77,7 +80,7 @@ class Builder:
             return None, set()
 
 
-def examine(case, scratch):
+def examine(case, scratch, suspects):
     """For each value, whether it changes the `layers`, only the `code`, or `nothing`; or `fails`; or is `unknown`."""
     network, value = case.split("/")
     model = NETWORKS[network](scratch / "model.onnx")
@@ -89,11 +92,20 @@ def examine(case, scratch):
     defaults = {name: default for name, default in defaults.items() if name not in unknown}
     usual = [builder(defaults)[0] for _ in range(REPEATS)]
     assert all(each.layers == usual[0].layers for each in usual), "equal builds differ, so a change would show nothing"
-    effects = {}
-    for name, knob in listed.items():
-        for other in other_values(knob):
-            route = defaults | {name: other}
-            effects[f"{name}={other}"] = "unknown" if name in unknown else effect_of(route, builder, usual)
+    settings = [f"{name}={other}" for name, knob in listed.items() for other in other_values(knob)]
+    effects = {setting: "unknown" for setting in settings if setting.partition("=")[0] in unknown}
+    known = [setting for setting in settings if setting not in effects]
+    rest = [setting for setting in known if setting not in suspects]
+    # Related knobs are neighbours in the list and could mask each other, so a group takes them from far apart.
+    count = math.ceil(len(rest) / GROUP_SIZE)
+    groups = [rest[start::count] for start in range(count)] + [[setting] for setting in known if setting in suspects]
+    while groups:
+        group = groups.pop()
+        effect = effect_of(defaults | dict(setting.split("=") for setting in group), builder, usual)
+        if effect == "nothing" or len(group) == 1:
+            effects |= dict.fromkeys(group, effect)
+        else:
+            groups += [group[: len(group) // 2], group[len(group) // 2 :]]
     return effects
 
 
@@ -110,7 +122,7 @@ def effect_of(route, builder, usual):
     if compiled.plan_hash in [each.plan_hash for each in usual]:
         return "nothing"
     # Equal builds of some models differ in a few bytes, so other bytes count only if they come again.
-    return "code" if all(builder(route)[0].plan_hash == compiled.plan_hash for _ in range(2)) else "nothing"
+    return "code" if builder(route)[0].plan_hash == compiled.plan_hash else "nothing"
 
 
 def with_effect(effects, *kinds):
@@ -141,8 +153,12 @@ def main():
     paths = {case: folder / f"{case.replace('/', '.')}.json" for case in CASES}
     for case in sys.argv[2:] or CASES:
         if not paths[case].exists():
+            suspects = set()
+            for path in filter(Path.exists, paths.values()):
+                suspects |= with_effect(json.loads(path.read_text()), "layers", "code", "fails")
             with tempfile.TemporaryDirectory() as scratch:
-                paths[case].write_text(json.dumps(examine(case, Path(scratch)), indent=2))
+                paths[case].write_text(json.dumps(examine(case, Path(scratch), suspects), indent=2))
+            print(f"{case} is done", file=sys.stderr, flush=True)
     if all(path.exists() for path in paths.values()):
         report({case: json.loads(path.read_text()) for case, path in paths.items()})
 

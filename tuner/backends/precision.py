@@ -43,3 +43,5 @@ class PrecisionTraits:
     """The element types of each, by ONNX's names for them."""
     device: Callable[[], DeviceLimits] = DeviceLimits
     """Called only where formats are listed, since it may start the device. Raises TunerError."""
+    is_reference: bool = True
+    """Whether the reference runtime runs its graphs as they are, and every model that it runs."""

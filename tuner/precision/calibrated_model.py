@@ -3,35 +3,53 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from tuner.core.errors import EngineError, TunerError
-from tuner.core.tensors import Tensors
+from tuner.core.tensors import Profile, Tensors
 from tuner.graph import ir_model
 from tuner.graph.onnx_files import HIDDEN_TYPE
 from tuner.precision import calibration, names, time_hints
-from tuner.precision.calibration import Calibration
+from tuner.precision.attention import add_stretches
+from tuner.precision.calibration import Calibration, OpenRunner
 from tuner.precision.folds import fold_scales
 from tuner.precision.formats import assign
 from tuner.precision.model_regions import ModelRegions
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.opsets import write_upgrades
-from tuner.precision.plan import Plan, graph_file, write_plan
+from tuner.precision.plan import Measured, Plan, graph_file, write_plan
 from tuner.precision.region import Region
 from tuner.precision.rewrites.base import Rewrite, unseen_inputs
 
 Samples = Callable[[], Iterable[Tensors]]
 
 
+@dataclass(frozen=True)
+class Target:
+    """What is known of the engines that will be built."""
+
+    profiles: Sequence[Profile] = ()
+    open_runner: OpenRunner | None = None
+    """Runs a graph on their back end, for a model that the reference runtime cannot run."""
+
+
 class CalibratedModel:
     """Fills the folder for the formats in `wanted`. This uses up the network of `model_regions`."""
 
-    def __init__(self, model_regions: ModelRegions, wanted: Iterable[str], samples: Samples, folder: Path) -> None:
+    def __init__(
+        self,
+        model_regions: ModelRegions,
+        wanted: Iterable[str],
+        samples: Samples,
+        folder: Path,
+        target: Target | None = None,
+    ) -> None:
+        self._target = target or Target()
         self.folder = folder
         self.notes: list[str] = []
         self._path = model_regions.model
@@ -47,6 +65,8 @@ class CalibratedModel:
             raise TunerError(
                 f"Cannot convert the weights of {self._path.name}: {error}. Check its files and the free space."
             ) from None
+        self.network = network
+        """With its measurements."""
         self.multiplications = time_hints.total_multiplications(network)
         """On the largest sample."""
         self.regions = time_hints.with_times(self._without_refused_formats(regions), network, self._formats)
@@ -97,7 +117,36 @@ class CalibratedModel:
         return to_calibrate
 
     def _calibrate(self, opset: int, samples: Samples) -> None:
-        network = Network(ir_model.open_graph(self.folder / graph_file(opset)), self.folder)
+        try:
+            self.plan.measured = self._measure_anywhere(opset, samples)
+        except EngineError as error:
+            self.notes.append(f"No range was measured, so overflow is judged from masks and constants alone. {error}")
+            network = self._open(opset)
+            for name, rewrites in self._formats.items():
+                if any(rewrite.clips and rewrite.operators(network) for rewrite in rewrites):
+                    self.plan.refusals.setdefault(name, f"{name} needs calibration. {error}")
+        add_stretches(self.plan.measured.values(), samples(), self._target.profiles)
+
+    def _measure_anywhere(self, opset: int, samples: Samples) -> dict[str, Measured]:
+        """Raises EngineError."""
+        try:
+            return self._probes(opset).run(samples())
+        except EngineError as error:
+            if not self._target.open_runner:
+                raise
+            reason = str(error)
+        try:
+            measured = self._probes(opset).run(samples(), self._target.open_runner)
+        except EngineError as error:
+            raise EngineError(f"{reason} Nor could the back end calibrate it: {error}") from None
+        self.notes.append("ONNX Runtime cannot run the model, so the back end calibrated it, and no loss is hinted.")
+        return measured
+
+    def _open(self, opset: int) -> Network:
+        return Network(ir_model.open_graph(self.folder / graph_file(opset)), self.folder)
+
+    def _probes(self, opset: int) -> Calibration:
+        network = self._open(opset)
         probes = Calibration(network)
         for operator in network.all_operators.values():
             probes.watch_range(operator.data)
@@ -107,22 +156,12 @@ class CalibratedModel:
             if value.uses() and _is_float_tensor(value):
                 probes.watch_range(value)
         watching: list[Rewrite] = []
-        clipping = []
-        for name, rewrites in self._formats.items():
+        for rewrites in self._formats.values():
             for rewrite in rewrites:
-                if not rewrite.operators(network):
-                    continue
-                if rewrite not in watching:
+                if rewrite not in watching and rewrite.operators(network):
                     watching.append(rewrite)
                     rewrite.watch(network, probes)
-                if rewrite.clips:
-                    clipping.append(name)
-        try:
-            self.plan.measured = probes.run(samples())
-        except EngineError as error:
-            self.notes.append(f"No range was measured, so overflow is judged from masks and constants alone. {error}")
-            for name in clipping:
-                self.plan.refusals.setdefault(name, f"{name} needs calibration. {error}")
+        return probes
 
     def _note_what_samples_miss(self, network: Network, regions: list[Region]) -> None:
         in_regions: set[str] = set()

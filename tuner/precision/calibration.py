@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
 from tuner.backends.reference import reference_runner
-from tuner.core.tensors import Tensors
+from tuner.core.tensors import Runner, Tensors
 from tuner.graph.constants import Array
 from tuner.graph.editor import reads
 from tuner.graph.ir_model import save_graph
@@ -30,6 +31,9 @@ _MAX_DRAWS_IN_ALL = 1 << 23
 """That is 32 MiB of outputs for a sample."""
 _MAX_NESTED_DRAWS = 1 << 10
 """A loop draws on each of its passes."""
+
+OpenRunner = Callable[[Path], Runner]
+"""Both it and the runner raise EngineError."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class _Figure(Enum):
     LOW = auto()
     HIGH = auto()
     SIZE = auto()
+    SHAPE = auto()
     DRAWS = auto()
     CHANNEL_MEANS = auto()
     CHANNEL_LOWS = auto()
@@ -63,6 +68,7 @@ class _Watch:
     """What is wanted of one tensor beside its range, and what has been seen of it."""
 
     histogram: Histogram | None = None
+    has_shape: bool = False
     rank: int = 0
     """Of a tensor whose channel means are wanted."""
     channels: int = 0
@@ -75,6 +81,8 @@ class _Watch:
         if figure is _Figure.DRAWS:
             assert self.histogram
             self.histogram.add(values)
+        elif figure is _Figure.SHAPE:
+            rows.append(values)
         elif figure in (_Figure.LOW, _Figure.HIGH, _Figure.SIZE):
             rows.extend(values.reshape(-1, 1))
         elif figure is not _Figure.EXAMPLE_ROWS:
@@ -91,6 +99,9 @@ class _Watch:
             found.is_infinite = True
         if self.histogram:
             found.thresholds = self.histogram.thresholds(max(found.high, -found.low))
+        shapes = self.rows[_Figure.SHAPE]
+        if len({len(shape) for shape in shapes}) == 1:
+            found.shape = tuple(np.max(shapes, 0).astype(int).tolist())
         means = self._finite(_Figure.CHANNEL_MEANS)
         if means:
             found.means = np.mean(means, 0).tolist()
@@ -137,6 +148,11 @@ class Calibration:
         if not watch.histogram:
             watch.histogram = Histogram()
 
+    def watch_shape(self, value: ir.Value) -> None:
+        """Not inside a branch or a loop, whose passes could not be told apart."""
+        if value.graph is self._network.model.graph:
+            self._watches[value].has_shape = True
+
     def watch_means(self, value: ir.Value, rank: int, channels: int) -> None:
         """Along axis 1."""
         watch = self._watches[value]
@@ -151,15 +167,18 @@ class Calibration:
         watch.channels = channels
         watch.rank = 0
 
-    def run(self, samples: Iterable[Tensors]) -> dict[str, Measured]:
-        """By the tensor's name, and empty with no samples. This uses up the network. Raises EngineError."""
+    def run(self, samples: Iterable[Tensors], open_runner: OpenRunner | None = None) -> dict[str, Measured]:
+        """By the tensor's name, and empty with no samples. This uses up the network. Raises EngineError.
+
+        The probes run in the reference runtime, unless another is given.
+        """
         # Both are taken before the probes go in, which rename and rewire some tensors.
         names = {value: str(value.name) for value in self._watches}
         flow = []
         for node in self._network.model.graph.all_nodes():
             flow.append((self._network.data.intersection(reads(node)), list(node.outputs)))
         readers = self._add_probes()
-        if not readers or not self._run_samples(samples, readers):
+        if not readers or not self._run_samples(samples, readers, open_runner or reference_runner):
             return {}
         measured = {value: watch.measured() for value, watch in self._watches.items()}
         _mark_unexercised(measured, names, flow)
@@ -174,13 +193,16 @@ class Calibration:
             for figure, probe in self._probes(value, watch, draws).items():
                 readers[probe].append((watch, figure))
         outputs = surface(self._network, readers)
+        for output in outputs.values():
+            # TensorRT's parser needs each output's type.
+            output.dtype = ir.DataType.FLOAT
         graph = self._network.model.graph
         graph.outputs.clear()
         graph.outputs.extend(outputs.values())
         self._network.finish()
         return {output: readers[probe] for probe, output in outputs.items()}
 
-    def _run_samples(self, samples: Iterable[Tensors], readers: _Readers) -> bool:
+    def _run_samples(self, samples: Iterable[Tensors], readers: _Readers, open_runner: OpenRunner) -> bool:
         """Whether there was any."""
         path = self._network.folder / "probe.onnx"
         run = None
@@ -188,7 +210,7 @@ class Calibration:
             save_graph(self._network.model, path)
             for sample in samples:
                 if run is None:
-                    run = reference_runner(path)
+                    run = open_runner(path)
                 results = run(sample)
                 for output, own_readers in readers.items():
                     for watch, figure in own_readers:
@@ -210,6 +232,8 @@ class Calibration:
             _Figure.HIGH: reduce("ReduceMax", value),
             _Figure.SIZE: add("Cast", add("Size", value), to=ir.DataType.FLOAT),
         }
+        if watch.has_shape:
+            probes[_Figure.SHAPE] = add("Cast", add("Shape", value), to=ir.DataType.FLOAT)
         if watch.histogram:
             probes[_Figure.DRAWS] = self._draws(place, value, draws)
         if watch.rank:
@@ -217,7 +241,7 @@ class Calibration:
         if watch.eveners:
             rows = add("Flatten", value, axis=-1)
             start, end = network.constant([0]), network.constant([_EXAMPLE_ROWS_PER_RUN])
-            probes[_Figure.EXAMPLE_ROWS] = add("Slice", rows, start, end)
+            probes[_Figure.EXAMPLE_ROWS] = add("Slice", rows, start, end, network.constant([0]))
             probes[_Figure.CHANNEL_LOWS] = reduce("ReduceMin", rows, [0])
             probes[_Figure.CHANNEL_HIGHS] = reduce("ReduceMax", rows, [0])
         return {figure: network.reshape(place, probe, [-1]) for figure, probe in probes.items()}

@@ -14,9 +14,10 @@ from tuner.graph.ir_model import open_graph, save, save_graph
 from tuner.precision.formats import Formats, assign, supported_formats
 from tuner.precision.network import Network
 from tuner.precision.plan import Plan, graph_file, plan_stamp, read_plan
-from tuner.precision.region import CALIBRATION, KEEP
+from tuner.precision.region import ATTENTION, CALIBRATION, KEEP, WHOLE_MODEL_KNOBS
 from tuner.precision.rewrites.base import Rewrite
 from tuner.precision.rounded_weights import RoundedWeights
+from tuner.precision.simulation import in_float32
 
 
 def write_model(
@@ -34,14 +35,15 @@ def write_model(
     """
     values = {}
     for name, value in route.items():
-        if name.startswith(PRECISION + scope) and name != CALIBRATION.name:
+        if name.startswith(PRECISION + scope) and name not in WHOLE_MODEL_KNOBS:
             values[name] = value
     if all(value == KEEP for value in values.values()):
         return model
     method = route.get(CALIBRATION.name, CALIBRATION.default)
+    attention = route.get(ATTENTION.name, ATTENTION.default)
     path = folder / "model.onnx"
     with _as_build_error():
-        save(convert(prepared, supported_formats(traits), values, method, kept), prepared, path)
+        save(convert(prepared, supported_formats(traits), values, method, kept, attention), prepared, path)
     return path
 
 
@@ -51,7 +53,10 @@ def write_for_hint(
     """A graph for the reference runtime, with links to the weights that stay as they are. Raises BuildError."""
     path = folder / "model.onnx"
     with _as_build_error():
-        save_graph(convert(prepared, supported_formats(traits), values, kept=kept), path)
+        converted = convert(prepared, supported_formats(traits), values, kept=kept)
+        if not traits.is_reference:
+            converted = in_float32(converted)
+        save_graph(converted, path)
         for weights in prepared.glob("*.bin"):
             (folder / weights.name).symlink_to(weights)
     return path
@@ -71,11 +76,12 @@ def convert(
     values: Mapping[str, str],
     method: str = CALIBRATION.default,
     kept: Path | None = None,
+    attention: str = ATTENTION.default,
 ) -> ir.Model:
     """`values` gives regions their formats. The result's external weights are those in `prepared`."""
     plan = read_plan(prepared)
     model = open_graph(prepared / graph_file(_opset(plan, values)))
-    network = Network(model, prepared, plan.measured, method, RoundedWeights(kept, plan_stamp(prepared)))
+    network = Network(model, prepared, plan.measured, method, RoundedWeights(kept, plan_stamp(prepared)), attention)
     for rewrite, nodes in _steps(network, formats, _formats_by_node(plan, values)):
         rewrite.apply(network, nodes)
         network.finish()

@@ -8,7 +8,7 @@ from tuner.backends.precision import PrecisionTraits
 from tuner.precision.operators import Operator
 from tuner.precision.rewrites.base import Rewrite
 from tuner.precision.rewrites.blocks import Blocks
-from tuner.precision.rewrites.cast import Cast
+from tuner.precision.rewrites.cast import HALF, AroundQuantisers, Cast
 from tuner.precision.rewrites.dynamic import Dynamic
 from tuner.precision.rewrites.explicit import Explicit
 from tuner.precision.rewrites.kernels import AccuracyLevel, DynamicAttention, DynamicLstm
@@ -26,7 +26,7 @@ Formats = dict[str, tuple[Rewrite, ...]]
 _UNPACKING = Speed(CPU, passes=40)
 
 FORMATS: Formats = {
-    "fp16": (Cast(DataType.FLOAT16, opset=9, speed=Speed(GPU, 0.5)),),
+    "fp16": (HALF, AroundQuantisers(DataType.FLOAT16, opset=19, speed=Speed(GPU, 0.8))),
     "bf16": (Cast(DataType.BFLOAT16, opset=22, speed=Speed(GPU, 0.52)),),
     "int8": (
         Dynamic(DataType.INT8, opset=11, speed=Speed(CPU, 0.5, passes=30)),

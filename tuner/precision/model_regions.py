@@ -21,7 +21,7 @@ from tuner.precision.formats import Formats, first_taker, supported_formats
 from tuner.precision.fused_nodes import take_apart
 from tuner.precision.network import Network
 from tuner.precision.operators import RECURRENT, Operator, why_none
-from tuner.precision.region import CALIBRATION, Region
+from tuner.precision.region import WHOLE_MODEL_KNOBS, Region
 from tuner.precision.rewrites.base import Rewrite
 from tuner.precision.tables import tie_copies
 
@@ -89,7 +89,7 @@ class ModelRegions:
         while pending:
             each, whole = pending.popleft()
             name = self._prefix + each.label
-            while name in regions or name == CALIBRATION.name:
+            while name in regions or name in WHOLE_MODEL_KNOBS:
                 name += "_"
             regions[name] = self._region(name, each.operators, is_listed=whole is None)
             if whole and regions[name].nodes:

@@ -14,9 +14,10 @@ from tuner.precision.angles import angle_nodes
 from tuner.precision.enclosed import enclosed_operators
 from tuner.precision.operators import heavy_operators
 from tuner.precision.plan import Measured
-from tuner.precision.region import CALIBRATION
+from tuner.precision.region import ATTENTION, CALIBRATION
 from tuner.precision.rounded_weights import RoundedWeights
 from tuner.precision.tables import find_tables, find_ties
+from tuner.precision.trained import prequantised_operators
 
 _UNKNOWN_TYPE = (0, None)
 
@@ -31,10 +32,12 @@ class Network(Editor):
         measured: Mapping[str, Measured] | None = None,
         method: str = CALIBRATION.default,
         rounded: RoundedWeights | None = None,
+        attention: str = ATTENTION.default,
     ) -> None:
         super().__init__(model)
         self.folder = folder
         self.method = method
+        self.quantises_attention = attention != ATTENTION.default
         self.is_measured = bool(measured)
         self._measured = measured or {}
         self._rounded = rounded or RoundedWeights()
@@ -45,13 +48,16 @@ class Network(Editor):
         self.constants = Constants(self.model, self.folder)
         self.operators = {operator.node: operator for operator in heavy_operators(self.model, self.constants)}
         """The products and the convolutions."""
+        prequantised = prequantised_operators(self.model, self.constants)
+        self.products = self.operators | {operator.node: operator for operator in prequantised}
+        """Those, and the ones that came quantised."""
         self.angle_nodes = angle_nodes(self.model.graph, self.operators)
         """No rewrite may convert these."""
         self.tables = [table for table in find_tables(self.model, self.constants) if table.node not in self.angle_nodes]
         self.ties = find_ties(self.model, self.tables, self.operators.values())
         tied = {table for tables in self.ties.values() for table in tables}
         others = enclosed_operators(self.model, self.constants) + [table for table in self.tables if table not in tied]
-        self.all_operators = self.operators | {operator.node: operator for operator in others}
+        self.all_operators = self.products | {operator.node: operator for operator in others}
         """The products, the convolutions, and the operators of every other kind that can have a region."""
 
     def measured(self, value: ir.Value) -> Measured:

@@ -22,6 +22,8 @@ class Evening:
     """What then to divide each channel by."""
     in_float: list[int] = field(default_factory=list)
     """The channels that are not rounded at all."""
+    peak: float = 0.0
+    """The largest magnitude that is then left, where the grid is a fixed one."""
 
 
 @dataclass
@@ -42,6 +44,10 @@ class Measured:
     """For each channel."""
     evenings: dict[str, Evening] = field(default_factory=dict)
     """For each way of rounding it that was watched."""
+    shape: tuple[int, ...] = ()
+    """The most that it had along each axis, where that was watched."""
+    stretch: tuple[float, float] | None = None
+    """The least and the most by which the engine's profiles may multiply a length in that shape."""
 
     @property
     def peak(self) -> float:

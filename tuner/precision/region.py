@@ -16,6 +16,14 @@ CALIBRATION = Knob(
     "minmax",
     "Where Q/DQ clips: at the samples' extremes, at their 99.99th percentile, or where least information is lost.",
 )
+ATTENTION = Knob(
+    f"{PRECISION}attention_products",
+    ("float", "quantised"),
+    "float",
+    "Whether attention's two products take the int8 or fp8 of the layers around them, where they then stay fused.",
+)
+WHOLE_MODEL_KNOBS = Knobs([CALIBRATION, ATTENTION])
+"""The precision knobs that are not regions."""
 _ADDED_NODE = re.compile(r"/tuner\d*/")
 
 
@@ -51,9 +59,10 @@ class Region:
         return Knob(self.name, (KEEP, *self.formats), KEEP, self.summary)
 
 
-def with_named(knobs: Knobs, regions: Iterable[Region], names: Iterable[str]) -> Knobs:
-    """Add the regions that these names and patterns hit. A pattern reaches unlisted ones only where it hits no knob."""
-    others = Knobs(region.knob for region in regions if region.name not in knobs)
+def with_named(knobs: Knobs, regions: Iterable[Region], names: Iterable[str], idle: Iterable[Knob] = ()) -> Knobs:
+    """Add the regions and `idle` knobs that these names hit. A pattern reaches them only where it hits no knob."""
+    candidates = [*(region.knob for region in regions), *idle]
+    others = Knobs(knob for knob in candidates if knob.name not in knobs)
     unmatched = [name for name in names if not matching_knobs([name], knobs)]
     return knobs + Knobs(others[name] for name in matching_knobs(unmatched, others))
 

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from routes.expression import matching_knobs
-from routes.knobs import Knobs
+from routes.knobs import Knob, Knobs
 from tuner.backends.precision import PrecisionTraits
 from tuner.core.errors import BuildError, TunerError
-from tuner.precision.calibrated_model import CalibratedModel, Samples
+from tuner.precision.calibrated_model import CalibratedModel, Samples, Target
 from tuner.precision.conversion import write_model
 from tuner.precision.format_choice import choose_formats
-from tuner.precision.formats import assign
+from tuner.precision.formats import Formats, assign, supported_formats
 from tuner.precision.model_regions import ModelRegions
-from tuner.precision.region import CALIBRATION, Region, with_named
+from tuner.precision.network import Network
+from tuner.precision.region import WHOLE_MODEL_KNOBS, Region, with_named
 from tuner.precision.request import PrecisionRequest
 from tuner.precision.sensitivity import Judge, Sensitivity, affordable_runs
 
@@ -44,7 +45,10 @@ class PrecisionSpace:
         self._model_regions = ModelRegions(model, traits, self._formats, request.scope)
         self._regions = list(self._model_regions.regions.values())
         self._searched = self._listed_names()
-        self._clips = self._any_operator_is_clipped()
+        network = self._model_regions.network
+        self._whole_model = _whole_model_knobs(network, self._formats)
+        self._listed_whole_model = _whole_model_knobs(network, supported_formats(traits))
+        """`tuner knobs` lists these, so a route may name them even where its formats leave them idle."""
         self.has_regions = bool(self._searched)
         self.is_named = bool(self._named_knobs())
         """Whether the request names any of these knobs."""
@@ -77,21 +81,26 @@ class PrecisionSpace:
         """Before `prepare`, the regions are whole and have no hints."""
         found = PrecisionKnobs(self._all_knobs(), regions=self._regions)
         if self._request.search:
-            found.searched = list(self._searched)
-            if self._clips:
-                found.searched.append(CALIBRATION.name)
+            found.searched = self._searched + [knob.name for knob in self._whole_model]
         if self.is_used:
             found.notes = self._notes + self._model_regions.notes
             if not self.has_regions:
                 found.notes.append(self.why_no_regions())
         return found
 
-    def prepare(self, samples: Samples, folder: Path, judge: Judge | None, seconds: float = math.inf) -> None:
+    def prepare(
+        self,
+        samples: Samples,
+        folder: Path,
+        judge: Judge | None,
+        seconds: float = math.inf,
+        target: Target | None = None,
+    ) -> None:
         """Calibrate into the folder, from which `write_model` then converts.
 
         With a judge, also split the lossiest regions, if that is likely to take no more than these seconds.
         """
-        calibrated, usable = self._calibrate(samples, folder)
+        calibrated, usable = self._calibrate(samples, folder, target)
         if judge and self._request.search and usable:
             self._split(typical_first(usable)[0], judge, affordable_runs(calibrated, judge, seconds))
 
@@ -114,13 +123,13 @@ class PrecisionSpace:
             CalibratedModel(self._model_regions, [_TYPICAL], samples=tuple, folder=prepared)
         return self.typical_models(prepared, folder)
 
-    def _calibrate(self, samples: Samples, folder: Path) -> tuple[CalibratedModel, list[str]]:
+    def _calibrate(self, samples: Samples, folder: Path, target: Target | None) -> tuple[CalibratedModel, list[str]]:
         """Also gives the formats that turn out to be usable."""
         request = self._request
         wanted = list(self._formats)
         if not request.takes_any_format:
             wanted = [name for name in wanted if request.names_format(name)]
-        calibrated = CalibratedModel(self._model_regions, wanted, samples, folder)
+        calibrated = CalibratedModel(self._model_regions, wanted, samples, folder, target)
         refusals = calibrated.plan.refusals
         usable = [name for name in wanted if name not in refusals]
         self._notes += calibrated.notes
@@ -130,8 +139,7 @@ class PrecisionSpace:
             self._notes.append(f"Not searched: {reason}")
         self._regions = calibrated.regions
         self._searched = self._listed_names()
-        if not any(rewrite.clips for name in usable for rewrite in self._formats[name]):
-            self._clips = False
+        self._whole_model = _whole_model_knobs(calibrated.network, {name: self._formats[name] for name in usable})
         return calibrated, usable
 
     def _split(self, value: str, judge: Judge, runs: int) -> None:
@@ -146,23 +154,23 @@ class PrecisionSpace:
     def _listed_names(self) -> list[str]:
         return [region.name for region in self._regions if region.is_listed and region.formats]
 
-    def _any_operator_is_clipped(self) -> bool:
-        operators = self._model_regions.network.operators.values()
-        for rewrites in self._formats.values():
-            for rewrite in assign(rewrites, operators):
-                if rewrite.clips:
-                    return True
-        return False
-
     def _named_knobs(self) -> list[str]:
         return matching_knobs(self._request.names, self._all_knobs())
 
     def _all_knobs(self) -> Knobs:
         by_name = {region.name: region for region in self._regions}
         knobs = [by_name[name].knob for name in self._searched]
-        if self._clips:
-            knobs.append(CALIBRATION)
-        return with_named(Knobs(knobs), self._regions, self._request.names)
+        knobs += self._whole_model
+        return with_named(Knobs(knobs), self._regions, self._request.names, idle=self._listed_whole_model)
+
+
+def _whole_model_knobs(network: Network, formats: Formats) -> list[Knob]:
+    """Those that can change what these formats make of the network."""
+    heeded = []
+    for rewrites in formats.values():
+        for rewrite in assign(rewrites, network.operators.values()):
+            heeded += rewrite.knobs(network)
+    return [knob for knob in WHOLE_MODEL_KNOBS.values() if knob in heeded]
 
 
 def typical_first(formats: Iterable[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Each region's share of the work, and a guess at its time and size in each format, from what calibration saw."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tuner.graph.editor import attribute
@@ -9,6 +9,7 @@ from tuner.precision.formats import Formats, first_taker
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.region import KEEP, Region
+from tuner.precision.rewrites.base import Rewrite
 from tuner.precision.speed import Speed
 
 Times = dict[str, tuple[float, float]]
@@ -29,8 +30,9 @@ def with_times(regions: Iterable[Region], network: Network, formats: Formats) ->
     sizes = {}
     for operator in network.all_operators.values():
         work[operator.name] = _multiplications(network, operator)
-        times[operator.name] = _times(operator, work[operator.name], formats)
-        sizes[operator.name] = _sizes(operator, formats)
+        performers = _performers(network, operator, formats)
+        times[operator.name] = _times(operator, work[operator.name], formats, performers)
+        sizes[operator.name] = _sizes(operator, formats, performers)
     result = []
     for region in regions:
         share = sum(work[node] for node in region.nodes) / total
@@ -45,7 +47,17 @@ def with_times(regions: Iterable[Region], network: Network, formats: Formats) ->
     return result
 
 
-def _times(operator: Operator, multiplications: float, formats: Formats) -> Times:
+def _performers(network: Network, operator: Operator, formats: Formats) -> dict[str, Rewrite]:
+    """For each format that takes the operator."""
+    performers = {}
+    for name, rewrites in formats.items():
+        taker = first_taker(rewrites, operator)
+        if taker:
+            performers[name] = taker.performer(network, operator)
+    return performers
+
+
+def _times(operator: Operator, multiplications: float, formats: Formats, performers: Mapping[str, Rewrite]) -> Times:
     weights = operator.weights_read
     rows = multiplications / weights
     elements = rows * sum(operator.channels)
@@ -55,8 +67,8 @@ def _times(operator: Operator, multiplications: float, formats: Formats) -> Time
         for rewrite in rewrites:
             ridge = max(ridge, rewrite.speed.ridge)
     times = {KEEP: Speed(ridge).times(weights, operator.weight.dtype.bitwidth, multiplications, elements)}
-    for name, rewrites in formats.items():
-        taker = first_taker(rewrites, operator)
+    for name in formats:
+        taker = performers.get(name)
         if taker:
             times[name] = taker.speed.times(weights, taker.bits_read(operator), multiplications, elements)
         else:
@@ -64,10 +76,10 @@ def _times(operator: Operator, multiplications: float, formats: Formats) -> Time
     return times
 
 
-def _sizes(operator: Operator, formats: Formats) -> dict[str, float]:
+def _sizes(operator: Operator, formats: Formats, performers: Mapping[str, Rewrite]) -> dict[str, float]:
     sizes = {KEEP: operator.size * operator.weight.dtype.bitwidth / 8}
-    for name, rewrites in formats.items():
-        taker = first_taker(rewrites, operator)
+    for name in formats:
+        taker = performers.get(name)
         if taker:
             sizes[name] = operator.size * taker.bits_stored(operator) / 8
         else:

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -10,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 from routes.expression import read_terms
 from tuner.backends.reference import reference_runner
-from tuner.core.errors import EngineError
+from tuner.core.errors import EngineError, TunerError
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.gate import make_gate
 from tuner.data.accuracy.result import Accuracy
@@ -23,6 +24,7 @@ from tuner.graph.ir_model import beginning
 from tuner.graph.model import read_without_weights
 from tuner.graph.noise import fix_noise
 from tuner.graph.onnx_files import all_nodes, name_nodes
+from tuner.precision.calibrated_model import Target
 from tuner.precision.conversion import write_for_hint, write_model
 from tuner.precision.region import Region
 from tuner.precision.request import PrecisionRequest
@@ -103,7 +105,10 @@ class Model(SingleGraph):
             self._precision_folder.mkdir()
             seconds = _SPLITTING_SHARE * (self.workspace.ends_at - time.time())
             samples = partial(self._calibration_inputs, plan)
-            precision.prepare(samples, self._precision_folder, self._judge(plan), seconds)
+            with ExitStack() as engines:
+                precision.prepare(
+                    samples, self._precision_folder, self._judge(plan), seconds, self._target(plan, engines)
+                )
             converted = precision.typical_models(
                 self._precision_folder, self.workspace.new_folder(), self.workspace.kept
             )
@@ -153,6 +158,20 @@ class Model(SingleGraph):
 
     def _all_knobs(self, converted: Sequence[Path], own: PrecisionKnobs) -> SubjectKnobs:
         return SubjectKnobs.of(self.backend.knobs([self._file, *converted]), own.knobs, own.searched, own.notes)
+
+    def _target(self, plan: SamplePlan, engines: ExitStack) -> Target:
+        if self.backend.precision.is_reference:
+            return Target(plan.profiles)
+
+        def open_runner(graph: Path) -> Runner:
+            self.workspace.begin("calibrating on the back end")
+            try:
+                built = self.backend.build(graph, {}, plan.profiles, self.workspace.new_folder())
+                return engines.enter_context(closing(self.backend.load(built.engine))).run
+            except TunerError as error:
+                raise EngineError(str(error)) from None
+
+        return Target(plan.profiles, open_runner)
 
     def _calibration_inputs(self, plan: SamplePlan) -> Iterator[Tensors]:
         for index, sample in enumerate(plan.samples):

@@ -6,12 +6,15 @@ import numpy as np
 import onnx
 import pytest
 
+from routes.expression import parse, read_terms
 from tests.tuner.backends.ort import models
 from tests.tuner.precision.steps import TRT, error, evaluated, listed, parsed, prepare
 from tuner.backends.trt.precision import precision_traits, set_target
 from tuner.core.errors import BuildError, TunerError
 from tuner.precision.conversion import write_model
 from tuner.precision.region import original_node
+from tuner.precision.request import PrecisionRequest
+from tuner.precision.space import PrecisionSpace
 from tuner.settings.table import Settings
 
 TARGETS = {"fp16": "7.5", "bf16": "8.0", "int8": "7.5", "fp8": "8.9", "fp4": "12.0", "w8": "7.5", "w4": "8.0"}
@@ -102,9 +105,9 @@ def test_only_the_skip_input_of_a_residual_is_quantised(convert, tmp_path):
     assert found == heavy | {"join": [1], "again": [0]}
 
 
-def test_attention_products_are_quantised_and_every_scale_is_fp16(convert, tmp_path):
+def test_attention_is_left_in_fp16_and_every_scale_is_fp16(convert, tmp_path):
     converted = convert(encoder(tmp_path), TRT)
-    assert list(quantised_inputs(converted).values()) == [[0, 1]] * 8
+    assert list(quantised_inputs(converted).values()) == [[0, 1]] * 6
     graph = onnx.load(converted).graph
     types = {tensor.name: tensor.data_type for tensor in graph.initializer}
     assert {types[node.input[1]] for node in graph.node if node.op_type.endswith("Linear")} == {
@@ -149,3 +152,15 @@ def test_a_model_with_a_plugin_gets_every_format_that_does_not_clip(value, new_f
     assert (graph.node[0].op_type, graph.node[0].domain, graph.node[-1].op_type) == ("MyPlugin", "", "Cast")
     with pytest.raises(BuildError, match="MyPlugin"):
         write_model(model, folder, TRT, {name: "int8"}, new_folder())
+
+
+@pytest.mark.parametrize("flags", [(), ("--fp16",), ("--int4",)])
+def test_every_listed_knob_can_be_named_beside_a_format_that_leaves_it_idle(flags, new_folder, tmp_path):
+    model = encoder(tmp_path)
+    everything = PrecisionSpace(model, TRT, PrecisionRequest(search=True)).knobs().knobs
+    assert {"-precision:calibration", "-precision:attention_products"} < set(everything)
+    expression = " ".join(f"{name}={knob.values[1]}" for name, knob in everything.items())
+    space = PrecisionSpace(model, TRT, PrecisionRequest(read_terms(expression), search=bool(flags), format_flags=flags))
+    space.prepare(models.samples(model).copy, new_folder(), None)
+    assert set(parse(expression, space.knobs().knobs).baseline) == set(everything)
+    assert "-precision:calibration" not in space.knobs().searched

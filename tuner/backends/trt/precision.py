@@ -27,7 +27,7 @@ def precision_traits(settings: BackendOptions) -> PrecisionTraits:
             "--computeCapability is for --skipInference and --dryRun. Engines that are run are built for the GPU "
             "that runs them, so leave it out."
         )
-    return PrecisionTraits(_SCHEMES, partial(_limits, settings))
+    return PrecisionTraits(_SCHEMES, partial(_limits, settings), is_reference=False)
 
 
 def set_target(trt: Any, config: Any, settings: BackendOptions) -> None:

@@ -7,10 +7,12 @@ from typing import ClassVar
 
 import onnx_ir as ir
 
+from routes.knobs import Knob
 from tuner.backends.precision import Scheme
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
+from tuner.precision.region import CALIBRATION
 from tuner.precision.speed import Speed
 
 _UNREACHED = "no sample reaches them"
@@ -47,6 +49,14 @@ class Rewrite(ABC):
 
     def watch(self, network: Network, calibration: Calibration) -> None:  # noqa: B027
         """Ask for the measurements that `apply` needs, whichever operators it will be given."""
+
+    def knobs(self, network: Network) -> list[Knob]:
+        """Those beside the regions that change what it writes."""
+        return [CALIBRATION] if self.clips else []
+
+    def performer(self, network: Network, operator: Operator) -> "Rewrite":
+        """The rewrite whose speed and size this operator really gets, in view of what was measured."""
+        return self
 
     def objections(self, network: Network, nodes: Collection[ir.Node]) -> dict[ir.Node, str]:
         """Why some of these must stay as they are, in view of what was measured."""

@@ -26,8 +26,29 @@ TRT_FP4DynamicQuantize <axis, block_size, scale_type> (x, overall) => (values, s
     wide = Cast<to = 1>(x)  magnitudes = Abs(wide)  blocks = Reshape(magnitudes, blocked)
     peaks = ReduceMax<keepdims = 0>(blocks, last)  steps = Div(peaks, largest)  relative = Div(steps, overall)
     positive = Max(relative, least)  scales = Cast<to = 17>(positive)  rounded = DequantizeLinear(scales, overall)
-    values = QuantizeLinear<axis = 1, block_size = 16, output_dtype = 23>(wide, rounded)
+    LAST_STEP
 }"""
+_TO_FP4 = "values = QuantizeLinear<axis = 1, block_size = 16, output_dtype = 23>(wide, rounded)"
+# fp4 steps by a half up to 2, by one up to 4, and by two up to 6.
+_TO_FP4_VALUES_IN_FP8 = """
+    half = Constant<value_float = 0.5>()  one = Constant<value_float = 1.0>()  two = Constant<value_float = 2.0>()
+    four = Constant<value_float = 4.0>()  lowest = Neg(largest)
+    signed = Reshape(wide, blocked)  column = Unsqueeze(rounded, last)  scaled = Div(signed, column)
+    clipped = Clip(scaled, lowest, largest)  size = Abs(clipped)
+    is_small = Less(size, two)  is_middle = Less(size, four)
+    coarse = Where(is_middle, one, two)  step = Where(is_small, half, coarse)
+    counts = Div(clipped, step)  whole = Round(counts)  on_grid = Mul(whole, step)
+    shape = Shape(wide)  rows = Reshape(on_grid, shape)  values = Cast<to = 17>(rows)
+"""
+
+
+def quantiser_in_fp8() -> ir.Function:
+    """The same values, for a runtime that has no fp4."""
+    return _quantiser(_TO_FP4_VALUES_IN_FP8)
+
+
+def _quantiser(last_step: str) -> ir.Function:
+    return ir.serde.deserialize_function(onnx.parser.parse_function(_QUANTISER.replace("LAST_STEP", last_step)))
 
 
 class Blocks(InHalf):
@@ -51,7 +72,7 @@ class Blocks(InHalf):
         # Taken before the casts go in, whose results were not measured.
         ranges = {node: network.clipped(operand(node, 0)) for node in chosen}
         types = self.to_half(network, chosen, chosen)
-        quantiser = ir.serde.deserialize_function(onnx.parser.parse_function(_QUANTISER))
+        quantiser = _quantiser(_TO_FP4)
         network.model.functions[quantiser.identifier()] = quantiser
         for node, (low, high) in ranges.items():
             node.replace_input_with(0, self._input(network, node, max(high, -low), types[node]))
@@ -72,14 +93,19 @@ class Blocks(InHalf):
 
     def _weight(self, network: Network, node: ir.Node, dtype: ir.DataType) -> ir.Value:
         add = partial(network.add, node)
-        matrix = network.operators[node].matrix()
+        operator = network.operators[node]
+        values, scales, overall = network.once((self, operator.name), partial(self._rounded, operator))
+        steps = add("DequantizeLinear", network.constant(scales), network.constant(overall))
+        weight = add("DequantizeLinear", network.constant(values), steps, axis=0, block_size=_BLOCK)
+        return add("Cast", weight, to=dtype)
+
+    def _rounded(self, operator: Operator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        matrix = operator.matrix()
         blocks = matrix.reshape(-1, _BLOCK, matrix.shape[1])
         overall = self._overall(np.abs(matrix).max())
         scales = as_scale(np.abs(blocks).max(1) / largest(self.element) / overall, _SCALE)
         values = quantise(blocks, (scales.astype(np.float32) * overall)[:, None], self.element).reshape(matrix.shape)
-        steps = add("DequantizeLinear", network.constant(scales), network.constant(overall))
-        weight = add("DequantizeLinear", network.constant(values), steps, axis=0, block_size=_BLOCK)
-        return add("Cast", weight, to=dtype)
+        return values, scales, overall
 
     def _overall(self, peak: float) -> np.ndarray:
         return as_scale(peak / largest(self.element) / largest(_SCALE))

@@ -1,6 +1,6 @@
 """Computing in a short float."""
 
-from collections.abc import Collection, Container
+from collections.abc import Callable, Collection, Container
 from functools import partial
 
 import numpy as np
@@ -8,19 +8,24 @@ import onnx_ir as ir
 
 from tuner.backends.precision import Scheme
 from tuner.graph.editor import attribute, operand, standard_type
+from tuner.precision.attention import find_attentions
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import PRODUCTS, Operator
 from tuner.precision.rewrites.base import Rewrite, unseen_inputs
 from tuner.precision.rewrites.light_nodes import Attachment, attach
 from tuner.precision.rewrites.overflow import ATTENTION_MASK, OverflowGuard
+from tuner.precision.rewrites.quantisers import dequantised_to, dequantiser, is_dequantised_weight, narrow_scale
 from tuner.precision.rewrites.tensor_kinds import NORMS
+from tuner.precision.speed import GPU, Speed
+from tuner.precision.trained import Prequantised
 
 _ARITHMETIC = ("Add", "BatchNormalization", "Clip", "Concat", "Div", "Max", "Min", "Mul", "PRelu", "Sub")
 _ALL_INPUTS = (*PRODUCTS, *NORMS, *_ARITHMETIC)
 _ACTIVATIONS = ("Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Softmax", "Tanh")
 _MOVES = ("Expand", "Flatten", "Gather", "Identity", "Reshape", "Resize", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _FIRST_INPUT = (*_ACTIVATIONS, *_MOVES, "AveragePool", "GlobalAveragePool", "MaxPool", "Neg")
+_QUANTISERS = ("DequantizeLinear", "QuantizeLinear")
 _ATTENTION_LENGTHS = 6
 _FLOAT = ir.DataType.FLOAT
 
@@ -46,6 +51,8 @@ class Cast(Rewrite):
         for node in nodes:
             if not guard.holds(node, [0]) or not guard.holds_weights(node):
                 reasons[node] = f"their values may not fit in {self.element.numpy().name}"
+            elif node.op_type == "ConvTranspose" and self.element == ir.DataType.BFLOAT16:
+                reasons[node] = "the compiler refuses a transposed convolution in bfloat16"
         return reasons | unseen_inputs(network, nodes)
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
@@ -56,7 +63,7 @@ class Cast(Rewrite):
     ) -> set[ir.Node]:
         """Gives the nodes that it converted. The caller replaces the weights of those in `own_weights`."""
         guard = OverflowGuard(network, self.element)
-        converted = _nodes_that_fit(network, guard, chosen)
+        converted = _nodes_that_fit(network, guard, chosen, self.element)
         # Found first, since the edits rewire the tensors that the guard knows.
         masks = set()
         for node, attachment in converted.items():
@@ -65,6 +72,9 @@ class Cast(Rewrite):
                     masks.add((node, index))
         narrow: dict[ir.Value, ir.Value] = {}
         for node, attachment in converted.items():
+            if node.op_type == "DequantizeLinear":
+                # Each converted reader gets one of its own.
+                continue
             for index in attachment.inputs:
                 if index == 1 and node in own_weights:
                     continue
@@ -75,7 +85,12 @@ class Cast(Rewrite):
                     node.replace_input_with(index, self._narrowed(network, guard, node, value, (node, index) in masks))
             if node.op_type == "Cast":
                 node.attributes["to"] = ir.AttrInt64("to", self.element)
-            narrow.update(_widen_results(network, node))
+            if node.op_type == "QuantizeLinear":
+                scale = narrow_scale(network, node, self.element)
+                assert scale is not None
+                node.replace_input_with(1, network.constant(scale))
+            else:
+                narrow.update(_widen_results(network, node))
         return set(converted)
 
     def _narrowed(
@@ -83,6 +98,11 @@ class Cast(Rewrite):
     ) -> ir.Value:
         """A finite mask stays finite, or a row that is all padding would give NaN. An infinite one stays infinite."""
         fixed = network.constants.get(value)
+        if not fixed or is_dequantised_weight(value):
+            fixed = None
+            dequantised = dequantised_to(network, node, value, self.element)
+            if dequantised and not is_mask:
+                return dequantised
         if fixed:
             array = fixed.read()
             least = guard.mask_floor if is_mask else -guard.largest
@@ -96,21 +116,50 @@ class Cast(Rewrite):
         return add("Cast", value, to=self.element)
 
 
+class AroundQuantisers(Cast):
+    """For operators that came with Q/DQ, which is kept. What lies between one DQ and the next Q is converted."""
+
+    kind = Prequantised
+
+    def objections(self, network: Network, nodes: Collection[ir.Node]) -> dict[ir.Node, str]:
+        reasons = super().objections(network, nodes)
+        for node in nodes:
+            for index in (0, 1):
+                source = dequantiser(operand(node, index))
+                if source and narrow_scale(network, source, self.element) is None:
+                    reasons[node] = f"their scales cannot be had in {self.element.numpy().name}"
+        return reasons
+
+
+HALF = Cast(ir.DataType.FLOAT16, opset=9, speed=Speed(GPU, 0.5))
+
+
 def castable_nodes(network: Network) -> dict[ir.Node, Attachment]:
     """The heavy nodes, and every light one that could be converted with them, whatever its values."""
-    return attach(network.model.graph.all_nodes(), network.operators, partial(_data_inputs, network))
+    return _attach(network, partial(_data_inputs, network))
 
 
-def _nodes_that_fit(network: Network, guard: OverflowGuard, chosen: Container[ir.Node]) -> dict[ir.Node, Attachment]:
+def _attach(network: Network, data_inputs: Callable[[ir.Node], list[int]]) -> dict[ir.Node, Attachment]:
+    graph = network.model.graph
+    # Attention fuses only where both its products have one type, whatever region its value comes from.
+    leaders = {attention.mix: attention.scores for attention in find_attentions(graph, network.data)}
+    return attach(graph.all_nodes(), network.products, data_inputs, leaders=leaders)
+
+
+def _nodes_that_fit(
+    network: Network, guard: OverflowGuard, chosen: Container[ir.Node], element: ir.DataType
+) -> dict[ir.Node, Attachment]:
     """The chosen nodes, and the light ones that go with them."""
 
     def data_inputs(node: ir.Node) -> list[int]:
         inputs = _data_inputs(network, node)
-        if node in network.operators or guard.holds(node, inputs):
+        if standard_type(node) in _QUANTISERS and narrow_scale(network, node, element) is None:
+            return []
+        if node in network.products or guard.holds(node, inputs):
             return inputs
         return []
 
-    attached = attach(network.model.graph.all_nodes(), network.operators, data_inputs)
+    attached = _attach(network, data_inputs)
     return {node: attachment for node, attachment in attached.items() if attachment.heavy in chosen}
 
 
@@ -127,13 +176,13 @@ def _widen_results(network: Network, node: ir.Node) -> dict[ir.Value, ir.Value]:
 
 def _data_inputs(network: Network, node: ir.Node) -> list[int]:
     """Those that must be narrow for the node to compute in a short float. None, for a node that never does."""
-    if node in network.angle_nodes and node not in network.operators:
+    if node in network.angle_nodes and node not in network.products:
         return []
     kind = standard_type(node)
     given = [index for index, value in enumerate(node.inputs) if value]
     if kind == "Attention":
         return _attention_inputs(network, node, given)
-    if kind == "Split":
+    if kind == "Split" or kind in _QUANTISERS:
         return [0]
     if len(node.outputs) > 1:
         return []

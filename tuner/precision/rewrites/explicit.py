@@ -6,13 +6,18 @@ from collections.abc import Collection, Container
 import numpy as np
 import onnx_ir as ir
 
+from routes.knobs import Knob
 from tuner.backends.precision import Scheme
+from tuner.graph.constants import Array
 from tuner.graph.editor import attribute, operand, sole_reader, standard_type
+from tuner.precision.attention import Attention, find_attentions, fuses, shaped_tensors
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
-from tuner.precision.rewrites.base import unexercised, unseen_inputs
-from tuner.precision.rewrites.cast import castable_nodes
+from tuner.precision.region import ATTENTION, CALIBRATION
+from tuner.precision.rewrites import smoothing
+from tuner.precision.rewrites.base import Rewrite, unexercised, unseen_inputs
+from tuner.precision.rewrites.cast import HALF, castable_nodes
 from tuner.precision.rewrites.half import MIN_CHANNELS, InHalf
 from tuner.precision.rewrites.scales import as_scale, dequantised, largest, per_channel, rounded
 
@@ -22,7 +27,10 @@ _INT8_ALIGNMENT = 8
 
 
 class Explicit(InHalf):
-    """Symmetric Q/DQ on each operator's input and weight, on attention's products and on a residual's skip input."""
+    """Symmetric Q/DQ on each operator's input and weight, and on a residual's skip input.
+
+    Attention's products get it too where the route asks for that, and where they are known to stay fused.
+    """
 
     scheme = Scheme.EXPLICIT
     clips = True
@@ -32,28 +40,96 @@ class Explicit(InHalf):
 
     def watch(self, network: Network, calibration: Calibration) -> None:
         super().watch(network, calibration)
-        for node, index in _rounded_operands(network, network.operators):
+        operands = _rounded_operands(network, network.operators)
+        for attention in _plain_attentions(network):
+            operands += attention.operands
+            for value in shaped_tensors(attention):
+                calibration.watch_shape(value)
+        for node, index in operands:
             calibration.watch_distribution(operand(node, index))
+        if self._smooths:
+            smoothing.watch(network.operators.values(), calibration)
+
+    def knobs(self, network: Network) -> list[Knob]:
+        attentions = _plain_attentions(network)
+        if network.is_measured:
+            attentions = [attention for attention in attentions if self._fuses(network, attention)]
+        return [CALIBRATION, ATTENTION] if attentions else [CALIBRATION]
+
+    def performer(self, network: Network, operator: Operator) -> Rewrite:
+        return self if self._gains(network, operator) else HALF
 
     def objections(self, network: Network, nodes: Collection[ir.Node]) -> dict[ir.Node, str]:
         return unseen_inputs(network, nodes)
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         quantised = dict.fromkeys(node for node in chosen if self._gains(network, network.operators[node]))
+        attentions = self._attentions_to_quantise(network, quantised)
+        operands = _rounded_operands(network, quantised)
+        for attention in attentions:
+            operands += attention.operands
         # Taken before the casts go in, whose results were not measured.
         peaks = {}
-        for node, index in _rounded_operands(network, quantised):
+        for node, index in operands:
             low, high = network.clipped(operand(node, index))
             peaks[node, index] = max(high, -low)
+        smoothed = smoothing.Smoothing()
+        if self._smooths:
+            # A quantised attention kernel must write straight into the next Q.
+            smoothed = smoothing.smooth(network, quantised, spared={attention.result for attention in attentions})
+        for node, peak in smoothed.peaks.items():
+            peaks[node, 0] = min(peak, peaks[node, 0])
+
         types = self.to_half(network, chosen, quantised)
+        for attention in attentions:
+            if any(types.get(node) != HALF.element for node in (attention.scores, *attention.steps, attention.mix)):
+                for place in attention.operands:
+                    del peaks[place]
         zero = np.zeros((), self.element.numpy())
         for (node, index), peak in peaks.items():
+            value = operand(node, index)
+            if node in smoothed.unfolded:
+                factors = network.constant(1 / smoothed.row_factors[node], types[node].numpy())
+                value = network.add(node, "Mul", value, factors)
             scale = as_scale(peak / largest(self.element), types[node])
-            node.replace_input_with(index, rounded(network, node, operand(node, index), scale, zero))
+            node.replace_input_with(index, rounded(network, node, value, scale, zero))
         for node in quantised:
-            operator = network.operators[node]
-            values, scale = per_channel(operator.weight.read(), operator.output_axis, self.element, types[node])
-            node.replace_input_with(1, dequantised(network, node, values, scale, operator.output_axis))
+            self._quantise_weight(network, network.operators[node], smoothed, types[node])
+
+    @property
+    def _smooths(self) -> bool:
+        """A float's steps grow with its values, so an outlier costs the other channels nothing."""
+        return not self.element.is_floating_point()
+
+    def _quantise_weight(
+        self, network: Network, operator: Operator, smoothed: smoothing.Smoothing, scale_type: ir.DataType
+    ) -> None:
+        def compute() -> tuple[Array, Array]:
+            return per_channel(smoothed.weight(operator), operator.output_axis, self.element, scale_type)
+
+        node = operator.node
+        values, scale = network.once((self, operator.name, scale_type, smoothed.key(node)), compute)
+        node.replace_input_with(1, dequantised(network, node, values, scale, operator.output_axis))
+
+    def _attentions_to_quantise(self, network: Network, quantised: Container[ir.Node]) -> list[Attention]:
+        """An 8-bit attention kernel also writes 8 bits, so the product that follows must read them."""
+        if not network.quantises_attention:
+            return []
+        attached = castable_nodes(network)
+        found = []
+        for attention in _plain_attentions(network):
+            if attention.scores not in attached or attached[attention.scores].heavy not in quantised:
+                continue
+            readers = [node for node in attention.result.consumers() if node.op_type != "Shape"]
+            if len(readers) != 1 or readers[0] not in quantised or attention.result.is_graph_output():
+                continue
+            is_seen = not unexercised(network, *(operand(node, index) for node, index in attention.operands))
+            if is_seen and self._fuses(network, attention):
+                found.append(attention)
+        return found
+
+    def _fuses(self, network: Network, attention: Attention) -> bool:
+        return fuses(self.element, *map(network.measured, shaped_tensors(attention)))
 
     def _gains(self, network: Network, operator: Operator) -> bool:
         """Whether it is wide enough to be faster than in fp16."""
@@ -61,6 +137,9 @@ class Explicit(InHalf):
         if not operator.is_convolution:
             has_one_row = network.measured(operator.data).size == inputs
             return min(inputs, outputs) >= MIN_CHANNELS and not has_one_row
+        if operator.node.op_type == "ConvTranspose":
+            # The compiler widens both its operands again, in kernels of their own.
+            return False
         groups = attribute(operator.node, "group", 1)
         filter_size = math.prod(operator.weight.shape[2:])
         width = min(inputs // groups, outputs)
@@ -74,29 +153,21 @@ class Explicit(InHalf):
         return any(count >= MIN_CHANNELS and count % _INT8_ALIGNMENT == 0 for count in (inputs, outputs))
 
 
+def _plain_attentions(network: Network) -> list[Attention]:
+    return [attention for attention in find_attentions(network.model.graph, network.data) if attention.is_plain]
+
+
 def _rounded_operands(network: Network, quantised: Container[ir.Node]) -> list[tuple[ir.Node, int]]:
-    """Those that go through Q/DQ."""
+    """Those that go through Q/DQ, apart from attention's."""
     places = []
-    for node, attachment in castable_nodes(network).items():
+    for node in castable_nodes(network):
         if node in quantised:
             places.append((node, 0))
-        elif node not in network.operators:
-            for index in _light_operands(network, node, attachment.heavy, quantised):
-                places.append((node, index))
+        elif standard_type(node) == "Add" and network.data.issuperset(node.inputs):
+            for index in _skip_input(network, node, quantised):
+                if not unexercised(network, operand(node, index)):
+                    places.append((node, index))
     return places
-
-
-def _light_operands(network: Network, node: ir.Node, heavy: ir.Node, quantised: Container[ir.Node]) -> list[int]:
-    if len(node.inputs) != 2 or not network.data.issuperset(node.inputs):
-        return []
-    indices = []
-    if standard_type(node) == "MatMul" and heavy in quantised:
-        indices = [0, 1]
-    elif standard_type(node) == "Add":
-        indices = _skip_input(network, node, quantised)
-    if unexercised(network, *(operand(node, index) for index in indices)):
-        return []
-    return indices
 
 
 def _skip_input(network: Network, add: ir.Node, quantised: Container[ir.Node]) -> list[int]:

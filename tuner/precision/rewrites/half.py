@@ -9,36 +9,35 @@ from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.rewrites.base import Rewrite
-from tuner.precision.rewrites.cast import Cast, castable_nodes
+from tuner.precision.rewrites.cast import HALF, castable_nodes
 
 MIN_CHANNELS = 16
 """Tensor cores work on tiles at least this wide, so a narrower operator gains nothing."""
-_HALF = Cast(ir.DataType.FLOAT16, opset=9)
 
 
 class InHalf(Rewrite):
     """A rewrite whose scales, and whose other nodes, are in fp16 wherever that holds their values."""
 
     def watch(self, network: Network, calibration: Calibration) -> None:
-        _HALF.watch(network, calibration)
+        HALF.watch(network, calibration)
 
     def to_half(
         self, network: Network, chosen: Collection[ir.Node], quantised: Collection[ir.Node]
     ) -> dict[ir.Node, ir.DataType]:
         """Gives the type in which each heavy node, and each light one that goes with it, now computes."""
         types = _own_types(network)
-        wide = [node for node in chosen if _HALF.takes(network.operators[node])]
-        fitting = set(wide) - _HALF.objections(network, wide).keys()
-        for node in _HALF.convert(network, fitting, own_weights=set(quantised)):
-            types[node] = _HALF.element
+        wide = [node for node in chosen if HALF.takes(network.operators[node])]
+        fitting = set(wide) - HALF.objections(network, wide).keys()
+        for node in HALF.convert(network, fitting, own_weights=set(quantised)):
+            types[node] = HALF.element
         return types
 
 
 def _own_types(network: Network) -> dict[ir.Node, ir.DataType]:
     types: dict[ir.Node, ir.DataType] = {}
     for node, attachment in castable_nodes(network).items():
-        if node in network.operators:
-            types[node] = network.operators[node].weight.dtype
+        if node in network.products:
+            types[node] = network.products[node].weight.dtype
         elif node.op_type == "Cast":
             # A float16 model may widen its attention, and only casts to float32 are attached.
             types[node] = ir.DataType.FLOAT

@@ -42,7 +42,7 @@ class OverflowGuard:
         feeds_softmax = node.outputs[0] in self._kinds.before_softmax
         if node in self._kinds.masking_nodes and not feeds_softmax:
             return False
-        if node in network.operators:
+        if node in network.products:
             # Its constants are for `holds_weights` to judge.
             inputs = [index for index, value in enumerate(node.inputs) if value and value not in network.constants]
         elif self._needs_the_whole_range(node) or not self._holds_inner_values(node):

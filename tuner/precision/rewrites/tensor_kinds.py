@@ -45,7 +45,7 @@ class TensorKinds:
         self._from_products: set[ir.Value] = set()
         """Scores do, and masks do not."""
         self._before_exponential = _leading_to(network, _EXPONENTS)
-        self._weights = {operand(node, 1) for node in network.operators}
+        self._weights = {operand(node, 1) for node in network.products}
         self._trace(network.model.graph)
 
     def _trace(self, graph: ir.Graph) -> None:
@@ -111,7 +111,7 @@ class TensorKinds:
         if node in self.masking_nodes:
             return True
         is_normalised = kind == "Div" and node.inputs[1] in self.statistics
-        if kind in _BOUNDED or is_normalised or node in self._network.operators or any(subgraphs(node)):
+        if kind in _BOUNDED or is_normalised or node in self._network.products or any(subgraphs(node)):
             return False
         return not self.huge.isdisjoint(node.inputs)
 

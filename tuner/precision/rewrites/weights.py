@@ -3,12 +3,15 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from tuner.backends.precision import Scheme
 from tuner.graph.constants import Array
+from tuner.graph.editor import operand
+from tuner.precision.attention import find_attentions
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.rewrites.half import InHalf, is_wide_matrix, set_matrix
@@ -32,21 +35,37 @@ class Weights(InHalf):
         return is_wide_matrix(operator)
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
+        attended = {attention.result for attention in find_attentions(network.model.graph, network.data)}
+        after_attention = [node for node in chosen if node.op_type == "MatMul" and node.inputs[0] in attended]
         types = self.to_half(network, chosen, chosen)
+        for node in after_attention:
+            _multiply_as_rows(network, network.operators[node])
         for node in chosen:
-            matrix = network.operators[node].matrix()
+            operator = network.operators[node]
+            key = (self, operator.name, types[node])
+            values, scale = network.once(key, partial(self._rounded, operator, types[node]))
+            layout = {"axis": 1}
             if self.block:
-                block = math.gcd(self.block, len(matrix))
-                values, scale = self._in_blocks(matrix, block, types[node])
-                layout = {"axis": 0, "block_size": block}
-            else:
-                values, scale = per_channel(matrix, 1, self.element, types[node])
-                layout = {"axis": 1}
+                layout = {"axis": 0, "block_size": len(values) // len(scale)}
             weight = network.add(node, "DequantizeLinear", network.constant(values), network.constant(scale), **layout)
             set_matrix(node, weight)
 
-    def _in_blocks(self, matrix: Array, block: int, scale_type: ir.DataType) -> tuple[Array, Array]:
-        blocks = matrix.reshape(-1, block, matrix.shape[1])
+    def _rounded(self, operator: Operator, scale_type: ir.DataType) -> tuple[Array, Array]:
+        matrix = operator.matrix()
+        if not self.block:
+            return per_channel(matrix, 1, self.element, scale_type)
+        blocks = matrix.reshape(-1, math.gcd(self.block, len(matrix)), matrix.shape[1])
         scale = as_scale(np.abs(blocks).max(1) / largest(self.element), scale_type)
         values = quantise(blocks, scale[:, None], self.element)
         return values.reshape(matrix.shape), scale
+
+
+def _multiply_as_rows(network: Network, operator: Operator) -> None:
+    """Straight after attention, the compiler would otherwise widen the whole weight on each run, in a kernel apart."""
+    node = operator.node
+    add = partial(network.add, node)
+    data = operand(node, 0)
+    inputs, outputs = operator.channels
+    shape = add("Concat", add("Shape", data, end=-1), network.constant([outputs], np.int64), axis=0)
+    node.replace_input_with(0, network.reshape(node, data, [-1, inputs]))
+    network.replace(node.outputs[0], partial(add, "Reshape", node.outputs[0], shape, allowzero=1))

@@ -10,7 +10,9 @@ from onnx import TensorProto
 
 from tests.tuner.backends.ort.models import Net
 from tests.tuner.precision import steps
-from tuner.precision.conversion import write_model
+from tuner.precision.calibrated_model import CalibratedModel, Target
+from tuner.precision.conversion import write_for_hint, write_model
+from tuner.precision.region import KEEP
 
 
 def _dense(net, x, name, inputs, outputs, has_bias=True):
@@ -135,6 +137,26 @@ def residual_cnn(path, blocks=2, channels=32, has_decoder=False):
     return net.save(path, {"x": [2, 3, 32, 32]}, {"y": [2, 32]})
 
 
+def trained_cnn(path, opset=13, channels=32):
+    """As PyTorch exports quantisation-aware training: Q/DQ on each input, and on each weight, which is still float."""
+    zeros = ", ".join("0" * channels)
+    text = f"""g (float[2,{channels},16,16] x) => (float[2,{channels}] y) {{
+        zero = Constant<value = int8 {{0}}>()  zeros = Constant<value = int8[{channels}] {{{zeros}}}>()
+        xq = QuantizeLinear(x, step, zero)  xd = DequantizeLinear(xq, step, zero)
+        wq = QuantizeLinear<axis = 0>(w, steps, zeros)  wd = DequantizeLinear<axis = 0>(wq, steps, zeros)
+        [first] a = Conv<pads = [1, 1, 1, 1]>(xd, wd, bias)  gate = Sigmoid(a)  b = Mul(a, gate)
+        bq = QuantizeLinear(b, step, zero)  bd = DequantizeLinear(bq, step, zero)
+        [second] c = Conv<pads = [1, 1, 1, 1]>(bd, wd, bias)  d = Add(c, xd)  e = Relu(d)
+        f = GlobalAveragePool(e)  h = Flatten(f)
+        hq = QuantizeLinear(h, step, zero)  hd = DequantizeLinear(hq, step, zero)
+        vq = QuantizeLinear<axis = 0>(v, steps, zeros)  vd = DequantizeLinear<axis = 0>(vq, steps, zeros)
+        vt = Transpose<perm = [1, 0]>(vd)  [head] y = MatMul(hd, vt) }}"""
+    random = np.random.default_rng(0)
+    weights = {"w": random.normal(0, 0.05, (channels, channels, 3, 3)), "v": random.normal(0, 0.05, (channels,) * 2)}
+    scales = {"step": np.array(0.04), "steps": random.uniform(1e-3, 2e-3, channels)}
+    return steps.parsed(path.parent, text, opset, bias=(channels,), **weights, **scales)
+
+
 def samples(model, length=32, count=4):
     """`length` is that of any dynamic axis."""
     random, drawn = np.random.default_rng(1), []
@@ -154,9 +176,38 @@ def shapes(sample):
     return {name: array.shape for name, array in sample.items()}
 
 
+class Converter:
+    """Calibrates a model once for TensorRT, and then writes it in any route, each in a new folder beside it."""
+
+    def __init__(self, model, formats, samples, profiles=()):
+        self.model = model
+        self.folder = self._new_folder()
+        regions = steps.listing(model, steps.TRT)
+        self.calibrated = CalibratedModel(
+            regions, [name for name in formats if name != KEEP], samples.copy, self.folder, Target(profiles)
+        )
+        self.regions = regions.regions
+
+    def in_turn(self, values):
+        """The route in which the listed regions get these values in turn."""
+        listed = [name for name, region in self.regions.items() if region.is_listed]
+        return dict(zip(listed, itertools.cycle(values)))
+
+    def region_of(self, node):
+        """The part that holds this node alone."""
+        return next(name for name, region in self.regions.items() if region.nodes == (node,))
+
+    def write(self, route):
+        return write_model(self.model, self.folder, steps.TRT, route, self._new_folder())
+
+    def write_for_hint(self, route):
+        return write_for_hint(self.folder, steps.TRT, route, self._new_folder())
+
+    def _new_folder(self):
+        return Path(tempfile.mkdtemp(dir=self.model.parent))
+
+
 def converted(model, values, samples):
-    """The model for TensorRT, in a new folder beside it. Its regions get the values in turn."""
-    prepared, result = (Path(tempfile.mkdtemp(dir=model.parent)) for _ in range(2))
-    steps.prepare(model, steps.TRT, samples, prepared, values)
-    route = dict(zip(steps.listed(model, steps.TRT), itertools.cycle(values)))
-    return write_model(model, prepared, steps.TRT, route, result)
+    """The model for TensorRT. Its regions get the values in turn."""
+    converter = Converter(model, values, samples)
+    return converter.write(converter.in_turn(values))

@@ -3,9 +3,11 @@
 import contextlib
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.tuner.backends.trt import models
+from tests.tuner.precision.steps import parsed
 from tuner.core.errors import EngineError, TunerError
 from tuner.graph.model import read_interface
 
@@ -45,3 +47,16 @@ def test_a_file_that_is_no_library_is_refused_before_any_build(backend, flag, tm
     (tmp_path / "notes.so").write_text("hello")
     with pytest.raises(TunerError, match=r"Cannot (open|register) .*notes\.so"):
         backend(**{flag: "notes.so"}).describe()
+
+
+def test_a_model_with_a_plugin_is_calibrated_by_the_back_end(simulate, tune, tmp_path):
+    simulate()
+    text = "g (float[4,32] x) => (float[4,32] y) { a = Standard_TRT(x)  y = MatMul(a, w) }"
+    model = parsed(tmp_path, text, w=(32, 32))
+    np.save(tmp_path / "x.npy", np.linspace(-3, 3, 128, dtype=np.float32).reshape(4, 32))
+    tune(f"--onnx={model}", "--loadInputs=x:x.npy", "--setBuildRoute=-precision:.*=int8", "--saveModel=int8.onnx")
+    graph = onnx.load(tmp_path / "int8.onnx").graph
+    (quantiser,) = [node for node in graph.node if node.op_type == "QuantizeLinear"]
+    (scale,) = [tensor for tensor in graph.initializer if tensor.name == quantiser.input[1]]
+    # The plugin doubles its input, which only the back end could find out.
+    assert onnx.numpy_helper.to_array(scale) == pytest.approx(6 / 127, rel=1e-3)
