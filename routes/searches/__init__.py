@@ -27,7 +27,7 @@ def make_search(
     """A search of `space` in at most `budget` routes.
 
     `prior` is `(route, time, loss)` from another sweep. `hints` maps `-name=value` to any of `saving`, `loss` and
-    `cost`. Only `adaptive` uses either.
+    `cost`. Only `adaptive` uses `prior`. The mixed searches scan in the order of the hinted savings.
     """
     if name not in SEARCHES:
         raise RouteError(f"Unknown search {quoted(name)}. Choose from {', '.join(SEARCHES)}.")

@@ -187,12 +187,13 @@ def _advice(summary: Summary) -> list[str]:
             if summary.engine or summary.verdict in ("failed", "loaded")
             else ["To keep the engine, give --saveEngine."]
         )
-    resume = shell_command(["tuner", "run", "--continue", "--tuningCacheFile", summary.cache])
+    resume = _resume_command(summary.cache)
     if summary.shortfall and summary.shortfall.flag == "maxTrials" and summary.verdict != "failed":
         limit = sum(summary.trials.values()) + summary.shortfall.routes
-        return [f"To go on: {resume} --maxTrials {limit}"]
+        return [f"To go on: {_resume_command(summary.cache, f'--maxTrials={limit}')}"]
     if summary.shortfall and summary.shortfall.seconds_for_answer:
-        return [f"To go on: {resume} --tuningTimeOut {math.ceil(summary.shortfall.seconds_for_answer)}"]
+        limit = math.ceil(summary.shortfall.seconds_for_answer)
+        return [f"To go on: {_resume_command(summary.cache, f'--tuningTimeOut={limit}')}"]
     if summary.verdict == "unconfirmed" and summary.estimate is None and summary.route is not None:
         return [f"To time it again, once the machine is quiet: {resume}"]
     if summary.verdict == "failed" and summary.trials["inaccurate"] == 0:
@@ -204,6 +205,10 @@ def _advice(summary: Summary) -> list[str]:
     if not summary.complete and summary.verdict not in ("unconfirmed", "failed"):
         return [f"A budget ended the search. To go on, with a larger --maxTrials if that was it: {resume}"]
     return []
+
+
+def _resume_command(cache: str, *budget: str) -> str:
+    return shell_command(["tuner", "run", "--continue", *budget, "--tuningCacheFile", cache])
 
 
 def _usage(summary: Summary) -> list[str]:

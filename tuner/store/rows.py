@@ -16,7 +16,8 @@ STATUSES: tuple[Status, ...] = get_args(Status)
 FAILURES = ("build-failed", "crashed", "timed-out")
 Verdict = Literal["faster", "smaller", "keep-default", "no-baseline", "unconfirmed", "built", "loaded", "failed"]
 
-Index = Annotated[int, Meta(ge=0, le=10**12)]
+MAX_INDEX = 10**12
+Index = Annotated[int, Meta(ge=0, le=MAX_INDEX)]
 Ratio = Annotated[float, Meta(ge=1e-30, le=1e30)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Bytes = Annotated[int, Meta(ge=1, le=10**15)]

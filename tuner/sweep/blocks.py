@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from tuner.backends.families import describe
 from tuner.measure.messages import BlockResult
 from tuner.measure.timing.confirm import (
-    BLOCKS,
     SUSTAINED_PAIRS,
     TURN_DURATIONS,
     Sustained,
@@ -37,13 +36,15 @@ class Blocks:
         self._sweep = sweep
         self._against = against
         default_ms = sweep.trials.usual_ms or against.trial.gpu_time or 0.0
-        self._pairs = pairs_per_block(sweep.settings.effort, sweep.measurer.reading_ms(default_ms))
+        reading_ms = max(sweep.measurer.reading_ms(default_ms), 1000 * sweep.budget.reading_seconds())
+        self._pairs = pairs_per_block(sweep.measurer.effort, reading_ms)
         self.methods: dict[Entry, str | None] = {}
         """How each engine was timed."""
 
     def paired(self, entry: Entry, number: int) -> list[Pair]:
         """An engine's first block checks its outputs too."""
-        self._sweep.progress.begin(f"Confirming, block {number % BLOCKS + 1} of {BLOCKS}: {describe(entry.route)}")
+        blocks = self._sweep.budget.effort.blocks
+        self._sweep.progress.begin(f"Confirming, block {number % blocks + 1} of {blocks}: {describe(entry.route)}")
         result = self._run(entry, self._against, check=number == 0, seed=number)
         return list(result.pairs[0])
 
@@ -55,13 +56,11 @@ class Blocks:
 
     def sustained(self, entry: Entry) -> Sustained:
         self._sweep.progress.begin(f"Timing under sustained load: {describe(entry.route)}")
-        result = self._run(entry, self._against, turn_seconds=TURN_DURATIONS * self._sweep.settings.duration)
+        result = self._run(entry, self._against, turn_seconds=TURN_DURATIONS * self._sweep.measurer.effort.seconds)
         return sustained_speedup(result.pairs[0])
 
     def by_shapes(self, entry: Entry) -> dict[str, Estimate]:
         samples = other_shapes(self._sweep.measurer)
-        if not samples:
-            return {}
         self._sweep.progress.begin("Timing the winner at the other shapes")
         result = self._run(entry, self._against, samples=samples)
         plan = self._sweep.measurer.prepared.plan

@@ -2,21 +2,32 @@
 
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from tuner.backends.families import describe
-from tuner.measure.timing.confirm import BLOCKS, Speedup, summarise
-from tuner.measure.timing.estimate import Pair
+from tuner.core.errors import OutOfTimeError
+from tuner.measure.timing.confirm import Speedup
+from tuner.measure.timing.estimate import Estimate, Pair
 from tuner.measure.timing.luck import MIN_REBUILDS
 from tuner.store.history import Entry
-from tuner.store.remarks import BusyMachine, Remark, SlowerAtShapes, SlowerWhenSustained
+from tuner.store.remarks import (
+    BusyMachine,
+    FewerShapes,
+    OtherShapesNotTimed,
+    Remark,
+    SlowerAtShapes,
+    SlowerWhenSustained,
+)
 from tuner.store.rows import Confirmed, Result, Verdict
 from tuner.sweep.blocks import Blocks, DisqualifiedError
+from tuner.sweep.budget import other_shapes
 from tuner.sweep.rebuilds import is_faster_rebuilt
 from tuner.sweep.rules import winner as rules
-from tuner.sweep.rules.finalists import depends_on_load, simplest_of_the_best
+from tuner.sweep.rules.finalists import depends_on_load, smallest
 from tuner.sweep.rules.other_shapes import is_slower
+from tuner.sweep.rules.time_plan import FEWEST_BLOCKS
 from tuner.sweep.rules.winner import Decision, Finalist
 from tuner.sweep.state import Sweep
 
@@ -45,7 +56,8 @@ class Confirmation:
             return self._alone(self._finalists[0], "no-baseline")
         count = len(self._finalists)
         self._sweep.progress.say(f"Timing {count} finalist{'s' * (count > 1)} afresh.")
-        decision = rules.confirm([self._as_finalist(entry) for entry in self._finalists], self._block, self._usual_ms())
+        finalists = [self._as_finalist(entry) for entry in self._finalists]
+        decision = rules.confirm(finalists, self._block, self._usual_ms(), self._sweep.budget.effort.blocks)
         if decision.verdict == "faster":
             decision = self._choose(decision)
         return self._result(decision)
@@ -60,6 +72,7 @@ class Confirmation:
             decision = rules.prefer_fewer_changes(decision)
             if traits.builds_vary:
                 decision = self._test_lead_by_rebuilding(decision, is_busy)
+        decision = rules.prefer_faster_recipe(decision)
         if self._default and not traits.on_cpu:
             decision = self._test_under_sustained_load(decision)
         return decision
@@ -94,6 +107,7 @@ class Confirmation:
             is_minimal=entry is history.minimal,
             depends_on_load=depends_on_load(history, entry),
             name=describe(entry.route),
+            is_recipe=entry.route in history.recipes,
         )
 
     def _usual_ms(self) -> float | None:
@@ -102,19 +116,25 @@ class Confirmation:
             return self._sweep.trials.usual_ms
         return None
 
-    def _block(self, number: int, finalist: int) -> list[Pair]:
+    def _block(self, number: int, finalist: int) -> list[Pair] | None:
+        """A round that the clock ends early is still fair, as no reading has decided where it ends."""
         if finalist == 0:
             self._sweep.measurer.pace()
-        return self._blocks.paired(self._finalists[finalist], number)
+        try:
+            return self._blocks.paired(self._finalists[finalist], number)
+        except OutOfTimeError:
+            if number % self._sweep.budget.effort.blocks < FEWEST_BLOCKS:
+                raise
+            return None
 
     def _smallest(self) -> Result:
         """A size is exact. The winner is checked again, and timed so that the user sees what it costs or saves."""
-        pick = simplest_of_the_best(self._finalists)
+        pick = smallest(self._sweep.history, self._finalists)
         assert pick
         if self._default is None:
             return self._alone(pick, "no-baseline")
         self._finalists = [pick]
-        finding = summarise([self._block(number, 0) for number in range(BLOCKS)])
+        [finding] = rules.time_round(1, range(self._sweep.budget.effort.blocks), self._block)
         return Result(
             verdict="smaller",
             winner=pick.trial.iter,
@@ -163,7 +183,9 @@ class Confirmation:
         speedups = {}
         if not sweep.times_several_shapes:
             speedups[sweep.history.header.timed_shapes] = decision.finding.speedup
-        for shapes, timing in self._blocks.by_shapes(pick).items():
+        if len(sweep.measurer.mix) < sweep.budget.usual_shapes:
+            self._remarks.append(FewerShapes(len(sweep.measurer.mix), sweep.budget.usual_shapes))
+        for shapes, timing in self._by_shapes(pick).items():
             speedups[shapes] = 1 / timing.ratio
             if is_slower(timing):
                 self._remarks.append(SlowerAtShapes(shapes, speedups[shapes]))
@@ -174,6 +196,16 @@ class Confirmation:
             shapes=speedups,
             under_load=load is not None,
         )
+
+    def _by_shapes(self, pick: Entry) -> dict[str, Estimate]:
+        """The verdict does not rest on these, so it is not lost with them."""
+        if not other_shapes(self._sweep.measurer):
+            return {}
+        if self._sweep.budget.can_time_other_shapes():
+            with suppress(OutOfTimeError):
+                return self._blocks.by_shapes(pick)
+        self._remarks.append(OtherShapesNotTimed())
+        return {}
 
 
 def _confirmed(entry: Entry, finding: Speedup) -> Confirmed:

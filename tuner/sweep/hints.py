@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tuner.backends.families import PRECISION
 from tuner.core.lists import split_pairs
 from tuner.data.accuracy.gate import Gate
 from tuner.data.accuracy.result import Accuracy
@@ -41,19 +42,13 @@ class _SharedLoss:
 
 
 def store_hints(history: History, prepared: Preparation) -> None:
-    """Add what the cache lacks. Losses and savings wait for the default's trial. Losses are of the first ε."""
+    """Add what the cache lacks, but for the losses. Savings wait for the default's profile."""
     regions = [region for region in prepared.regions if region.name in history.baseline]
     found = {"cost": _build_costs(prepared)}
     if history.default is None:
         found["odds"] = prepared.knob_list.odds
     elif regions and not history.settings.goal.of_size:
         found["saving"] = _knob_savings(history, prepared) | _region_savings(history.default.trial, prepared, regions)
-    if history.default is not None:
-        measured = _measured_losses(prepared, regions)
-        scale = _loss_scale(history)
-        if measured and scale is not None:
-            found["loss"] = {setting: share / scale for setting, share in _losses(history.gate, measured).items()}
-            found["loss_error"] = _loss_errors(history.gate, measured)
 
     stored = history.hints or {}
     hints = {setting: dict(hint) for setting, hint in stored.items()}
@@ -63,6 +58,24 @@ def store_hints(history: History, prepared: Preparation) -> None:
         for setting, number in numbers.items():
             hints.setdefault(setting, {})[kind] = number
     if hints != stored:
+        append(history, Hints(hints=hints))
+
+
+def store_losses(history: History, prepared: Preparation) -> None:
+    """All that have been measured so far, as shares of the first ε."""
+    measured = _measured_losses(prepared, [region for region in prepared.regions if region.name in history.baseline])
+    scale = _loss_scale(history)
+    if not measured or scale is None:
+        return
+    hints = {setting: dict(hint) for setting, hint in (history.hints or {}).items()}
+    errors = _loss_errors(history.gate, measured)
+    for setting, share in _losses(history.gate, measured).items():
+        hint = hints.setdefault(setting, {})
+        hint["loss"] = share / scale
+        hint.pop("loss_error", None)
+        if setting in errors:
+            hint["loss_error"] = errors[setting]
+    if hints != history.hints:
         append(history, Hints(hints=hints))
 
 
@@ -76,7 +89,46 @@ def current_hints(history: History) -> dict[str, dict[str, float]]:
         if loss is not None and scale is not None:
             hint["loss"] = scale * loss
         hints[setting] = hint
+    for setting, loss in _shared_by_recipes(history).items():
+        hint = hints.setdefault(setting, {})
+        if "loss" not in hint:
+            hint.update(loss=loss, loss_error=_ROUGH_LOSS)
     return hints
+
+
+def estimated_savings(history: History, prepared: Preparation) -> BySetting:
+    """For each region in each format, as a share of the objective. The default has been tried."""
+    assert history.default
+    regions = [region for region in prepared.regions if region.name in history.baseline]
+    if history.settings.goal.of_size:
+        return _size_savings(regions)
+    return _region_savings(history.default.trial, prepared, regions)
+
+
+def _size_savings(regions: Sequence[Region]) -> BySetting:
+    whole = sum(region.sizes.get(KEEP, 0.0) for region in regions)
+    savings = {}
+    for region in regions:
+        for value in region.formats:
+            saved = _USUAL_SAVING * region.share
+            if whole and value in region.sizes:
+                saved = (region.sizes[KEEP] - region.sizes[value]) / whole
+            savings[f"{region.name}={value}"] = saved
+    return savings
+
+
+def _shared_by_recipes(history: History) -> BySetting:
+    """A recipe's loss, shared evenly among its regions. Where several have a value, the least is nearest its own."""
+    shares: BySetting = {}
+    for route, recipe in history.recipes.items():
+        entry = history.told.get(route)
+        if entry is None or entry.trial.accuracy is None:
+            continue
+        settings = [f"{name}={value}" for name, value in recipe.changes.items() if name.startswith(PRECISION)]
+        together = min(history.gate.share(entry.trial.accuracy.for_search), _MAX_LOSS)
+        for setting in settings:
+            shares[setting] = min(together / len(settings), shares.get(setting, math.inf))
+    return shares
 
 
 def _loss_scale(history: History) -> float | None:

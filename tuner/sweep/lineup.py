@@ -24,8 +24,10 @@ def line_up(sweep: Sweep) -> list[Entry]:
     if holder and holder not in finalists:
         finalists = by_ratio([*finalists, holder])
     # Better one finalist confirmed than three that the deadline cuts short.
-    while len(finalists) > 1 and sweep.budget.seconds_to_confirm(len(finalists)) > sweep.budget.seconds_left():
+    while len(finalists) > 1 and not sweep.budget.can_confirm(len(finalists)):
         finalists = without_least_likely(sweep.history, finalists)
+    timed = 1 if sweep.settings.goal.of_size else len(finalists)
+    sweep.budget.fit_to_finalists(timed)
     return finalists
 
 

@@ -1,6 +1,7 @@
 """The steps of a sweep, in order.
 
-    share out the budget → the routes owed, then search.ask → [build → check → time] → cache.append → search.tell → …
+    share out the budget → the routes owed → whole-model recipes → [hints] → recipes less their worst regions
+      → search.ask → [build → check → time] → cache.append → search.tell → …
       → [trim the winner] → [confirm the finalists afresh] → the verdict's row → engine, route file
 
 `run.py` has prepared the subject and opened the cache. Each step finds in the history what it has done before, so the
@@ -76,7 +77,7 @@ def conclude(sweep: Sweep, search_is_complete: bool) -> None:
     """Confirm the finalists, and record the verdict."""
     if not needs_verdict(sweep):
         return
-    if is_single(sweep.settings):
+    if is_single(sweep.settings) or sweep.space.reachable == 1:
         append(sweep.history, decide_single(sweep))
     else:
         append(sweep.history, decide(sweep, search_is_complete))
@@ -96,7 +97,9 @@ def write_results(sweep: Sweep, delivery: Delivery) -> None:
         delivery.save_engine(_checked_engine(sweep, winner))
     if settings.save_model:
         delivery.save_model(sweep.measurer.export(winner.route))
-    if settings.save_route:
+    if settings.save_route and history.result.verdict == "unconfirmed" and history.has_tried_nothing:
+        sweep.progress.note("No route is saved, as none but the default was tried.")
+    elif settings.save_route:
         delivery.save_route(partial(save_route, history, sweep.space, sweep.measurer.prepared.regions))
     if settings.asks_about_engine or settings.load_engine:
         engine = _checked_engine(sweep, winner)

@@ -21,7 +21,7 @@ class TrialLines:
         self._is_fixed = best is not None
         self._best = best or sweep.trials.leader
 
-    def say(self, entry: Entry, seconds_left: float = 0.0) -> None:
+    def say(self, entry: Entry, builds_to_go: int = 0, seconds_left: float = 0.0) -> None:
         sweep, history = self._sweep, self._sweep.history
         line = trial_line(history, entry, self._best)
         if not self._is_fixed:
@@ -30,8 +30,7 @@ class TrialLines:
         if self._best:
             best_line = trial_line(history, self._best)
         done = len(history.entries)
-        total = max(sweep.budget.builds.total, done)
-        sweep.progress.finished(line, SweepState(done, total, seconds_left, best_line))
+        sweep.progress.finished(line, SweepState(done, done + builds_to_go, seconds_left, best_line))
 
 
 def trial_line(history: History, entry: Entry, best: Entry | None = None) -> TrialLine:
@@ -40,6 +39,8 @@ def trial_line(history: History, entry: Entry, best: Entry | None = None) -> Tri
 
 
 def _name(history: History, entry: Entry, best: Entry | None) -> str:
+    if entry.route in history.recipes:
+        return history.recipes[entry.route].name
     changes = entry.route.changes
     if best and best is not entry:
         difference = _difference(changes, best.route.changes)

@@ -6,6 +6,7 @@ import time
 from collections import deque
 
 from tuner.measure.timing.luck import MAX_REBUILDS
+from tuner.sweep.budget import TRIMMING_ONE_IN
 from tuner.sweep.rules.minimal_route import builds_to_trim
 from tuner.sweep.state import Sweep
 
@@ -13,6 +14,7 @@ _RESTART_SECONDS = 2.0
 """A trial that is cut short takes its fork server with it."""
 _MAX_RESERVED_SHARE = 0.5
 _RECENT_TRIALS = 50
+_MIN_TRIAL_SECONDS = 0.01
 
 
 class SearchClock:
@@ -38,22 +40,61 @@ class SearchClock:
             return math.inf
         if limit == 0:
             return -math.inf
-        later_builds = self._builds_to_trim
+        later_builds = min(self._builds_to_trim, int(limit / self._trial_seconds()) // TRIMMING_ONE_IN)
         if settings.traits.builds_vary:
             later_builds += 2 * MAX_REBUILDS
-        needed = later_builds * statistics.median(self._durations) + budget.seconds_to_confirm() + _RESTART_SECONDS
-        return budget.deadline - time.monotonic() - min(needed, _MAX_RESERVED_SHARE * limit)
+        concluding = budget.seconds_to_conclude()
+        needed = min(concluding + later_builds * self._trial_seconds(), max(concluding, _MAX_RESERVED_SHARE * limit))
+        return budget.deadline - time.monotonic() - needed
 
-    def has_time_for_a_trial(self) -> bool:
+    def has_time_for_a_trial(self, *, is_recipe: bool) -> bool:
+        """A recipe can gain more than a closer timing could show, so only the least that a verdict needs is kept."""
         if not self._durations:
             return True
-        return self.seconds_left() >= statistics.median(self._durations)
+        if self.seconds_left() >= self._trial_seconds():
+            return True
+        if self._sweep.settings.tuning_time_out == 0:
+            return False
+        if self._sweep.trials.finalists:
+            return is_recipe and self.seconds_to_spare() >= 0
+        # With nothing to confirm, time that is held back would be wasted. A first route is worth any chance.
+        return self._sweep.history.has_tried_nothing or self._seconds_before_the_verdict() >= self._trial_seconds()
 
-    def seconds_for(self, trials: int) -> float:
-        """How long that many more would take one after another."""
-        if not self._durations:
-            return 0.0
-        return trials * statistics.fmean(self._durations)
+    def must_stop(self) -> bool:
+        """Whether the trials that are out would cost a finalist its verdict."""
+        if not self._durations or not self._sweep.settings.tuning_time_out or not self._sweep.trials.finalists:
+            return False
+        return self._seconds_before_the_verdict() <= _RESTART_SECONDS
+
+    def builds_to_go(self) -> int:
+        """As many as the search may ask for and the time allows."""
+        builds = max(0, self._sweep.budget.planned_builds() - len(self._sweep.history.entries))
+        seconds = self.seconds_left()
+        if seconds == math.inf:
+            return builds
+        fitting = int(max(0.0, seconds) * self._sweep.measurer.executor.slots() / self._trial_seconds())
+        return min(builds, fitting)
+
+    def seconds_to_go(self) -> float:
+        """For those builds and the verdict."""
+        budget = self._sweep.budget
+        building = self.builds_to_go() * self._trial_seconds() / self._sweep.measurer.executor.slots()
+        return max(0.0, min(building + budget.seconds_to_conclude(), budget.deadline - time.monotonic()))
+
+    def seconds_to_spare(self) -> float:
+        """Beyond one more trial and a verdict."""
+        return self._seconds_before_the_verdict() - self._trial_seconds() - _RESTART_SECONDS
+
+    def _seconds_before_the_verdict(self) -> float:
+        budget = self._sweep.budget
+        return budget.deadline - time.monotonic() - budget.least_seconds_to_confirm()
+
+    def _trial_seconds(self) -> float:
+        """The default is timed alone, so its own trial says too little."""
+        seconds = max(statistics.median(self._durations or [0.0]), _MIN_TRIAL_SECONDS)
+        if len(self._durations) > 2:
+            return seconds
+        return max(seconds, self._sweep.budget.trial_seconds())
 
     def release_unused(self) -> bool:
         """Give the search the time that its winner's trimming cannot use. False where there is none."""

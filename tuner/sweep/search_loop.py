@@ -1,19 +1,24 @@
 """The ask, build, tell loop, within its budgets."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 
 from routes import make_search
 from routes.route import Route
 from routes.searches.base import Search
+from routes.space import Space
 from tuner.backends.families import PRECISION, describe
 from tuner.data.accuracy.agreement import rule_notes
 from tuner.store.history import Entry
-from tuner.sweep.hints import current_hints, store_hints
+from tuner.sweep.hints import current_hints, store_hints, store_losses
 from tuner.sweep.progress_lines import TrialLines
+from tuner.sweep.recipes import Recipes, best_route
 from tuner.sweep.rules.minimal_route import builds_to_trim, searched_entries
 from tuner.sweep.search_clock import SearchClock
+from tuner.sweep.space import is_single
 from tuner.sweep.state import Sweep
 
 FAILURES_BEFORE_HEALTH_CHECK = 3
@@ -24,7 +29,7 @@ _MAX_HINT_SECONDS = 60.0
 
 
 class SearchLoop:
-    """Keeps the executor supplied with routes: first those that are owed, then those that the search asks for."""
+    """Keeps the executor supplied with routes: those that are owed, then the recipes, then what the search asks for."""
 
     def __init__(self, sweep: Sweep, owed: Iterable[Route]) -> None:
         self._sweep = sweep
@@ -34,6 +39,9 @@ class SearchLoop:
         self._clock = SearchClock(sweep)
         self._lines = TrialLines(sweep)
         self._search: Search | None = None
+        self._recipes: Recipes | None = None
+        self._seconds_for_hints: float | None = None
+        """What is left of their share. None until the first are wanted."""
         self._waiting = deque(owed)
         self._out: dict[int, Route] = {}
         self._patience = FAILURES_BEFORE_HEALTH_CHECK
@@ -42,6 +50,7 @@ class SearchLoop:
         """Until the search has no more to ask, or its builds or time are spent."""
         if self._history.default is None:
             self._store_hints()
+        self._fit_effort()
         while True:
             must_check = self._has_many_failures()
             if must_check and not self._out:
@@ -54,7 +63,7 @@ class SearchLoop:
                 if self._clock.release_unused():
                     continue
                 return
-            if self._clock.seconds_left() <= 0:
+            if self._clock.must_stop():
                 self._sweep.measurer.cancel()
                 return
             self._collect()
@@ -64,6 +73,8 @@ class SearchLoop:
         if self._waiting or self._out:
             return False
         history = self._history
+        if any(route not in history.entries for route in history.recipes):
+            return False
         budget = self._builds.for_search
         if history.settings.max_trials and budget and len(history.entries) >= budget:
             own = make_search(history.header.searching_algorithm, self._sweep.space).budget
@@ -83,7 +94,7 @@ class SearchLoop:
     def _submit(self) -> bool:
         """Whether a route was sent out."""
         sweep = self._sweep
-        if not self._has_free_slot() or not self._clock.has_time_for_a_trial():
+        if not self._has_free_slot() or not self._clock.has_time_for_a_trial(is_recipe=self._search is None):
             return False
         asked = self._next_route()
         if asked is None:
@@ -103,17 +114,52 @@ class SearchLoop:
         if self._waiting:
             return self._waiting.popleft()
         if self._search is None:
-            self._measure_hints()
-            self._store_hints()
+            recipe = self._next_recipe()
+            if recipe is not None or self._out:
+                return recipe
             self._search = self._replayed(self._builds.for_search)
+        if not self._clock.has_time_for_a_trial(is_recipe=False):
+            return None
         seconds = self._clock.seconds_left()
-        if self._builds.search_chooses and math.isfinite(seconds):
-            self._search.set_remaining(seconds=seconds * self._executor.slots())
+        if math.isfinite(seconds):
+            # The clock has granted this trial, whatever the search makes of the costs.
+            self._search.set_remaining(trials=max(1, self._clock.builds_to_go() - len(self._out)))
+            if self._builds.search_chooses and self._clock.builds_to_go() > 1:
+                self._search.set_remaining(seconds=seconds * self._executor.slots())
         route = self._search.ask()
         if route is None and self._has_spare_build():
             self._search.budget = len(self._history.entries) + 1
             route = self._search.ask()
         return route
+
+    def _next_recipe(self) -> Route | None:
+        """Those that need hints wait until all the others have ended, as those show which hints are needed."""
+        if self._recipes is None:
+            self._store_hints()
+            self._recipes = Recipes(self._sweep)
+        built = len(self._history.entries)
+        if built + len(self._out) >= (self._builds.limit or math.inf):
+            return None
+        all_builds = built + self._clock.builds_to_go()
+        route = self._recipes.next_likely(all_builds)
+        if route is not None or self._out:
+            return route
+        self._measure_hints(self._recipes.formats_in_doubt())
+        if not self._clock.has_time_for_a_trial(is_recipe=True):
+            return None
+        route = self._recipes.next_after_hints(all_builds)
+        if route is None and self._builds.search_chooses:
+            self._measure_hints(self._recipes.formats_left_open())
+        return route
+
+    def _fit_effort(self) -> None:
+        """Once for a search, so that its trials compare."""
+        if is_single(self._sweep.settings):
+            return
+        if self._history.anchor is None:
+            self._sweep.budget.fit_to_first_trial()
+        else:
+            self._sweep.budget.fit_to_search()
 
     def _has_spare_build(self) -> bool:
         """Whether the search has spent its share, and more builds are left than its winner's trimming could use."""
@@ -137,7 +183,9 @@ class SearchLoop:
             self._tell(self._search, self._history.told[route])
         if not entry.failed:
             self._patience = FAILURES_BEFORE_HEALTH_CHECK
-        self._lines.say(entry, self._seconds_to_go())
+        if route == self._history.anchor:
+            self._fit_effort()
+        self._lines.say(entry, self._clock.builds_to_go(), self._clock.seconds_to_go())
         self._warn_early(entry)
 
     def _warn_early(self, entry: Entry) -> None:
@@ -152,14 +200,24 @@ class SearchLoop:
             fault = "fails" if entry.failed else "itself misses ε"
             progress.note(f"The default route {fault}, so no speed-up can be claimed: {history.reason(entry)}")
 
-    def _measure_hints(self) -> None:
-        has_losses = any("loss" in hint for hint in (self._history.hints or {}).values())
-        if self._builds.search_chooses and not has_losses and not self._out:
-            seconds = min(_MAX_HINT_SECONDS, _HINT_SHARE * self._sweep.budget.seconds_left())
-            self._sweep.measurer.measure_hints(seconds)
+    def _measure_hints(self, formats: list[str]) -> None:
+        """They leave time for the trial that they are to guide. A search that has begun goes on with those it had."""
+        history = self._history
+        has_begun = any(route != history.baseline and route not in history.recipes for route in history.entries)
+        has_losses = any("loss" in hint for hint in (history.hints or {}).values())
+        if has_begun and has_losses:
+            return
+        if self._seconds_for_hints is None:
+            self._seconds_for_hints = min(_MAX_HINT_SECONDS, _HINT_SHARE * self._sweep.budget.seconds_left())
+        if formats:
+            started = time.monotonic()
+            self._sweep.measurer.measure_hints(min(self._seconds_for_hints, self._clock.seconds_to_spare()), formats)
+            self._seconds_for_hints -= time.monotonic() - started
+        store_losses(history, self._sweep.measurer.prepared)
 
     def _store_hints(self) -> None:
-        if self._builds.search_chooses:
+        has_regions = any(name.startswith(PRECISION) for name in self._sweep.space.choices)
+        if self._builds.search_chooses or has_regions:
             store_hints(self._history, self._sweep.measurer.prepared)
 
     def _replayed(self, budget: int | None) -> Search:
@@ -167,10 +225,17 @@ class SearchLoop:
         history = self._history
         name = history.header.searching_algorithm
         hints = current_hints(history)
-        search = make_search(name, self._sweep.space, budget, history.settings.seed, history.prior, hints=hints)
+        search = make_search(name, self._space_to_search(), budget, history.settings.seed, history.prior, hints=hints)
         for entry in searched_entries(history):
             self._tell(search, entry)
         return search
+
+    def _space_to_search(self) -> Space:
+        """A search that tries values one at a time and then combines them starts from the best recipe."""
+        space, history = self._sweep.space, self._history
+        if not history.header.searching_algorithm.startswith("mixed"):
+            return space
+        return replace(space, baseline=best_route(history))
 
     def _tell(self, search: Search, entry: Entry) -> None:
         trial = entry.trial
@@ -187,8 +252,3 @@ class SearchLoop:
             return None
         # The search links a part to the region's knob by the name without its prefix.
         return {name.removeprefix(PRECISION): share * ratio for name, share in entry.trial.parts.items()}
-
-    def _seconds_to_go(self) -> float:
-        to_build = max(0, self._builds.total - len(self._history.entries))
-        seconds = self._clock.seconds_for(to_build) / self._executor.slots()
-        return max(0.0, min(seconds, self._clock.seconds_left()))

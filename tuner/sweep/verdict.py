@@ -1,5 +1,7 @@
 """From a finished search to the row that holds its verdict, whatever goes wrong on the way."""
 
+import math
+
 from msgspec.structs import replace
 
 from tuner.core.errors import OutOfTimeError, TunerError
@@ -7,9 +9,10 @@ from tuner.core.files import sha256
 from tuner.measure.messages import was_killed
 from tuner.store.history import Entry
 from tuner.store.remarks import BlockStopped, DefaultKilled, OutOfTime, Remark, RouteNotCredited
-from tuner.store.rows import Result, Verdict
+from tuner.store.rows import MAX_INDEX, Result, Shortfall, Verdict
 from tuner.store.writing import append
 from tuner.sweep.blocks import DisqualifiedError, StoppedError
+from tuner.sweep.budget import share_builds
 from tuner.sweep.confirmation import Confirmation
 from tuner.sweep.lineup import line_up
 from tuner.sweep.rebuilds import is_faster_rebuilt
@@ -47,12 +50,21 @@ def decide_single(sweep: Sweep) -> Result:
 
 
 def decide(sweep: Sweep, search_is_complete: bool) -> Result:
+    has_tried_nothing = sweep.history.has_tried_nothing and not search_is_complete
     try:
-        result = _confirmed_result(sweep, search_is_complete)
+        if has_tried_nothing:
+            result = _default_as_it_is(sweep)
+        else:
+            result = _confirmed_result(sweep, search_is_complete)
     except OutOfTimeError as error:
         result = _cut_short(sweep, OutOfTime(), error)
     except StoppedError as error:
         result = _cut_short(sweep, BlockStopped(str(error)), error)
+    if has_tried_nothing and result.verdict == "keep-default":
+        result = replace(result, verdict="unconfirmed")  # to keep it would be a claim about routes never built
+    is_late = has_tried_nothing or (OutOfTime() in result.remarks and result.verdict == "unconfirmed")
+    if is_late or not search_is_complete:
+        result = replace(result, shortfall=_shortfall(sweep, search_is_complete, has_answer=not is_late))
     return replace(result, complete=search_is_complete and result.complete)
 
 
@@ -60,6 +72,41 @@ def is_saved(sweep: Sweep, winner: Entry) -> bool:
     """Whether the file that --saveEngine names is that trial's engine already."""
     saved = sweep.settings.save_engine
     return saved is not None and saved.is_file() and sha256(saved) == winner.trial.engine_hash
+
+
+def _default_as_it_is(sweep: Sweep) -> Result:
+    """With its trial's time. Its engine may be an earlier run's, which must pass here before it is delivered."""
+    history, trials = sweep.history, sweep.trials
+    if history.passing_default:
+        trials.verify(history.passing_default)
+        trials.at_hand(history.baseline)
+    default = history.passing_default
+    if default is None:
+        return Result(verdict="failed")
+    trial = default.trial
+    return Result(
+        verdict="keep-default",
+        winner=trial.iter,
+        time_ms=trial.gpu_time,
+        default_time_ms=trial.gpu_time,
+        method=trial.method,
+    )
+
+
+def _shortfall(sweep: Sweep, search_is_complete: bool, *, has_answer: bool) -> Shortfall:
+    history, budget = sweep.history, sweep.budget
+    built = len(history.entries)
+    is_of_builds = built >= (sweep.settings.max_trials or math.inf) - budget.builds.kept_to_trim
+    is_of_time = sweep.settings.tuning_time_out is not None and (search_is_complete or not is_of_builds)
+    routes = 0
+    if not search_is_complete:
+        unlimited = share_builds(history.header.searching_algorithm, sweep.space, None)
+        planned = budget.planned_builds() if is_of_time else unlimited.total + len(history.recipes)
+        routes = min(max(1, min(planned, unlimited.reachable) - built), MAX_INDEX)
+    seconds = routes * budget.trial_seconds() / sweep.measurer.executor.slots() + budget.seconds_to_conclude()
+    if not is_of_time:
+        return Shortfall("maxTrials", routes, seconds)
+    return Shortfall("tuningTimeOut", routes, seconds, None if has_answer else budget.seconds_for_an_answer())
 
 
 def _confirmed_result(sweep: Sweep, search_is_complete: bool) -> Result:
@@ -160,14 +207,7 @@ def _cut_short(sweep: Sweep, reason: Remark, error: Exception) -> Result:
         return Result(verdict="failed")
     default = history.passing_default
     if default and trials.can_deliver(default) and not replayed_shortlist(history):
-        trial = default.trial
-        return Result(
-            verdict="keep-default",
-            winner=trial.iter,
-            time_ms=trial.gpu_time,
-            default_time_ms=trial.gpu_time,
-            method=trial.method,
-        )
+        return _default_as_it_is(sweep)
     for entry in [default, *trials.finalists]:
         if entry and trials.can_deliver(entry):
             return Result(verdict="unconfirmed", winner=entry.trial.iter, remarks=(reason,))
@@ -180,6 +220,8 @@ def _cut_short(sweep: Sweep, reason: Remark, error: Exception) -> Result:
 def _with_layers(sweep: Sweep, result: Result) -> Result:
     history, trials = sweep.history, sweep.trials
     assert history.default and result.winner is not None
+    if sweep.budget.seconds_left() <= 0:
+        return result
     sweep.progress.begin("Comparing the winner's layers with the default's")
     default = trials.engine(history.default)
     winner = trials.engine(history.by_iter[result.winner])

@@ -70,7 +70,7 @@ def test_a_retune_searches_renamed_regions_that_the_route_left_alone(cli, tmp_pa
 
     monkeypatch.chdir(tmp_path)
     export("up", "down")
-    flags = ["--backend=onnxruntime", "--accuracyThreshold=inf", "--maxTrials=1", "--saveRoute=route.yaml", *QUICK]
+    flags = ["--backend=onnxruntime", "--accuracyThreshold=inf", "--saveRoute=route.yaml", *QUICK]
     flags.append("--accuracyConfidence=0")
     assert cli("run", "--model=model.onnx", "--tuneBuildRoutes=-precision:up=[keep|int8]", *flags).code == 0
     export("grow", "shrink")

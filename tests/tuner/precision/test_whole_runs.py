@@ -129,3 +129,22 @@ def test_a_model_with_nothing_to_convert_is_told_why(run, tmp_path):
     parsed(tmp_path, "g (double[2,8] x) => (double[2,8] y) { v = Cast<to=11>(w)  y = MatMul(x, v) }", w=(8, 8))
     refused = run([], "--tunePrecision", "--dryRun", *COS)
     assert refused.code == 2 and "1 MatMul in float64" in refused.err
+
+
+@pytest.mark.parametrize("search", ["adaptive", "fast", "mixed-fast"])
+def test_recipes_come_first_and_no_winner_is_larger_than_one_that_passes(run, tmp_path, search):
+    samples = models.samples(models.chain(tmp_path / "m.onnx"))
+    flags = ["--tunePrecision", "--objective=size", f"--tuningSearch={search}", "--accuracyConfidence=0"]
+    summary = run(samples, *flags, "--accuracyAlgorithm=cos", "--accuracyThreshold=0.2", "--maxTrials=3").json
+    first = summary["recipes"][0]
+    assert first["name"].startswith("all w4") and first["passes"] and first["iter"] == 1
+    assert summary["verdict"] == "smaller" and summary["engine_bytes"] <= first["engine_bytes"]
+
+
+def test_recipes_keep_to_the_expression_and_are_not_built_again_on_continuing(run, tmp_path):
+    samples = models.samples(models.chain(tmp_path / "m.onnx"))
+    flags = ["--tuneBuildRoutes=-precision:.*=[keep|int8]", "--accuracyConfidence=0", *COS]
+    before = run(samples, *flags, "--maxTrials=2").json
+    after = run(samples, *flags, "--continue", "--maxTrials=3").json
+    assert [(each["name"], each["iter"]) for each in after["recipes"]] == [("all int8", 1)]
+    assert (sum(before["trials"].values()), sum(after["trials"].values())) == (2, 3)

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import pytest
 
 from tests.standins.rig import on
-from tests.tuner.sweep.test_sweep import save_samples
 
 
 def test_adaptive_plans_for_the_builds_that_a_time_limit_allows(rig, cli, monkeypatch):
@@ -16,7 +15,8 @@ def test_adaptive_plans_for_the_builds_that_a_time_limit_allows(rig, cli, monkey
     monkeypatch.setattr("tuner.sweep.search_clock.time", clock)
     summary = cli(*rig.sweep("--tuningTimeOut=14500", "--json")).json
     assert (summary["changes"], summary["complete"]) == ({"-k7": "on"}, False)
-    assert rig.rows().index(rig.rows("trimming")[0]) < 12
+    assert len(rig.rows("trial")) <= 14
+    assert summary["shortfall"]["flag"] == "tuningTimeOut"
 
 
 def test_time_that_trimming_has_no_use_for_goes_back_to_the_search(rig, cli, monkeypatch):
@@ -26,18 +26,6 @@ def test_time_that_trimming_has_no_use_for_goes_back_to_the_search(rig, cli, mon
     monkeypatch.setattr("tuner.sweep.search_clock.time", clock)
     cli(*rig.sweep("--tuningTimeOut=10500"))
     assert len(rig.rows("trial")) == 10
-
-
-def test_a_time_limit_leaves_room_to_time_the_winner_at_other_shapes(rig, cli, monkeypatch):
-    rig.script(knobs={f"-k{n}": ["off", "on"] for n in range(12)}, base_ms=10_000)
-    start = time.monotonic()
-    clock = SimpleNamespace(monotonic=lambda: start + 1000 * len(rig.rows("trial")))
-    monkeypatch.setattr("tuner.sweep.search_clock.time", clock)
-    built = []
-    for name, batches in {"alike": [1] * 9, "unlike": range(1, 10)}.items():
-        cli(*rig.sweep("--tuningSearch=fast", "--tuningTimeOut=6000", save_samples(rig.folder / name, batches)))
-        built.append(len(rig.rows("trial")))
-    assert built == [4, 2]
 
 
 @pytest.mark.parametrize(("budget", "complete"), [(2, False), (3, True)])

@@ -53,7 +53,7 @@ def test_the_time_limit_counts_per_invocation_and_each_gets_somewhere(rig, cli):
 def test_the_time_limit_ends_a_trial_in_flight_without_blaming_it(rig, cli):
     rig.script(on("-c", build="hang"))
     summary = cli(*rig.sweep(ALL, "--tuningTimeOut=3", "--json")).json
-    assert (summary["verdict"], sum(summary["trials"].values()), summary["complete"]) == ("keep-default", 1, False)
+    assert (summary["verdict"], sum(summary["trials"].values()), summary["complete"]) == ("unconfirmed", 1, False)
 
 
 def test_a_sweep_resumes_from_any_folder(rig, cli, monkeypatch, tmp_path):

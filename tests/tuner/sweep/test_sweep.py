@@ -51,7 +51,7 @@ def test_a_failing_default_gives_a_winner_but_no_speed_up(rig, cli, fault):
     ran = cli(*rig.sweep(ALL, "--tuningSearch=full", "--json", *EPSILON))
     assert (ran.code, ran.json["verdict"], ran.json["speedup"]) == (0, "no-baseline", None)
     assert ran.json["route"] == "-a=on -b=on -c=off"
-    assert ran.err.index("note: The default route") < ran.err.index("[2/")
+    assert ran.err.index("note: The default route") < ran.err.index("trial 1 ")
 
 
 def test_when_all_fail_the_reasons_are_given_and_the_old_engine_stays(rig, cli):

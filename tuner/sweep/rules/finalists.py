@@ -13,6 +13,8 @@ FINALISTS = 3
 """One place each for the fastest route, the simplest, and one that load cannot sway. More would widen each interval."""
 _WORTH_MORE_CHANGES = 1.02
 """The lead over the minimal route that further changes need: twice the least gain, as the search's figures flatter."""
+_RECIPE_IN_REACH = 1.15
+"""A trial with few pairs can flatter a route by several percent, and hardly ever by this much."""
 _TIE_ERRORS = 2
 """Two routes tie while they are within this many standard errors, which is about 95% confidence."""
 
@@ -60,7 +62,7 @@ def worth_keeping(history: History, entries: Sequence[Entry]) -> list[Entry]:
 def worth_rebuilding(history: History, lost: Entry, at_hand: Sequence[Entry]) -> bool:
     """A lost rival of a minimal route that is at hand must have run faster, or be the one that load cannot sway."""
     minimal = history.minimal
-    if minimal is None or minimal not in at_hand:
+    if minimal is None or minimal not in at_hand or lost.route in history.recipes:
         return True
     if depends_on_load(history, minimal):
         return True
@@ -68,9 +70,9 @@ def worth_rebuilding(history: History, lost: Entry, at_hand: Sequence[Entry]) ->
 
 
 def without_least_likely(history: History, finalists: Sequence[Entry]) -> list[Entry]:
-    """One fewer, for when time is short. The slowest goes, unless it is the minimal route."""
+    """One fewer, for when time is short. The slowest goes, unless it is the minimal route and its rival no recipe."""
     remaining = list(finalists)
-    if remaining[-1] is history.minimal:
+    if remaining[-1] is history.minimal and remaining[-2].route not in history.recipes:
         del remaining[-2]
     else:
         del remaining[-1]
@@ -81,6 +83,12 @@ def simplest_of_the_best(finalists: Sequence[Entry]) -> Entry | None:
     """The one with the fewest changes among those within 1% of the first."""
     close = [entry for entry in finalists if entry.ratio <= FASTER * finalists[0].ratio]
     return min(close, key=_simplicity, default=None)
+
+
+def smallest(history: History, finalists: Sequence[Entry]) -> Entry | None:
+    """The simplest of the best, but never one that is larger than a recipe."""
+    recipes = [entry.ratio for entry in finalists if entry.route in history.recipes]
+    return simplest_of_the_best([entry for entry in finalists if entry.ratio <= min(recipes, default=math.inf)])
 
 
 def depends_on_load(history: History, entry: Entry) -> bool:
@@ -102,7 +110,8 @@ def _best_few(history: History, entries: Iterable[Entry]) -> list[Entry]:
         return ranked
     fastest = ranked[0]
     simplest = min((entry for entry in ranked if _ties(entry, fastest)), key=_simplicity)
-    claims = [fastest, _minimal_among(history, ranked) or simplest, _calmest(history, ranked), simplest, *ranked]
+    claims = [fastest, *_recipe_in_reach(history, ranked), _minimal_among(history, ranked) or simplest]
+    claims += [_calmest(history, ranked), simplest, *ranked]
     chosen = list(dict.fromkeys(claims))[:FINALISTS]
     return [entry for entry in ranked if entry in chosen]
 
@@ -112,6 +121,12 @@ def _simplest_for_each_engine(entries: Iterable[Entry]) -> list[Entry]:
     for entry in sorted(entries, key=_simplicity):
         simplest_of.setdefault(entry.trial.identity or entry.route, entry)
     return list(simplest_of.values())
+
+
+def _recipe_in_reach(history: History, ranked: Sequence[Entry]) -> list[Entry]:
+    """The best recipe, unless fresh timings could not put it ahead. No winner may end behind it."""
+    recipes = [entry for entry in ranked if entry.route in history.recipes]
+    return [entry for entry in recipes[:1] if entry.ratio <= _RECIPE_IN_REACH * ranked[0].ratio]
 
 
 def _minimal_among(history: History, entries: Iterable[Entry]) -> Entry | None:
@@ -143,7 +158,7 @@ def _without_padded(history: History, entries: list[Entry]) -> list[Entry]:
     kept = []
     for entry in entries:
         only_adds = minimal.route.changes.items() < entry.route.changes.items()
-        if not only_adds or entry.ratio < minimal.ratio / lead:
+        if not only_adds or entry.ratio < minimal.ratio / lead or entry.route in history.recipes:
             kept.append(entry)
     return kept
 

@@ -5,9 +5,10 @@ A format that only some regions have is laid over each of the others. Last, a re
 worst regions. All of it follows from the regions' formats and estimates, so a new format or region needs nothing here.
 """
 
+import itertools
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tuner.store.rows import Recipe
@@ -19,8 +20,14 @@ PLAIN = "fp16"
 """What a GPU's user would ship without tuning. It comes first, so that every winner is seen beside it."""
 _BROAD = 0.9
 """A format is broad if its regions hold this share of what those of the broadest could gain."""
+_NEGLIGIBLE = 0.1
+"""Below this share, as for the last layer of a convolutional network, a format is left to the search."""
 _SUBSTANTIAL = 0.5
 """Of the best format's estimated saving. One that promises less is left until the others have failed."""
+_SHARE_OF_BUILDS = 0.25
+"""Where the likely recipes would take more than this, some are left out, so that builds remain to refine the best."""
+_BUILDS_TO_TEST_FIRST = 8
+"""With fewer, the back end's lossless settings are taken on trust until the formats have had their builds."""
 _MIN_GAIN = 1.02
 """Twice the least gain that can be confirmed."""
 _AIM = 0.8
@@ -65,6 +72,8 @@ class Tried:
     """Its objective over the default's."""
     share: float = 0.0
     """Its loss, as a share of ε."""
+    failed: bool = False
+    """It could not be built or run."""
 
     @property
     def misses_epsilon(self) -> bool:
@@ -80,14 +89,24 @@ def best_passing(tried: Sequence[Tried]) -> Tried:
     return min([_DEFAULT, *passing], key=lambda each: each.ratio or math.inf)
 
 
-def next_whole(menu: Menu, tried: Sequence[Tried], *, builds_are_scarce: bool) -> Recipe | None:
-    """The next recipe that needs no hints."""
-    known = [each.recipe.changes for each in tried]
-    names = [each.recipe.name for each in tried]
-    for recipe in _whole_recipes(menu, tried, builds_are_scarce):
-        if recipe.changes not in known and recipe.name not in names:
-            return recipe
-    return None
+def next_likely(menu: Menu, tried: Sequence[Tried], builds: int) -> Recipe | None:
+    """The next recipe that needs no hints. `builds` is how many the whole sweep can afford."""
+    return _first_new(_likely_recipes(menu, tried, builds), tried)
+
+
+def next_unlikely(menu: Menu, tried: Sequence[Tried], builds: int) -> Recipe | None:
+    """The estimates may be wrong, so where no format has gained anything the others get their turn."""
+    if _are_scarce(menu, builds) and _worth_reducing(menu, tried):
+        return None
+    best = best_passing(tried).recipe.changes
+    broad, _ = _likely_formats(menu)
+    recipes = []
+    for value in _by_saving(menu):
+        recipe = _recipe(menu, _base(menu, tried), value)
+        is_promising = not menu.formats_in(best) or menu.saving(recipe.changes) > menu.saving(best)
+        if value not in broad and is_promising:
+            recipes.append(recipe)
+    return _first_new(recipes, tried)
 
 
 def formats_in_doubt(menu: Menu, tried: Sequence[Tried]) -> list[str]:
@@ -98,6 +117,16 @@ def formats_in_doubt(menu: Menu, tried: Sequence[Tried]) -> list[str]:
         if not (formats and is_hopeless):
             formats += menu.formats_in(each.recipe.changes)
     return list(dict.fromkeys(formats))
+
+
+def formats_left_open(menu: Menu, tried: Sequence[Tried]) -> list[str]:
+    """Those that promise more than the best recipe gives in some region, so that a search will want their losses."""
+    best = best_passing(tried).recipe.changes
+    found = []
+    for value in reversed(_by_saving(menu)):
+        if any(menu.saving(best | {region: value}) > menu.saving(best) for region in menu.everywhere(value)):
+            found.append(value)
+    return found
 
 
 def next_reduced(menu: Menu, tried: Sequence[Tried], losses: ByFormat) -> Recipe | None:
@@ -119,58 +148,102 @@ def next_reduced(menu: Menu, tried: Sequence[Tried], losses: ByFormat) -> Recipe
     return found
 
 
-def _whole_recipes(menu: Menu, tried: Sequence[Tried], builds_are_scarce: bool) -> Iterator[Recipe]:
-    base: dict[str, str] = {}
-    if menu.lossless:
-        alone = Recipe(name=" ".join(map("=".join, menu.lossless.items())), changes=dict(menu.lossless))
-        yield alone
-        if _does_no_harm(_named(alone.name, tried)):
-            base = alone.changes
-    best = best_passing(tried)
-    promised = menu.saving(best.recipe.changes)
-    broad, narrow, others = _in_order(menu)
+def _first_new(recipes: Iterable[Recipe], tried: Sequence[Tried]) -> Recipe | None:
+    for recipe in recipes:
+        if not any(recipe.changes == each.recipe.changes or recipe.name == each.recipe.name for each in tried):
+            return recipe
+    return None
 
-    # Where one format has missed ε a bolder one seldom passes, so it gets no scarce build.
-    missed: set[str | None] = set()
+
+def _likely_recipes(menu: Menu, tried: Sequence[Tried], builds: int) -> Iterator[Recipe]:
+    if menu.lossless and builds >= _BUILDS_TO_TEST_FIRST:
+        yield _lossless_alone(menu)
+    promised = menu.saving(best_passing(tried).recipe.changes)
+    broad, narrow = _likely_formats(menu)
+    # With few builds, the boldest format that passes is found by halving.
+    halves = _are_scarce(menu, builds) and not menu.of_size
+    if halves:
+        broad = broad[:1] + _middle_first(broad[1:])
+    # The most careful overlay is made for its regions, so it is the likeliest to pass.
+    overlays = [*narrow[:1], None, *narrow[1:]]
     for value in broad:
-        whole = Recipe(name=f"all {value}", changes=base | menu.everywhere(value))
-        by_overlay: dict[str | None, Recipe] = {None: whole}
-        for overlay in narrow:
-            name = f"all {value}, with {overlay} where it applies"
-            by_overlay[overlay] = Recipe(name=name, changes=whole.changes | menu.everywhere(overlay))
-        for laid_over, recipe in by_overlay.items():
-            is_given_up = builds_are_scarce and laid_over in missed and not menu.of_size
-            if not is_given_up and menu.saving(recipe.changes) >= promised:
+        for place, overlay in enumerate(overlays):
+            recipe = _recipe(menu, _base(menu, tried), value, overlay)
+            if halves and _is_bolder_than_a_miss(menu, tried, broad, value, overlays[: place + 1]):
+                continue
+            if menu.saving(recipe.changes) >= promised:
                 yield recipe
-            result = _named(recipe.name, tried)
-            if result and result.misses_epsilon:
-                missed.add(laid_over)
-
-    # The estimates may be wrong, so where no format has gained anything the unlikely ones get their turn.
-    has_gained = bool(menu.formats_in(best.recipe.changes))
-    for value in others:
-        recipe = Recipe(name=f"all {value}", changes=base | menu.everywhere(value))
-        if builds_are_scarce and missed:
-            return
-        if not has_gained or menu.saving(recipe.changes) > promised:
-            yield recipe
+    if menu.lossless:
+        yield _lossless_alone(menu)
 
 
-def _in_order(menu: Menu) -> tuple[list[str], list[str], list[str]]:
-    """The likely formats that are broad, those that are narrow, and all but the broad ones, most promising first."""
+def _are_scarce(menu: Menu, builds: int) -> bool:
+    broad, narrow = _likely_formats(menu)
+    return len(broad) * (1 + len(narrow)) > _SHARE_OF_BUILDS * builds
+
+
+def _lossless_alone(menu: Menu) -> Recipe:
+    return Recipe(name=_spelled(menu.lossless), changes=dict(menu.lossless))
+
+
+def _recipe(menu: Menu, base: dict[str, str], value: str, overlay: str | None = None) -> Recipe:
+    name, changes = f"all {value}", base | menu.everywhere(value)
+    if base:
+        name += f" and {_spelled(base)}"
+    if overlay:
+        name += f", with {overlay} where it applies"
+        changes |= menu.everywhere(overlay)
+    return Recipe(name=name, changes=changes)
+
+
+def _spelled(changes: Mapping[str, str]) -> str:
+    return " ".join(map("=".join, changes.items()))
+
+
+def _is_bolder_than_a_miss(
+    menu: Menu, tried: Sequence[Tried], formats: Sequence[str], value: str, overlays: Sequence[str | None]
+) -> bool:
+    """Whether a format that is no faster has missed ε under one of these overlays.
+
+    A format is offered only if it is more accurate than those that are faster.
+    """
+    saving = menu.saving(menu.everywhere(value))
+    careful = [other for other in formats if menu.saving(menu.everywhere(other)) <= saving]
+    for other, overlay in itertools.product(careful, overlays):
+        converted = _recipe(menu, {}, other, overlay).changes
+        if any(each.misses_epsilon and each.recipe.changes.items() >= converted.items() for each in tried):
+            return True
+    return False
+
+
+def _middle_first(values: Sequence[str]) -> list[str]:
+    if not values:
+        return []
+    middle = len(values) // 2
+    return [values[middle], *_middle_first(values[middle + 1 :]), *_middle_first(values[:middle])]
+
+
+def _by_saving(menu: Menu) -> list[str]:
+    """The formats that bear on the whole model, most promising first."""
     formats = list(dict.fromkeys(value for values in menu.savings.values() for value in values))
-    saving = {value: menu.saving(menu.everywhere(value)) for value in formats}
-    formats.sort(key=lambda value: -saving[value])
-    likely = [value for value in formats if saving[value] > 0 or value == PLAIN]
+    least = _NEGLIGIBLE * max((_reach(menu, value) for value in formats), default=0.0)
+    formats = [value for value in formats if _reach(menu, value) >= least]
+    return sorted(formats, key=lambda value: -menu.saving(menu.everywhere(value)))
+
+
+def _likely_formats(menu: Menu) -> tuple[list[str], list[str]]:
+    """Those that nearly all regions have, and those that only some do. Each list is in the order to try."""
+    saving = {value: menu.saving(menu.everywhere(value)) for value in _by_saving(menu)}
+    likely = [value for value in saving if saving[value] > 0 or value == PLAIN]
     reach = {value: _reach(menu, value) for value in likely}
     narrow = [value for value in likely if reach[value] < _BROAD * max(reach.values())]
     broad = [value for value in likely if value not in narrow]
-    if broad and not menu.of_size:  # a size is known beforehand, so the smallest that passes ends the matter
-        least = _SUBSTANTIAL * saving[broad[0]]
-        broad = [value for value in broad if saving[value] >= least or value == PLAIN]
-        # A format is offered only if it is more accurate than those that are faster.
-        broad.sort(key=lambda value: (value != PLAIN, saving[value]))
-    return broad, narrow, [value for value in formats if value not in broad]
+    if menu.of_size or not broad:  # a size is known beforehand, so the smallest that passes ends the matter
+        return broad, narrow
+    least = _SUBSTANTIAL * saving[broad[0]]
+    broad = [value for value in broad if saving[value] >= least or value == PLAIN]
+    broad.sort(key=lambda value: (value != PLAIN, saving[value]))
+    return broad, narrow[::-1]
 
 
 def _reach(menu: Menu, value: str) -> float:
@@ -182,8 +255,14 @@ def _named(name: str, tried: Sequence[Tried]) -> Tried | None:
     return next((each for each in tried if each.recipe.name == name), None)
 
 
-def _does_no_harm(result: Tried | None) -> bool:
-    return result is not None and result.passes and (result.ratio or 1.0) <= _MIN_GAIN
+def _base(menu: Menu, tried: Sequence[Tried]) -> dict[str, str]:
+    """The lossless settings, unless they do harm. Until tried alone, they are blamed for a recipe that cannot run."""
+    alone = _named(_lossless_alone(menu).name, tried)
+    if alone is None:
+        does_harm = any(each.failed for each in tried)
+    else:
+        does_harm = alone.failed or alone.misses_epsilon or (alone.ratio or 1.0) > _MIN_GAIN
+    return {} if does_harm else dict(menu.lossless)
 
 
 def _worth_reducing(menu: Menu, tried: Sequence[Tried]) -> list[Tried]:

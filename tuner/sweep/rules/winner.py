@@ -4,6 +4,7 @@
 another pick. `Confirmation` in `sweep/confirmation.py` applies them in order.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,9 @@ _SURPRISE = 1.3
 _GAIN_WORTH_A_SECOND_ROUND = 1.05
 """A judgement: a user would be sorry to be told "keep the default" of a route that read this fast."""
 
+TimeBlock = Callable[[int, int], list[Pair] | None]
+"""Takes a block's number and a finalist's. None where time is up, and the round must do with the blocks before."""
+
 
 @dataclass(frozen=True)
 class Finalist:
@@ -39,6 +43,7 @@ class Finalist:
     depends_on_load: bool = False
     """It changes threading that the user did not ask to tune."""
     name: str = ""
+    is_recipe: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,13 +71,17 @@ class Decision:
 
 
 def confirm(
-    finalists: Sequence[Finalist], time_block: Callable[[int, int], list[Pair]], usual_ms: float | None
+    finalists: Sequence[Finalist],
+    time_block: TimeBlock,
+    usual_ms: float | None,
+    blocks: int = BLOCKS,
 ) -> Decision:
-    """`time_block` takes a block's number and a finalist's. A round that is in doubt is repeated once."""
-    first = judge(finalists, _round(len(finalists), 0, time_block), usual_ms)
+    """A round that is in doubt is repeated once."""
+    first = judge(finalists, time_round(len(finalists), range(blocks), time_block), usual_ms)
     if first.doubt is None:
         return first
-    return judge(finalists, _round(len(finalists), BLOCKS, time_block), usual_ms, earlier=first.findings)
+    findings = time_round(len(finalists), range(blocks, 2 * blocks), time_block)
+    return judge(finalists, findings, usual_ms, earlier=first.findings)
 
 
 def judge(
@@ -126,6 +135,16 @@ def prefer_fewer_changes(decision: Decision) -> Decision:
     return second_choice(decision, as_fast)
 
 
+def prefer_faster_recipe(decision: Decision) -> Decision:
+    """Whatever has spoken for the pick, it may not end behind what the user could have made by hand."""
+    ahead = []
+    for at, finalist in enumerate(decision.finalists):
+        if finalist.is_recipe and decision.findings[at].speedup > decision.finding.speedup:
+            ahead.append(at)
+    ahead.sort(key=lambda at: -decision.findings[at].speedup)
+    return second_choice(decision, ahead[:1])
+
+
 def rival_if_lucky(decision: Decision, is_busy: bool) -> Decision | None:
     """For builds that vary: the decision for the minimal route, if the pick's lead over it may be one build's luck."""
     minimal = [at for at, finalist in enumerate(decision.finalists) if finalist.is_minimal]
@@ -155,12 +174,14 @@ def fades_when_sustained(paired: Speedup, sustained: Sustained) -> bool:
     return sustained.high < paired.low / FASTER
 
 
-def _round(count: int, first_block: int, time_block: Callable[[int, int], list[Pair]]) -> list[Speedup]:
+def time_round(count: int, numbers: range, time_block: TimeBlock) -> list[Speedup]:
     """Finalists take turns, which spreads each one's blocks over the whole round."""
     blocks_of: list[list[list[Pair]]] = [[] for _ in range(count)]
-    for block in range(first_block, first_block + BLOCKS):
-        for at, blocks in enumerate(blocks_of):
-            blocks.append(time_block(block, at))
+    for number, at in itertools.product(numbers, range(count)):
+        pairs = time_block(number, at)
+        if pairs is None:
+            break
+        blocks_of[at].append(pairs)
     return [summarise(blocks, rivals=count) for blocks in blocks_of]
 
 

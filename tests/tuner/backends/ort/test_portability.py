@@ -213,7 +213,13 @@ def test_session_knobs_are_those_that_leave_the_graph_in_the_file_as_it_is(backe
 def test_run_and_check_save_engines_for_any_cpu(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = models.residual(tmp_path / "m.onnx", blocks=1)
-    flags = ["--backend=onnxruntime", "--duration=0", "--warmUp=0", "--maxTrials=1", "--saveRoute=route.yaml"]
+    flags = [
+        "--backend=onnxruntime",
+        "--duration=0",
+        "--warmUp=0",
+        "--setBuildRoute=-ort:threads=auto",
+        "--saveRoute=route.yaml",
+    ]
     assert cli("run", f"--model={model}", "--saveEngine=swept.onnx", *flags).code == 0
     assert cli("check", "route.yaml", "--saveEngine=checked.onnx").code == 0
     assert onnx.load("swept.onnx").graph == onnx.load("checked.onnx").graph == onnx.load(model).graph

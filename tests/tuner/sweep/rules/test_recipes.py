@@ -1,0 +1,108 @@
+"""The order of whole-model recipes, on made-up models whose losses and savings add up."""
+
+import pytest
+
+from tuner.sweep.rules.recipes import (
+    Menu,
+    Tried,
+    best_passing,
+    formats_in_doubt,
+    next_likely,
+    next_reduced,
+    next_unlikely,
+)
+
+REGIONS = ["a", "b", "c", "head"]
+FUSED = {"-fuse": "on"}
+
+
+def by_region(**totals):
+    """Each format's total, shared evenly."""
+    return {region: {value: total / len(REGIONS) for value, total in totals.items()} for region in REGIONS}
+
+
+def play(menu, losses, builds=60, fusing=1.0):
+    """All the recipes, as a sweep would build them. `fusing` is what the lossless setting does to the time."""
+    tried = []
+    while (
+        recipe := next_likely(menu, tried, builds)
+        or next_reduced(menu, tried, losses)
+        or next_unlikely(menu, tried, builds)
+    ):
+        is_fused = "-fuse" in recipe.changes
+        if is_fused and fusing is None:
+            tried.append(Tried(recipe, failed=True))
+            continue
+        share = sum(losses.get(region, {}).get(value, 0) for region, value in recipe.changes.items())
+        ratio = (1 - menu.saving(recipe.changes)) * (fusing if is_fused else 1)
+        tried.append(Tried(recipe, share <= 1, ratio, share))
+    return tried
+
+
+def names(tried):
+    return [each.recipe.name for each in tried]
+
+
+def test_likely_formats_come_from_careful_to_bold_and_a_slow_one_is_left_out():
+    menu = Menu(by_region(int8=0.5, int8_token=0.4, w8=-0.3))
+    assert names(play(menu, {})) == ["all int8_token", "all int8"]
+
+
+def test_where_no_likely_format_gains_anything_the_others_are_tried():
+    menu = Menu(by_region(int8=0.5, w8=-0.1))
+    assert names(play(menu, by_region(int8=40))) == ["all int8", "all w8"]
+
+
+def test_plain_fp16_is_first_and_bf16_follows_only_where_it_fails():
+    menu = Menu(by_region(bf16=0.48, int8=0.7, fp16=0.5, w8=0.1))
+    assert names(play(menu, {})) == ["all fp16", "all int8"]
+    assert names(play(menu, by_region(fp16=100)))[:2] == ["all fp16", "all bf16"]
+
+
+def test_the_worst_region_gets_the_format_of_the_best_recipe_that_passes():
+    menu = Menu(by_region(fp16=0.5, int8=0.7))
+    losses = by_region(fp16=0.01, int8=0.4)
+    losses["b"]["int8"] = 3
+    tried = play(menu, losses)
+    best = best_passing(tried).recipe
+    assert best.name == "all int8, but for 1 region"
+    assert best.changes == {"a": "int8", "b": "fp16", "c": "int8", "head": "int8"}
+    assert formats_in_doubt(menu, tried[:2]) == ["int8"]
+    assert formats_in_doubt(menu, tried[:1]) == []
+
+
+def test_a_reduced_recipe_that_still_misses_is_reduced_again_even_with_no_hints():
+    menu = Menu(by_region(int8=0.5))
+    tried = [Tried(next_likely(menu, [], 60), ratio=0.5, share=1.05)]
+    tried.append(Tried(next_reduced(menu, tried, {}), ratio=0.6, share=1.1))
+    assert len(tried[1].recipe.changes) == 3
+    assert next_reduced(menu, tried, {}).name == "all int8, but for 2 regions"
+
+
+def test_a_format_that_one_region_has_is_laid_over_the_others():
+    savings, losses = by_region(w8=0.5), by_region(w8=0.2)
+    savings["head"]["rescored"] = 0.2
+    losses["head"] |= {"w8": 5, "rescored": 0.1}
+    best = best_passing(play(Menu(savings), losses)).recipe
+    assert best.changes == {"a": "w8", "b": "w8", "c": "w8", "head": "rescored"}
+
+
+def test_with_few_builds_the_boldest_format_that_passes_is_found_by_halving():
+    menu = Menu(by_region(**{f"f{step}": 0.4 + step / 20 for step in range(8)}))
+    tried = play(menu, by_region(**{f"f{step}": 100 for step in range(3, 8)}), builds=8)
+    assert best_passing(tried).recipe.name == "all f2"
+    assert len(tried) <= 4
+
+
+def test_for_size_the_smallest_format_is_first_and_ends_the_matter_if_it_passes():
+    menu = Menu(by_region(int8=0.75, w4=0.85), of_size=True)
+    assert names(play(menu, {})) == ["all w4"]
+    assert names(play(menu, by_region(w4=50)))[:2] == ["all w4", "all int8"]
+
+
+@pytest.mark.parametrize("builds", [3, 60])
+@pytest.mark.parametrize(("fusing", "is_kept"), [(0.7, True), (1.2, False), (None, False)])
+def test_a_lossless_setting_stays_in_the_best_recipe_unless_it_does_harm(builds, fusing, is_kept):
+    tried = play(Menu(by_region(int8=0.5), FUSED), {}, builds, fusing)
+    assert best_passing(tried).recipe.changes == dict.fromkeys(REGIONS, "int8") | (FUSED if is_kept else {})
+    assert ("a" in tried[0].recipe.changes) == (builds == 3)

@@ -1,0 +1,68 @@
+"""Sweeps under a time limit, on a simulated clock."""
+
+import re
+
+import pytest
+
+from tests.standins.rig import on
+from tests.standins.slow_machine import SlowMachine
+from tests.tuner.sweep.test_sweep import save_samples
+
+KNOBS = {f"-k{n}": ["off", "on"] for n in range(30)}
+LAST, NEXT_TO_LAST = "-k29", "-k28"
+"""A scan starts with these."""
+
+
+@pytest.fixture
+def sweep(rig, cli, monkeypatch):
+    machine = SlowMachine(monkeypatch)
+    samples = save_samples(rig.folder / "samples", range(1, 10))
+    rig.script(on(LAST, time=0.5), on(NEXT_TO_LAST, time=0.8), knobs=KNOBS)
+
+    def run(limit, *flags):
+        machine.now = 0.0
+        ran = cli("run", f"--model={rig.model}", samples, f"--tuningTimeOut={limit}", "--overwrite", *flags)
+        ran.seconds = machine.now
+        return ran
+
+    return run
+
+
+def test_a_limit_that_is_too_short_names_one_that_ends_in_a_confirmed_answer(sweep):
+    short = sweep(600, "--tuningSearch=fast")
+    assert short.out.startswith("Unconfirmed")
+    needed = int(re.search(r"needs about (\d+) s", short.out)[1])
+    assert needed < 2000, "with the usual effort, confirming alone takes over 5,000 s"
+    enough = sweep(needed, "--tuningSearch=fast", "--json")
+    assert (enough.json["verdict"], enough.json["changes"]) == ("faster", {LAST: "on"})
+    assert enough.seconds <= needed
+    assert "2 shapes stood for the samples' traffic, in place of 6" in " ".join(enough.json["notes"])
+
+
+@pytest.mark.parametrize("search", ["mixed", "mixed-fast"])
+def test_a_scan_that_does_not_fit_leaves_time_to_combine(sweep, search):
+    ran = sweep(4000, f"--tuningSearch={search}")
+    assert ran.out.startswith("Faster: 2.500×")
+    assert "--tuningTimeOut ended the search after" in ran.out.splitlines()[1]
+    assert ran.seconds <= 4000
+    promised = int(re.search(r"up to (\d+) more", ran.err)[1])
+    assert abs(1 + promised - ran.err.count("\ntrial ")) <= 2
+
+
+def test_a_limit_with_room_to_spare_takes_nothing_away(sweep):
+    summary = sweep(10**6, f"--tuneBuildRoutes={LAST}=*", "--json").json
+    assert (summary["complete"], summary["shortfall"], len(summary["shapes"])) == (True, None, 8)
+    assert not any("--tuningTimeOut" in note for note in summary["notes"])
+
+
+@pytest.mark.parametrize("budget", ["--maxTrials=1", "--tuningTimeOut=0"])
+def test_a_sweep_that_tried_nothing_says_so_and_saves_no_route(rig, cli, budget):
+    ran = cli(*rig.sweep(budget, "--saveRoute=route.yaml"))
+    assert ran.out.startswith("Unconfirmed: nothing but the default was tried")
+    assert not (rig.folder / "route.yaml").exists()
+    flag = budget.partition("=")[0]
+    assert ran.out.splitlines()[1].startswith(flag)
+    cli("report", rig.cache, "--html=report.html")
+    assert ran.out.splitlines()[1].split(".")[0] in (rig.folder / "report.html").read_text()
+    assert cli("run", "--continue", f"{flag}=-1", "--json").json["verdict"] == "keep-default"
+    assert (rig.folder / "route.yaml").exists()

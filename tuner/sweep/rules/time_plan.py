@@ -1,0 +1,125 @@
+"""How much measuring a time limit can pay for, from what the trials so far have cost.
+
+Builds cannot be hurried, so it is the timing that gives way: fewer pairs, then fewer shapes. An interval is worked out
+from the pairs that were taken, so less effort widens it and does not make a false speed-up likelier.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tuner.measure.timing.confirm import BLOCKS, SUSTAINED_PAIRS, TURN_DURATIONS, pairs_per_block
+from tuner.measure.timing.pairing import READING_MS, TimingEffort
+
+FEWEST_BLOCKS = 3
+"""Student's quantile is 4.3 for three blocks, which a large gain can bear. For two it is 12.7."""
+BUILDS_FOR_AN_ANSWER = 3
+"""The default, a recipe, and one more in case that misses ε."""
+WANTED_TRIALS = 12
+"""The recipes and a few steps from the best. Timing gives way until so many fit, and no further."""
+_PROCESS_START_SECONDS = 0.1
+_SAFETY_FACTOR = 1.2
+"""An estimate that is too low costs the verdict, and one that is too high costs only a trial or two."""
+_WORTH_SAVING = 1.1
+"""Less effort must make the whole at least this much quicker. Where a build takes minutes, it does not."""
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Seconds by the clock."""
+
+    build: float
+    """All of a trial but for its check and its timing."""
+    load: float
+    """Of one engine."""
+    check: float
+    reading: float
+    """Of the default, for one shape."""
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How closely engines are timed."""
+
+    timing: TimingEffort
+    shapes: int
+    """How many samples stand for the traffic."""
+    blocks: int = BLOCKS
+
+
+_STEPS = (
+    Effort(TimingEffort(warm_up_ms=100, pairs=10, seconds=0.5), shapes=6),
+    Effort(TimingEffort(warm_up_ms=100, pairs=10, seconds=0.5), shapes=3),
+    Effort(TimingEffort(warm_up_ms=50, pairs=5, seconds=0.25), shapes=3),
+    Effort(TimingEffort(warm_up_ms=50, pairs=5, seconds=0.25), shapes=2),
+)
+"""Each takes about half of the one before. Two shapes still tell a prefill from a decode step."""
+
+
+def efforts(asked: Effort, usual: TimingEffort) -> list[Effort]:
+    """From the one that was asked for down to the least. What the user has raised above the usual is never lowered."""
+
+    def lowered(value: float, usual_value: float, step: float) -> float:
+        if value > usual_value:
+            return value
+        return min(value, step)
+
+    found = [asked]
+    for step in _STEPS:
+        timing = TimingEffort(
+            warm_up_ms=lowered(asked.timing.warm_up_ms, usual.warm_up_ms, step.timing.warm_up_ms),
+            pairs=int(lowered(asked.timing.pairs, usual.pairs, step.timing.pairs)),
+            seconds=lowered(asked.timing.seconds, usual.seconds, step.timing.seconds),
+        )
+        found.append(Effort(timing, min(asked.shapes, step.shapes)))
+    return found
+
+
+def least(options: Sequence[Effort]) -> Effort:
+    return replace(options[-1], blocks=FEWEST_BLOCKS)
+
+
+def most_that_fits(options: Sequence[Effort], seconds_for: Callable[[Effort], float], seconds: float) -> Effort:
+    """Where none fits, the most that is nearly as quick as the least."""
+    allowed = max(seconds, _WORTH_SAVING * seconds_for(options[-1]))
+    return next(effort for effort in options if seconds_for(effort) <= allowed)
+
+
+def trial_seconds(costs: Costs, effort: Effort) -> float:
+    pairs = effort.timing.pairs * _pair_seconds(costs, effort.shapes)
+    return costs.build + costs.check + _warming_seconds(costs, effort) + max(effort.timing.seconds, pairs)
+
+
+def block_seconds(costs: Costs, effort: Effort) -> float:
+    pairs = pairs_per_block(effort.timing, 1000 * costs.reading * effort.shapes)
+    timing = _warming_seconds(costs, effort) + pairs * _pair_seconds(costs, effort.shapes)
+    return _PROCESS_START_SECONDS + 2 * costs.load + timing
+
+
+def confirming_seconds(costs: Costs, effort: Effort, finalists: int, *, is_sustained: bool) -> float:
+    """For one round, which is all that a verdict needs. `is_sustained` adds a GPU's turns without a pause."""
+    block = block_seconds(costs, effort)
+    seconds = effort.blocks * max(effort.timing.seconds, finalists * block) + finalists * costs.check
+    if is_sustained:
+        seconds += block + 2 * SUSTAINED_PAIRS * TURN_DURATIONS * effort.timing.seconds
+    return _SAFETY_FACTOR * seconds
+
+
+def other_shapes_seconds(costs: Costs, effort: Effort, shapes: int) -> float:
+    """For timing the winner at each of so many shapes on its own."""
+    if not shapes:
+        return 0.0
+    loading = _PROCESS_START_SECONDS + 2 * costs.load
+    pairs = pairs_per_block(effort.timing, 1000 * costs.reading * effort.shapes)
+    each = _warming_seconds(costs, replace(effort, shapes=1)) + pairs * _pair_seconds(costs, 1)
+    return _SAFETY_FACTOR * (loading + shapes * each)
+
+
+def _pair_seconds(costs: Costs, shapes: int) -> float:
+    """The candidate is taken to be as slow as the default."""
+    return 2 * max(costs.reading * shapes, READING_MS / 1000)
+
+
+def _warming_seconds(costs: Costs, effort: Effort) -> float:
+    """Each engine has a first run, and then at least one to warm up."""
+    reading = costs.reading * effort.shapes
+    return 2 * (reading + max(reading, effort.timing.warm_up_ms / 1000))
