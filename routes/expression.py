@@ -44,7 +44,7 @@ def parse(expr: str, knobs: Knobs) -> Space:
             literal.add(knob.name)
             found = {knob.name: _literal_values(term, knob)}
         else:
-            matcher = matcher or NameMatcher(knobs)
+            matcher = matcher or knobs.matcher()
             matched = _pattern_values(term, knobs, matcher)
             found = {name: values for name, values in matched.items() if name not in literal}
         for name, values in found.items():
@@ -61,7 +61,7 @@ def literal_names(expr: str) -> list[str]:
 
 def matching_knobs(names: Iterable[str], knobs: Knobs) -> list[str]:
     """The knobs that these names and patterns hit, each once."""
-    matcher = NameMatcher(knobs)
+    matcher = knobs.matcher()
     found: list[str] = []
     for name in names:
         knob = knobs.named(name)

@@ -26,6 +26,8 @@ class Knob:
     help: str = ""
     open_ended: bool = False
     type_name: str = "int"
+    alias: str | None = None
+    """Another name to which it answers in an expression. Routes and reports give `name`."""
 
     def allows(self, value: str) -> bool:
         if value == self.default or value in self.values:
@@ -66,6 +68,7 @@ class Knobs(Mapping[str, Knob]):
 
     def __init__(self, knobs: Iterable[Knob] = (), version: str = "") -> None:
         self._by_name = {knob.name: knob for knob in knobs}
+        self._by_alias = {knob.alias: knob for knob in self._by_name.values() if knob.alias}
         self.version = version
 
     def __getitem__(self, name: str) -> Knob:
@@ -96,24 +99,31 @@ class Knobs(Mapping[str, Knob]):
         return cls(knobs, str(document.get("tuner_version") or ""))
 
     def to_json(self) -> str:
-        options = [
-            {
+        options = []
+        for name, knob in self.items():
+            option = {
                 "option": name,
                 "allowed_values": f"{name}={knob.allowed}",
                 "default_value": knob.default,
                 "help": knob.help,
             }
-            for name, knob in self.items()
-        ]
+            if knob.alias:
+                option["alias"] = knob.alias
+            options.append(option)
         return json.dumps({"tuner_version": self.version, "tuner_options": options}, indent=2)
 
     def named(self, name: str) -> Knob | None:
-        """The knob of this name, in another letter case too where only one fits."""
+        """The knob of this name or alias, in another letter case too where only one fits."""
         if name in self._by_name:
             return self._by_name[name]
+        if name in self._by_alias:
+            return self._by_alias[name]
         wanted = name.lower()
-        alike = [knob for known, knob in self._by_name.items() if known.lower() == wanted]
+        alike = [knob for known, knob in (self._by_alias | self._by_name).items() if known.lower() == wanted]
         return alike[0] if len(alike) == 1 else None
+
+    def matcher(self) -> NameMatcher:
+        return NameMatcher(self, {knob.name: alias for alias, knob in self._by_alias.items()})
 
     def matching(self, pattern: str) -> "Knobs":
         """The knob of that name, else those that contain the text, else those that match it as a pattern."""
@@ -122,7 +132,7 @@ class Knobs(Mapping[str, Knob]):
             return Knobs([knob], self.version)
         names = [name for name in self if bare.lower() in name.lower()]
         if not names:
-            matcher = NameMatcher(self)
+            matcher = self.matcher()
             names = matcher.whole(bare) or matcher.whole(f".*(?:{bare}).*")
         if not names:
             raise RouteError(f"No knob matches {quoted(pattern)}.{suggestion(f'-{bare}', self)}")
@@ -171,4 +181,5 @@ def _read_knob(option: object, number: int) -> Knob:
     if allowed[:1] + allowed[-1:] != "[]" or not all(map(_VALUE.fullmatch, values)):
         raise RouteError(f"{quoted(name)} in the knob list allows {quoted(allowed)}; expected [a|b] or a type name.")
     listed = tuple(dict.fromkeys(value for value in values if value != "..."))
-    return Knob(name, listed, default, help_text, open_ended="..." in values)
+    alias = str(option.get("alias") or "") or None
+    return Knob(name, listed, default, help_text, open_ended="..." in values, alias=alias)

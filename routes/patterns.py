@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from routes.errors import RouteError, quoted
 
@@ -16,11 +16,13 @@ _TOO_COMPLEX = "The knob patterns are too many or too complex. Use fewer, and no
 class NameMatcher:
     """Matches patterns against a list of names. All patterns share one limit on the work."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], aliases: Mapping[str, str] | None = None) -> None:
+        """A name is also matched where its alias is."""
         import regex
 
         self._compile, self._errors = regex.compile, (regex.error, ValueError, RecursionError, MemoryError)
         self._names, self._steps = list(names), 0
+        self._aliases = aliases or {}
 
     def whole(self, pattern: str) -> list[str]:
         """The names that the pattern matches from end to end, less their dash. Case counts unless none does."""
@@ -36,8 +38,14 @@ class NameMatcher:
             raise RouteError(f"{quoted(pattern)} is neither a knob nor a usable pattern: {error}.{hint}") from None
 
     def _matching(self, pattern: str, flags: int) -> list[str]:
-        matches = self._compile(pattern, flags).fullmatch
-        return [name for name in self._names if matches(name.removeprefix("-"), concurrent=False, timeout=MAX_SECONDS)]
+        compiled = self._compile(pattern, flags)
+
+        def matches(name: str) -> bool:
+            return bool(compiled.fullmatch(name.removeprefix("-"), concurrent=False, timeout=MAX_SECONDS))
+
+        return [
+            name for name in self._names if matches(name) or (name in self._aliases and matches(self._aliases[name]))
+        ]
 
     def spend(self, steps: int) -> None:
         """Count work against the limit."""

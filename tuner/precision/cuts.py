@@ -32,6 +32,7 @@ class Cut:
     label: str
     operators: list[Operator]
     parts: "list[Cut]" = field(default_factory=list)
+    alias: str | None = None
 
 
 def cut(work: Work, apart: Container[Operator] = ()) -> list[Cut]:
@@ -72,6 +73,7 @@ def _cut_tables(lookups: Sequence[Operator]) -> list[Cut]:
 
 def _prefix(whole: Cut, word: str) -> None:
     whole.label = word + whole.label
+    whole.alias = None
     for part in whole.parts:
         _prefix(part, word)
 
@@ -102,8 +104,16 @@ def _cut_products(products: Sequence[Operator], convolution_count: int, work: Wo
     cuts = []
     for role, label in zip(roles, names.labels(roles), strict=True):
         for span in role.spans():
-            cuts.append(_layers(role, label, span))
+            cuts.append(_layers(role, label.name, span))
+            if label.by_shape:
+                _add_aliases(cuts[-1], label.name, label.by_shape)
     return cuts
+
+
+def _add_aliases(whole: Cut, name: str, alias: str) -> None:
+    whole.alias = alias + whole.label.removeprefix(name)
+    for part in whole.parts:
+        _add_aliases(part, name, alias)
 
 
 def _unit_count(roles: Sequence[Role]) -> int:

@@ -92,6 +92,8 @@ class ModelRegions:
             while name in regions or name in WHOLE_MODEL_KNOBS:
                 name += "_"
             regions[name] = self._region(name, each.operators, is_listed=whole is None)
+            if each.alias:
+                regions[name] = replace(regions[name], alias=self._prefix + each.alias)
             if whole and regions[name].nodes:
                 parts[whole].append(name)
             for part in each.parts:

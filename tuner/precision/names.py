@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from operator import eq
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -11,6 +13,7 @@ from tuner.core.text import printable, shorten
 from tuner.graph.editor import operand, sole_reader
 from tuner.precision.operators import Operator
 from tuner.precision.roles import Role, shapes
+from tuner.precision.tables import OWN_WEIGHT, scores_a_vocabulary
 
 ModulePath = list[str]
 _MAX_WORDS = 3
@@ -21,6 +24,8 @@ _MAX_SHOWN_NAME = 90
 _MAX_SHOWN_NODES = 3
 _DOTTED_PART = re.compile(r"[^.]+(?:\.\d+(?![^.]))*")
 """One module of a dotted path, with any index that follows it: `layers.0`."""
+_COPY_NUMBER = re.compile(r"_\d+$")
+"""PyTorch's tracer tells modules of one name apart as c_fc, c_fc_1 and so on."""
 _KEEPS_A_WEIGHT = ("Cast", "Identity", "Reshape", "Transpose")
 
 
@@ -39,9 +44,17 @@ def module_path(operator: Operator) -> ModulePath:
     return []
 
 
-def labels(roles: Sequence[Role]) -> list[str]:
+class Label(NamedTuple):
+    """What a role is called."""
+
+    name: str
+    by_shape: str | None = None
+    """Its other name, where only some of its nodes or its place in the network tell what it holds."""
+
+
+def labels(roles: Sequence[Role]) -> list[Label]:
     """One for each role: from the module path that its nodes share, such as attention.output.dense, or from shapes."""
-    from_paths = _path_labels(roles)
+    from_paths = _path_labels(roles, _shared_words)
     from_shapes = [_shape_label(role) for role in roles]
     # A knob may be named in any letter case.
     uses = Counter(label.lower() for label in from_paths + from_shapes)
@@ -49,7 +62,16 @@ def labels(roles: Sequence[Role]) -> list[str]:
     for label, fallback in zip(from_paths, from_shapes, strict=True):
         is_usable = 0 < len(label) <= _MAX_LABEL and uses[label.lower()] == 1
         chosen.append(label if is_usable else fallback)
-    return _numbered_where_equal(chosen)
+    unique = _numbered_where_equal(chosen)
+
+    guesses = _path_labels(roles, _likely_words)
+    uses = Counter(label.lower() for label in guesses)
+    taken = {label.lower() for label in unique}
+    found = []
+    for label, guess, is_by_shape in zip(unique, guesses, map(eq, chosen, from_shapes), strict=True):
+        is_usable = 0 < len(guess) <= _MAX_LABEL and uses[guess.lower()] == 1 and guess.lower() not in taken
+        found.append(Label(guess, label) if is_by_shape and is_usable else Label(label))
+    return found
 
 
 def table_labels(tables: Sequence[Operator]) -> list[str]:
@@ -115,7 +137,10 @@ def _parameter_names(operator: Operator) -> list[str]:
     reader = sole_reader(operator.node.outputs[0])
     if reader and reader.op_type == "Add":
         values += reader.inputs
-    return [_stored_name(value) for value in values if value]
+    found = [_stored_name(value) for value in values if value]
+    if OWN_WEIGHT in operator.node.metadata_props:
+        found[0] = operator.node.metadata_props[OWN_WEIGHT]
+    return found
 
 
 def _stored_name(value: ir.Value) -> str:
@@ -129,8 +154,8 @@ def _stored_name(value: ir.Value) -> str:
     return str(value.name)
 
 
-def _path_labels(roles: Sequence[Role]) -> list[str]:
-    paths = [_shared_words(role) for role in roles]
+def _path_labels(roles: Sequence[Role], words_of: Callable[[Role], list[str]]) -> list[str]:
+    paths = [words_of(role) for role in roles]
     # Words that every repeated role has, such as `encoder`, tell none of them apart.
     repeated = []
     for role, path in zip(roles, paths, strict=True):
@@ -150,6 +175,29 @@ def _shared_words(role: Role) -> list[str]:
         path = module_path(operator)
         shared = [part for part in shared if part in path]
     return _words(shared)
+
+
+def _likely_words(role: Role) -> list[str]:
+    """From the nodes that have a module path, which those in a merged decoder's second branch do not."""
+    if all(map(scores_a_vocabulary, role.operators)):
+        return ["head"]
+    paths = []
+    for path in filter(None, map(module_path, role.operators)):
+        paths.append([_COPY_NUMBER.sub("", part) for part in _within_layer(path)])
+    if not paths:
+        return []
+    shared = [part for part in paths[0] if all(part in path for path in paths)]
+    leaves = sorted({word for path in paths for word in _words(path[-1:])})
+    # Products of one input are told by their module. Unlike ones that only share a shape are told by their own names.
+    if len(leaves) > 1 and all(len(unit) == 1 for unit in role.units):
+        return ["_and_".join(leaves)]
+    return _words(shared)
+
+
+def _within_layer(path: ModulePath) -> ModulePath:
+    """What follows the last module with an index, such as layers.0."""
+    indexed = [place for place, part in enumerate(path[:-1]) if part.rpartition(".")[2].isdigit()]
+    return path[max(indexed, default=-1) + 1 :]
 
 
 def _words(path: ModulePath) -> list[str]:

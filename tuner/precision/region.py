@@ -53,10 +53,12 @@ class Region:
     """By value, `keep` too: its estimated fixed time, and the time for the rows of the largest sample, in any unit."""
     sizes: dict[str, float] = field(default_factory=dict)
     """By value, `keep` too: the estimated bytes of its weights."""
+    alias: str | None = None
+    """Its knob's other name, from the shape of its weights."""
 
     @property
     def knob(self) -> Knob:
-        return Knob(self.name, (KEEP, *self.formats), KEEP, self.summary)
+        return Knob(self.name, (KEEP, *self.formats), KEEP, self.summary, alias=self.alias)
 
 
 def with_named(knobs: Knobs, regions: Iterable[Region], names: Iterable[str], idle: Iterable[Knob] = ()) -> Knobs:

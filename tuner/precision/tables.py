@@ -29,6 +29,11 @@ _KEEPS_THE_ORDER = (
 )
 """What may lie between a head and the model's output: moves, and then a bias, a temperature or a cap."""
 _MAX_STEPS_TO_OUTPUT = 6
+_MIN_VOCABULARY = 4096
+"""Few classifiers have so many classes, and few tokenisers have less."""
+
+OWN_WEIGHT = "tuner.own_weight"
+"""In the metadata of a head that was tied here: the name of the copy that it read, which may name its region."""
 
 Ties = dict[ir.Node, list[Operator]]
 """For each tied head, the lookups that are converted with it."""
@@ -112,6 +117,7 @@ def tie_copies(editor: Editor, tables: Sequence[Operator], products: Iterable[Op
             is_visible = stored.graph in (editor.model.graph, head.node.graph)
             if not is_visible or stored_table(head) is stored or not _is_copy(head, table):
                 continue
+            head.node.metadata_props[OWN_WEIGHT] = str((stored_table(head) or operand(head.node, 1)).name)
             if head.output_axis != 0:
                 stored = editor.add(head.node, "Transpose", stored, perm=[1, 0])
             head.node.replace_input_with(1, stored)
@@ -131,6 +137,10 @@ def is_head(product: Operator) -> bool:
         readers = [use.node for value in values for use in value.uses()]
         values = [reader.outputs[0] for reader in readers if standard_type(reader) in _KEEPS_THE_ORDER]
     return False
+
+
+def scores_a_vocabulary(product: Operator) -> bool:
+    return is_head(product) and product.channels[1] >= _MIN_VOCABULARY
 
 
 def replace_lookup(editor: Editor, table: Operator, rows: Callable[[], ir.Value]) -> None:

@@ -1,7 +1,9 @@
 import numpy as np
+import onnx
 import pytest
 
 from tests.tuner.backends.ort import models
+from tests.tuner.precision.steps import parsed
 from tuner.backends.reference import reference_runner
 
 WIDTH = 64
@@ -67,3 +69,39 @@ def test_inputs_beyond_the_samples_are_not_clipped(model, convert):
 def test_a_sample_with_nothing_to_measure_is_passed_over(odd, model, convert):
     smoothed = convert(model, samples=[odd, rows(64, outlier=50)])
     assert error(model, smoothed, rows(64, outlier=50, seed=1)) < 0.03
+
+
+WIDE = 256
+LOUD = [3, 77, 200]
+
+
+def wide_rows(seed):
+    x = np.random.default_rng(seed).normal(size=(64, WIDE)).astype(np.float32)
+    x[:, LOUD] *= 1000
+    return {"x": x}
+
+
+@pytest.fixture
+def wide(tmp_path):
+    """The loud channels' weights are as large as the others, so scaling them down only moves the error."""
+    return parsed(tmp_path, f"g (float[n,{WIDE}] x) => (float[n,{WIDE}] y) {{ y = MatMul(x, w) }}", w=(WIDE, WIDE))
+
+
+@pytest.mark.parametrize("value", ["int8", "int8_token", "w8", "w4"])
+def test_the_loudest_channels_are_multiplied_in_float(value, wide, convert):
+    plain, split = (convert(wide, values=(value,), samples=samples) for samples in ([], [wide_rows(0)]))
+    assert error(wide, split, wide_rows(1)) < error(wide, plain, wide_rows(1)) / 50
+    assert models.operators(split).count("MatMul") == 1
+
+
+@pytest.mark.parametrize("value", ["int8_fast", "w8_fast", "w4_fast"])
+def test_a_fast_format_pays_for_no_step_that_takes_time(value, wide, convert):
+    plain, calibrated = (convert(wide, values=(value,), samples=samples) for samples in ([], [wide_rows(0)]))
+    assert calibrated.read_bytes() == plain.read_bytes()
+
+
+@pytest.mark.parametrize(("inputs", "value", "block"), [(256, "w8", 32), (256, "w8_fast", 128), (192, "w4_fast", 64)])
+def test_a_fast_format_takes_the_block_with_fewest_bytes(inputs, value, block, tmp_path, convert):
+    model = parsed(tmp_path, f"g (float[1,{inputs}] x) => (float[1,8] y) {{ y = MatMul(x, w) }}", w=(inputs, 8))
+    [node] = onnx.load(convert(model, values=(value,), samples=[])).graph.node
+    assert onnx.helper.get_node_attr_value(node, "block_size") == block

@@ -17,12 +17,10 @@ from tuner.precision.operators import Operator
 from tuner.precision.plan import Evening
 from tuner.precision.rewrites.evened import Parts
 from tuner.precision.rewrites.nbits import MatMulNBits
-from tuner.precision.tables import is_head, stored_table
+from tuner.precision.tables import scores_a_vocabulary, stored_table
 
 _RESCORED = 64
 """More than the 50 that top-k sampling keeps by default."""
-_MIN_VOCABULARY = 4096
-"""The float rows then add at most an eighth to the bytes that a 4-bit head reads."""
 
 
 class Rescored(MatMulNBits):
@@ -30,7 +28,7 @@ class Rescored(MatMulNBits):
 
     def takes(self, operator: Operator) -> bool:
         is_scaled = attribute(operator.node, "alpha", 1) != 1 or attribute(operator.node, "beta", 1) != 1
-        return is_head(operator) and operator.channels[1] >= _MIN_VOCABULARY and not is_scaled
+        return scores_a_vocabulary(operator) and not is_scaled
 
     def bits_stored(self, operator: Operator) -> float:
         return self.bits_read(operator) + operator.weight.dtype.bitwidth
