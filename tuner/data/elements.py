@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import cache
 from typing import Any, Literal
 
 import ml_dtypes
@@ -30,6 +31,7 @@ def dtype_named(name: str) -> DType:
     return dtype
 
 
+@cache
 def family(dtype: DType) -> Family:
     """By name, since NumPy gives most of ml_dtypes' types the kind of raw bytes."""
     return next((found for pattern, found in _FAMILIES.items() if re.match(pattern, dtype.name)), "other")

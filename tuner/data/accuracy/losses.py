@@ -21,7 +21,7 @@ def measure(
         if actual.dtype == reference.dtype and np.array_equal(actual, reference):
             return dict.fromkeys(ELEMENTWISE, 0.0)
         actual, reference = _as_real(actual, reference)
-        sums = _Sums(atol, rtol, _scale(reference))
+        sums = Sums(atol, rtol, _scale(reference))
         for start in range(0, actual.size, _CHUNK):
             if not sums.add(actual[start : start + _CHUNK], reference[start : start + _CHUNK]):
                 return None
@@ -62,7 +62,7 @@ def _integer_distance(actual: Array, reference: Array) -> Array:
 
 
 @dataclass
-class _Sums:
+class Sums:
     """The running totals from which every loss follows."""
 
     atol: float
