@@ -1,12 +1,13 @@
 """The runtime that gives references and calibrates, whichever back end is being tuned."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from tuner.core.tensors import Runner
 
 REFERENCE_BACKEND = "onnxruntime"
 _libraries: list[Path] = []
+_stand_ins: list[Callable[[Path, Runner], Runner]] = []
 
 
 def use_custom_ops(libraries: Iterable[Path]) -> None:
@@ -14,8 +15,26 @@ def use_custom_ops(libraries: Iterable[Path]) -> None:
     _libraries[:] = libraries
 
 
+def run_through(stand_in: Callable[[Path, Runner], Runner]) -> None:
+    """Every later runner of this process is what `stand_in` makes of the model and its own runner."""
+    _stand_ins[:] = [stand_in]
+
+
+def reference_version() -> str:
+    import onnxruntime
+
+    return str(onnxruntime.__version__)
+
+
 def reference_runner(model: Path) -> Runner:
     """Runs the model as it is written, with no optimising. Both this and the runner raise EngineError."""
+    run = _open(model)
+    for stand_in in _stand_ins:
+        run = stand_in(model, run)
+    return run
+
+
+def _open(model: Path) -> Runner:
     from tuner.backends.ort import saturation
     from tuner.backends.ort.options import LIBRARIES, UNOPTIMISED
     from tuner.backends.ort.session import IDLE_BETWEEN_RUNS, SessionEngine, from_memory, open_in_place, open_session

@@ -1,5 +1,6 @@
 """`routes` and `workloads` are common names, so a user's own may stand before ours on the import path."""
 
+import hashlib
 import importlib.machinery
 import importlib.util
 import sys
@@ -19,6 +20,12 @@ class _OwnFinder:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> importlib.machinery.ModuleSpec | None:
         return importlib.machinery.PathFinder.find_spec(name, [str(HOME)]) if name in _PACKAGES else None
+
+
+def code_digest() -> str:
+    """Two checkouts can differ under one version number."""
+    paths = [path for name in ("routes", "tuner", "workloads") for path in sorted((HOME / name).rglob("[a-z_]*.py"))]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, paths)).replace(b"\r\n", b"\n")).hexdigest()[:8]
 
 
 def _is_shadowed(package: str) -> bool:

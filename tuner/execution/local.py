@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from tuner.core.files import sync
 from tuner.core.plain import Plain
 from tuner.execution.launcher import Launcher
 from tuner.execution.protocol import Job, Outcome
@@ -47,8 +46,6 @@ class LocalExecutor:
 
     def fetch(self, outcome: Outcome, folder: Path) -> None:
         Path(outcome.place, "out").rename(folder)
-        for name in outcome.files:
-            sync(folder / name)
         self.discard(outcome)
 
     def discard(self, outcome: Outcome) -> None:

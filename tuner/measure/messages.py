@@ -78,6 +78,8 @@ class PrepareRequest:
     setup: Setup
     stored_knobs: tuple[str, ...] = ()
     """The knobs of stored routes. Some precision regions are knobs only once they are named."""
+    kept_runs: str | None = None
+    """A folder on this machine that outlasts the job, for slow runs of the model."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from routes import Knobs
+from tuner.backends.protocol import Platform
+from tuner.core.errors import OutOfTimeError
 from tuner.core.plain import Plain, to_plain
 from tuner.core.progress import Progress
 from tuner.data.accuracy.defaults import with_default_losses
@@ -17,6 +19,7 @@ from tuner.execution.protocol import Executor, FileSet, Job, Outcome
 from tuner.measure import fingerprint
 from tuner.measure.file_watch import FileWatch
 from tuner.measure.job_queue import JobQueue, answer_of
+from tuner.measure.kept_preparation import KeptPreparation, Prepared, settings_key
 from tuner.measure.layers import LayerChange
 from tuner.measure.messages import (
     FIRST_TIME_LIMIT,
@@ -53,6 +56,8 @@ MIN_TIME_LIMIT = 60.0
 """In seconds. The time of a shorter trial is mostly start-up, which a busy machine can stretch far more than that."""
 _HINT_JOB_SECONDS = 5.0
 """A kill loses no more than this of the hints, and starting a job costs a few percent of it."""
+_STEP_ENDS_EARLIER = 1.0
+"""In seconds. A worker stops a step just before the deadline, so that it can say which."""
 
 _PRELOAD = ("tuner.measure.jobs.trial", "tuner.measure.jobs.block")
 _JOBS_WITHOUT_DEVICE = ("survey:run", "prepare:list_knobs")
@@ -98,6 +103,8 @@ class Measurer(JobQueue, Generic[S]):
         """The user's files, by the path that names them."""
         self.conditions: Conditions | None = None
         """During the blocks so far."""
+        self.kept: KeptPreparation | None = None
+        """Where preparing is to outlast this run."""
         self._trial_files: dict[str, FileSet] = {}
         self._watch = FileWatch()
         self._has_required = False
@@ -175,19 +182,50 @@ class Measurer(JobQueue, Generic[S]):
         self.progress.begin("Preparing samples, references and knobs")
         if not self._has_required:
             self._require({})  # a broken or odd worker must not be the one that defines the sweep
-        folder = self.work / "prepared"
-        request = PrepareRequest(self._setup(), tuple(stored_knobs))
-        outcome = self.run_and_fetch(self._job("prepare:run", request, self.files), folder)
-        self.prepared = answer_of(outcome, Preparation)
+        folder = self.kept.files if self.kept else self.work / "prepared"
+        knobs = tuple(stored_knobs)
+        asked_under = settings_key(self.settings)
+        whole = self._kept_preparation(knobs) or self._new_preparation(knobs, folder)
+        self.prepared = whole.preparation
         self.settings = with_default_losses(self.settings, self.prepared.plan.layout.kinds)
         if self.prepared.plan.held_out:  # stored with the sweep, so that no later ε moves a sample to the other side
             self.settings = replace(self.settings, held_out_samples=self.prepared.plan.held_out.count)
+        if self.kept and not whole.settings:
+            self.kept.save(replace(whole, settings=(asked_under, settings_key(self.settings))))
         self.knobs = self.prepared.knob_list.parse()
         self.require(self.fingerprint())
-        self._trial_files[str(folder)] = FileSet(str(folder), outcome.files)
+        self._trial_files[str(folder)] = FileSet(str(folder), whole.hashes)
         self._shared = JobInputs(self._trial_setup(), self.prepared.plan, str(folder), self.prepared.plan.mix)
         for note in self.prepared.notes:
             self.progress.note(note)
+
+    def _kept_preparation(self, stored_knobs: tuple[str, ...]) -> Prepared | None:
+        if self.kept is None:
+            return None
+        self.kept.use_for(fingerprint.of_files(self.settings, self.files))
+        whole = self.kept.load(self.settings, stored_knobs)
+        if whole is None or whole.preparation.platform != self._platform():
+            self.kept.forget_whole()
+            return None
+        self.progress.say("Using the samples, references and hints that an earlier run prepared.")
+        return whole
+
+    def _new_preparation(self, stored_knobs: tuple[str, ...], folder: Path) -> Prepared:
+        request = PrepareRequest(self._setup(), stored_knobs)
+        if self.kept and isinstance(self.executor, LocalExecutor):
+            request = replace(request, kept_runs=str(self.kept.runs))
+        outcome = self.run_and_fetch(self._job("prepare:run", request, self.files), folder)
+        if outcome.state == "timed-out" and self.deadline - time.monotonic() < _STEP_ENDS_EARLIER:
+            raise OutOfTimeError(
+                f"--tuningTimeOut ran out while preparing: a worker {outcome.error}. "
+                "Use --continue, with a longer limit if you can."
+            )
+        return Prepared(answer_of(outcome, Preparation), outcome.files, stored_knobs)
+
+    def _platform(self) -> Platform:
+        outcome = self.run(self._job("prepare:describe", self._trial_setup(), self._trial_files))
+        self.executor.discard(outcome)
+        return answer_of(outcome, Platform)
 
     def measure_hints(self, seconds: float = math.inf, formats: Sequence[str] | None = None) -> bool:
         """Add losses to the regions in `prepared` for about so long, while no job is out. True once none is missing.
@@ -206,6 +244,8 @@ class Measurer(JobQueue, Generic[S]):
             measured = {region.name: region for region in hinted.regions}
             regions = tuple(measured.get(region.name, region) for region in self.prepared.regions)
             self.prepared = replace(self.prepared, regions=regions)
+            if self.kept:
+                self.kept.update(self.prepared)
             if hinted.is_complete:
                 break
         return True

@@ -1,4 +1,4 @@
-"""The folder beside a cache: its lock, the engines worth keeping, and a running sweep's working files.
+"""The folder beside a cache: its lock, the engines worth keeping, and a sweep's preparation and working files.
 
 It may have come from somebody else, or be a link to a folder with other things in it. So only what has the names and
 the contents that we give it is ever deleted.
@@ -23,6 +23,7 @@ _ENGINE_FOLDER = re.compile(r"iter(0|[1-9][0-9]*)")
 _WEIGHTS_FILE = re.compile(r"[0-9a-f]{32}\.weights")
 _ENGINE_FILE = re.compile(rf"engine\.\w+|{_WEIGHTS_FILE.pattern}")
 _WORK = ".tuner-work"
+PREPARED = "prepared.tuner-kept"
 
 
 class CacheFolder:
@@ -35,6 +36,11 @@ class CacheFolder:
         if self.root.is_symlink():
             # A link may lead to another sweep's engines, which look just like ours.
             self.path = self.root / f"tuner-{hashlib.sha256(os.fsencode(cache)).hexdigest()[:16]}"
+
+    @property
+    def prepared(self) -> Path:
+        """Where a sweep's preparation is kept until the sweep is complete."""
+        return self.path / PREPARED
 
     @contextmanager
     def claimed(self) -> Iterator[Path]:

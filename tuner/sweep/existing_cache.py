@@ -13,6 +13,7 @@ from tuner.data.accuracy.defaults import is_completion_of
 from tuner.measure import fingerprint
 from tuner.settings import Settings
 from tuner.settings.forms import Given, write_settings
+from tuner.store.folder import PREPARED
 from tuner.store.history import History
 from tuner.store.reading import EmptyCacheError, read_cache
 from tuner.store.trtexec import check_continuable
@@ -49,6 +50,8 @@ def cache_path(settings: Settings) -> Path:
     if not settings.resume:
         raise TunerError("Say what to tune: --model FILE, --workload NAME or --config FILE.")
     found = list(Path.cwd().glob("*" + SUFFIX))
+    if not found:  # a sweep that ended while it was preparing has no cache yet
+        found = [kept.parent.with_suffix("") for kept in Path.cwd().glob(f"*{SUFFIX}.engines/{PREPARED}")]
     if len(found) != 1:
         raise TunerError(f"There are {len(found)} tuning caches in this folder. Name one with --tuningCacheFile.")
     return found[0].resolve()
@@ -130,7 +133,7 @@ def resumed_settings(history: History, given: Given) -> Settings:
     if changed:
         raise TunerError(
             f"Cannot continue {history.path} with a different {', '.join(changed)}. "
-            f"Give only --continue, --tuningCacheFile and budgets, or {_AFRESH}."
+            f"Give only --continue, --tuningCacheFile, budgets and the timing effort, or {_AFRESH}."
         )
     return merged
 

@@ -5,21 +5,27 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from tuner.core.errors import TunerError
+from tuner.core.errors import OutOfTimeError, TunerError
 from tuner.core.progress import Progress
-from tuner.measure.service import open_measurer
+from tuner.core.text import megabytes
+from tuner.measure.kept_preparation import KeptPreparation
+from tuner.measure.service import Measurer, open_measurer
 from tuner.settings import Settings
-from tuner.settings.forms import Given
+from tuner.settings.forms import Given, read_given
 from tuner.settings.gathering import check_combination, resolve_backend
 from tuner.store.folder import CacheFolder
 from tuner.store.history import History
 from tuner.store.rows import Prior
+from tuner.store.writing import stored_settings
+from tuner.subject.kinds import kind_of
 from tuner.sweep import existing_cache
 from tuner.sweep.budget import final_deadline, verdict_deadline
 from tuner.sweep.delivery import Delivery, announce_stored, needing_consent
+from tuner.sweep.existing_cache import ExistingCache
 from tuner.sweep.new_sweep import start_sweep
 from tuner.sweep.pipeline import plan, run_steps
 from tuner.sweep.resumed_sweep import resume_sweep
+from tuner.sweep.rules.standing import is_open
 from tuner.sweep.space import is_single, search_name
 from tuner.sweep.trials import Trials
 
@@ -49,6 +55,14 @@ def run_sweep(given: Given, progress: Progress, prior: Prior | None = None) -> H
         raise
 
 
+def _was_cut_short(history: History) -> bool:
+    """By the time limit, so that --continue has more to do."""
+    result = history.result
+    if history.settings.tuning_time_out is None or result is None:
+        return False
+    return not result.complete or is_open(result)
+
+
 class _Invocation:
     """Starts or resumes the sweep of one cache, and finishes it."""
 
@@ -64,6 +78,7 @@ class _Invocation:
         self._given = given
         self._asked = Settings(**given)
         self._folder = CacheFolder(path)
+        self._kept = KeptPreparation(self._folder.prepared)
         self._foreign = foreign
         self._progress = progress
         self._started = started
@@ -75,23 +90,65 @@ class _Invocation:
         if folder.cache.is_dir():
             raise TunerError(f"--tuningCacheFile {folder.cache} is a folder. Give the name of a file.")
         with folder.claimed() as work:
+            self._recall_command()
             earlier = existing_cache.find_existing(folder.cache, self._asked, self._foreign)
             settings = self._settings(earlier.continued)
             if earlier.continued:
                 announce_stored(settings, self._given, progress)
-            with open_measurer(settings, work, progress, verdict_deadline(settings, self._started)) as measurer:
-                delivery = Delivery(measurer, self._given, folder.cache, earlier.continued)
-                if earlier.resumed:
-                    history = earlier.resumed
-                    space = resume_sweep(settings, history, measurer, progress)
-                else:
-                    history, space = start_sweep(settings, folder, earlier, self._prior, measurer, progress)
-                    settings = measurer.settings
-                delivery.begin(history)
-                self._trials = Trials(settings, history, folder, delivery, measurer, progress)
-                sweep = plan(settings, space, self._trials, measurer, progress)
-                run_steps(sweep, delivery, final_deadline(settings, self._started))
+            if self._asked.overwrite or earlier.is_finished:
+                self._kept.discard()
+            was_kept = self._kept.size() > 0
+            try:
+                with open_measurer(settings, work, progress, verdict_deadline(settings, self._started)) as measurer:
+                    history = self._sweep(settings, earlier, measurer)
+            except OutOfTimeError:
+                self._say_what_is_kept()
+                raise
+            except Exception:
+                # A command that is refused leaves nothing behind, and takes nothing away.
+                if not folder.cache.exists() and not was_kept:
+                    self._kept.discard()
+                raise
+            if _was_cut_short(history):
+                self._say_what_is_kept()
+            else:
+                self._kept.discard()
         return history
+
+    def _sweep(self, settings: Settings, earlier: ExistingCache, measurer: Measurer[Settings]) -> History:
+        folder, progress = self._folder, self._progress
+        delivery = Delivery(measurer, self._given, folder.cache, earlier.continued)
+        # What a cache asks for must not come back as if the user had asked for it.
+        self._kept.begin({} if earlier.continued else stored_settings(self._asked))
+        measurer.kept = self._kept
+        if earlier.resumed:
+            history = earlier.resumed
+            space = resume_sweep(settings, history, measurer, progress)
+        else:
+            history, space = start_sweep(settings, folder, earlier, self._prior, measurer, progress)
+            settings = measurer.settings
+        delivery.begin(history)
+        self._trials = Trials(settings, history, folder, delivery, measurer, progress)
+        sweep = plan(settings, space, self._trials, measurer, progress)
+        run_steps(sweep, delivery, final_deadline(settings, self._started))
+        return history
+
+    def _recall_command(self) -> None:
+        """A sweep that ended while it was preparing has no cache to give its settings."""
+        if not self._asked.resume or kind_of(self._asked) or self._foreign or self._folder.cache.exists():
+            return
+        command = self._kept.command
+        if command:
+            self._given = read_given(command, Path) | self._given
+            self._asked = Settings(**self._given)
+
+    def _say_what_is_kept(self) -> None:
+        size = self._kept.size()
+        if size:
+            self._progress.say(
+                f"What has been prepared from the model and the samples ({megabytes(size)}) is kept for --continue "
+                f"in {self._kept.folder}."
+            )
 
     def say_how_to_resume(self) -> None:
         self._progress.close()
@@ -102,7 +159,9 @@ class _Invocation:
             command = existing_cache.resume_command(cache, self._asked, needing_consent(self._asked, cache))
             self._progress.say(f"Interrupted. To resume: {command}")
         else:
-            self._progress.say("Interrupted before the first build. Run the same command again.")
+            self._progress.say(
+                "Interrupted before the first build. Run the same command again, and it goes on preparing."
+            )
 
     def _say_best_so_far(self, trials: Trials) -> None:
         winner = trials.standing_winner

@@ -81,9 +81,11 @@ class Trials:
     def time_limit(self) -> float | None:
         """For one job."""
         anchor = self._anchor()
-        if anchor is None:
+        if anchor is None or anchor.trial.trial_time is None:
             return self._measurer.time_limit(None)
-        return self._measurer.time_limit(anchor.trial.trial_time)
+        # The timing effort may have grown since.
+        pair_seconds = 2 * self._measurer.reading_ms(anchor.trial.gpu_time or 0.0) / 1000
+        return self._measurer.time_limit(anchor.trial.trial_time + self._measurer.effort.pairs * pair_seconds)
 
     def has_engine(self, entry: Entry) -> bool:
         return entry in self._kept
@@ -289,6 +291,8 @@ class Trials:
             return False
         folder = self._folder.make_room(entry.trial)
         self._measurer.executor.fetch(outcome, folder)
+        for name in outcome.files:
+            sync(folder / name)
         sync(folder)
         sync(self._folder.path)
         if self._settings.save_all_engines:

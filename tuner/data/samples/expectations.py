@@ -9,6 +9,7 @@ import numpy as np
 
 from tuner.backends import traits_of
 from tuner.core.errors import TunerError
+from tuner.core.pace import Pace
 from tuner.core.tensors import Interface, Runner, Shape, Tensors, TensorSpec
 from tuner.data.accuracy.comparison import Comparer
 from tuner.data.accuracy.defaults import default_losses_note, with_default_losses
@@ -163,12 +164,14 @@ class Expectations:
 
     def _make_references(self, maker: ReferenceMaker, origins: Sequence[Origin], notes: list[str]) -> _Seen:
         seen = _Seen(self._interface, self._settings.accuracy_mask)
+        pace = Pace(len(origins))
         for index, given in enumerate(self._given_references(origins, notes)):
             origin, inputs = origins[index], store.read_inputs(self._folder, index)
             if origin.supplied is not None:
                 references = maker.from_numpy(inputs, origin.supplied)
             else:
-                self._begin(f"running the reference on sample {index}" if self._is_run else "checking the references")
+                running = f"running the reference on sample {index}{pace.remark(index)}"
+                self._begin(running if self._is_run else "checking the references")
                 references = maker.make(index, origin.label, origin.generated, inputs, given)
             seen.add(inputs, references)
             if self._is_run:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hashlib
 import shutil
 import threading
 import time
@@ -11,17 +10,11 @@ from typing import Any
 
 from distributed import WorkerPlugin, get_worker
 
-from tuner.core.own_packages import HOME
+from tuner.core.own_packages import code_digest
 from tuner.execution.cluster.files import copy_of, missing
 from tuner.execution.launcher import Launcher
 from tuner.execution.protocol import FileSet, Job, Outcome
 from tuner.execution.worker import is_disk_full
-
-
-def code_digest() -> str:
-    """Two checkouts can differ under one version number."""
-    paths = [path for name in ("routes", "tuner", "workloads") for path in sorted((HOME / name).rglob("[a-z_]*.py"))]
-    return hashlib.sha256(b"".join(map(Path.read_bytes, paths)).replace(b"\r\n", b"\n")).hexdigest()[:8]
 
 
 async def install(sweep: str, client: str, dask_worker: Any) -> tuple[str, str, Path]:

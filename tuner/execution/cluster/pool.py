@@ -15,6 +15,7 @@ from dask import config, utils
 
 from tuner.core.errors import TunerError
 from tuner.core.files import sha256, sync
+from tuner.core.own_packages import code_digest
 from tuner.core.plain import Plain, to_json
 from tuner.core.progress import clock
 from tuner.execution.cluster import files, plugin
@@ -120,7 +121,7 @@ class WorkerPool:
 
     def __init__(self, client: Any, attempt: Callable[..., Outcome], note: Callable[[str], None]) -> None:
         self._client, self._attempt, self._note, self._lock = client, attempt, note, Lock()
-        self.address, self._stream, self._digest = client.scheduler.address, client.scheduler_comm, plugin.code_digest()
+        self.address, self._stream, self._digest = client.scheduler.address, client.scheduler_comm, code_digest()
         self.sweep, self._has_lost_one, self._first_probed = f"tuner-{uuid4().hex[:12]}", False, 0.0
         self.workers: dict[str, RemoteWorker] = {}
         self.admitted: set[RemoteWorker] = set()

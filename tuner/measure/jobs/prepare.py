@@ -1,7 +1,12 @@
 """The jobs that build nothing: describing the platform, listing the knobs, preparing, and measuring hints."""
 
+from functools import partial
+from pathlib import Path
+
 from tuner.backends.protocol import Platform
+from tuner.backends.reference import run_through
 from tuner.core.plain import Plain, from_plain
+from tuner.data.samples.kept_runs import KeptRuns
 from tuner.execution.worker import JobContext
 from tuner.measure.messages import HintsRequest, PrepareRequest, Setup
 from tuner.subject.protocol import Hinted, Preparation, SubjectKnobs
@@ -23,6 +28,8 @@ def list_knobs(plain: Plain, context: JobContext) -> SubjectKnobs:
 
 def run(plain: Plain, context: JobContext) -> Preparation:
     request = from_plain(plain, PrepareRequest)
+    if request.kept_runs:
+        run_through(partial(KeptRuns, Path(request.kept_runs)))
     subject = request.setup.open(context, context.out).subject
     return subject.prepare(request.stored_knobs)
 

@@ -79,7 +79,7 @@ def test_the_commonest_kind_is_chosen_and_the_others_are_left_out(cluster, conne
 
 
 def test_where_every_worker_has_another_tuner_the_error_says_so(cluster, connect, monkeypatch):
-    monkeypatch.setattr("tuner.execution.cluster.plugin.code_digest", lambda: "9.9")
+    monkeypatch.setattr("tuner.execution.cluster.pool.code_digest", lambda: "9.9")
     monkeypatch.setattr("tuner.execution.cluster.pool.GRACE_SECONDS", 1)
     cluster.add("a")
     with pytest.raises(TunerError, match=r"No worker can run this sweep: it has tuner .+, and the sweep has 9\.9"):

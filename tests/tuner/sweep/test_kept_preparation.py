@@ -1,0 +1,93 @@
+import shutil
+import stat
+from pathlib import Path
+
+import pytest
+
+from tests.standins.rig import on, write_doubler
+from tuner.core.errors import OutOfTimeError
+from tuner.measure.job_queue import JobQueue
+from tuner.store.folder import PREPARED
+
+TWO = "--tuneBuildRoutes=-a=*"
+
+
+@pytest.fixture
+def preparations(monkeypatch):
+    """One entry for each job that prepares."""
+    jobs, submit = [], JobQueue.submit
+
+    def counting(queue, job):
+        if job.function.endswith("prepare:run"):
+            jobs.append(job)
+        return submit(queue, job)
+
+    monkeypatch.setattr(JobQueue, "submit", counting)
+    return jobs
+
+
+@pytest.fixture
+def kept(rig, cli, preparations, monkeypatch):
+    """The folder of a sweep whose time ran out between preparing and writing its cache."""
+
+    def run_out(*_):
+        raise OutOfTimeError("late")
+
+    rig.script(on("-a", time=0.5))
+    with monkeypatch.context() as patch:
+        patch.setattr("tuner.sweep.new_sweep.check_size", run_out)
+        ran = cli(*rig.sweep(TWO, "--tuningTimeOut=500", "--saveEngine=e.onnx"))
+    assert (ran.code, rig.cache.exists(), len(preparations)) == (2, False, 1)
+    assert "is kept for --continue" in ran.err
+    return rig.engines / PREPARED
+
+
+def test_continue_alone_takes_up_a_sweep_that_has_no_cache_and_then_clears_up(cli, kept, preparations):
+    assert stat.S_IMODE(kept.stat().st_mode) == 0o700
+    summary = cli("run", "--continue", "--iterations=6", "--json").json
+    assert (summary["verdict"], len(preparations)) == ("faster", 1)
+    assert Path("e.onnx").is_file() and not kept.exists()
+
+
+def copy(rig, kept):
+    shutil.copytree(kept.rename(kept.with_name("theirs")), kept)
+
+
+def damage(rig, kept):
+    references = next(kept.rglob("0.references"))
+    references.write_bytes(references.read_bytes()[:-4] + b"\xff" * 4)
+
+
+def change_the_model(rig, kept):
+    write_doubler(rig.model, doc="another")
+
+
+@pytest.mark.parametrize("change", [copy, damage, change_the_model, "--seed=1", "--overwrite"])
+def test_it_is_not_reused_where_it_may_be_wrong(rig, cli, kept, preparations, change):
+    flags = [change]
+    if callable(change):
+        change(rig, kept)
+        flags = []
+    assert cli(*rig.sweep(TWO, "--maxTrials=1", *flags)).code == 0
+    assert len(preparations) == 2
+
+
+def test_a_link_in_its_place_is_not_followed(rig, cli, tmp_path):
+    (tmp_path / "files").mkdir()
+    (tmp_path / "files" / "theirs").touch()
+    rig.engines.mkdir()
+    (rig.engines / PREPARED).symlink_to(tmp_path)
+    assert cli(*rig.sweep(TWO, "--maxTrials=1")).code == 0
+    assert [path.name for path in (tmp_path / "files").iterdir()] == ["theirs"]
+
+
+def test_a_command_that_is_refused_leaves_nothing(rig, cli):
+    assert cli(*rig.sweep("--tuneBuildRoutes=-nothing=*")).code == 2
+    assert not rig.engines.exists()
+
+
+def test_the_timing_effort_may_change_and_is_stored(rig, cli):
+    assert cli(*rig.sweep(TWO, "--maxTrials=1")).code == 0
+    assert cli("run", "--continue", "--maxTrials=2", "--iterations=7", "--warmUp=1").code == 0
+    settings = rig.rows("settings")[-1]["settings"]
+    assert (settings["iterations"], settings["warmUp"], len(rig.rows("trial"))) == (7, 1, 2)
