@@ -41,6 +41,7 @@ def theirs(source, out):
         if path.exists():
             continue
         with tempfile.TemporaryDirectory(dir=out) as scratch:
+            written = Path(scratch) / path.name
             quantize(
                 shutil.copy(source / "model.onnx", scratch),
                 value,
@@ -48,9 +49,10 @@ def theirs(source, out):
                 calibration_method="max",
                 calibration_shapes=shapes,
                 calibration_eps=["cpu"],
-                output_path=str(path),
+                output_path=str(written),
                 log_level="ERROR",
             )
+            written.rename(path)
 
 
 def converter_for(source, scratch, formats, samples):

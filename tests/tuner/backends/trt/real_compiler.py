@@ -101,7 +101,8 @@ def as_json(log):
     """The log's layers with the keys and texts that they have there, as the inspector's other format gives them."""
     layers = []
     for line in log.partition("Layers:\n")[2].partition("\nI/O Tensors:")[0].split("\n"):
-        if not line:
+        # A copy of shapes to the GPU is no kernel, and has fewer fields.
+        if not line or "LayerType: ShapeHostToDevice" in line:
             continue
         found = _LAYER.fullmatch(line)
         assert found, f"a layer in a format that is new to us: {line}"
