@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from operator import eq
+from string import digits
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -189,7 +190,8 @@ def _likely_words(role: Role) -> list[str]:
     shared = [part for part in paths[0] if all(part in path for path in paths)]
     leaves = sorted({word for path in paths for word in _words(path[-1:])})
     # Products of one input are told by their module. Unlike ones that only share a shape are told by their own names.
-    if len(leaves) > 1 and all(len(unit) == 1 for unit in role.units):
+    are_unlike = len({leaf.rstrip(digits) for leaf in leaves}) > 1
+    if are_unlike and all(len(unit) == 1 for unit in role.units):
         return ["_and_".join(leaves)]
     return _words(shared)
 
