@@ -88,6 +88,7 @@ MISHAPS = {
     "abort": _abort,
     "hang": _hang,
     "hold": _hold,
+    "slow": lambda: (_log("runs.log", "run"), time.sleep(0.02)),
     "flood": _flood,
     "killed": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "out-of-memory": lambda: bytearray(1 << 60),

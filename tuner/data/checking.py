@@ -7,10 +7,12 @@ from pathlib import Path
 from tuner.core.errors import EngineError
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.comparison import Comparer
+from tuner.data.accuracy.early_stop import EarlyStop
 from tuner.data.accuracy.function import load_function
 from tuner.data.accuracy.held_out import bound_of
 from tuner.data.accuracy.kinds import Example, classify
-from tuner.data.accuracy.result import Checked
+from tuner.data.accuracy.layout import Layout
+from tuner.data.accuracy.result import Accuracy, Checked
 from tuner.data.accuracy.sample_losses import SampleLosses, combine
 from tuner.data.options import DataOptions
 from tuner.data.samples.batches import run_batch
@@ -26,9 +28,19 @@ def check(run: Runner, plan: SamplePlan, folder: Path, settings: DataOptions, de
     Where `plan.is_random`, both must run engines that were built from `fix_noise`'s models.
     """
     engine = EngineCheck(run, plan, folder, settings, default)
-    samples = list(engine.sample_losses())
+    stop = EarlyStop(plan.stops_at, plan) if plan.stops_at else None
+    samples = []
+    for sample in engine.sample_losses():
+        samples.append(sample)
+        least = stop.ruled_out(samples, engine.layout) if stop else None
+        if least:
+            return _stopped(engine.result(samples), least, not_run=len(plan.to_check) - len(samples))
     engine.add_batched_losses(samples)
     return engine.result(samples)
+
+
+def _stopped(checked: Checked, least: Accuracy, not_run: int) -> Checked:
+    return replace(checked, overall=replace(checked.overall, not_run=not_run), least=least)
 
 
 class EngineCheck:
@@ -46,6 +58,10 @@ class EngineCheck:
         self._comparer = Comparer(settings, plan.layout, function)
         self._heads = plan.heads
         self._findings = Findings(settings)
+
+    @property
+    def layout(self) -> Layout:
+        return self._comparer.layout
 
     def sample_losses(self) -> Iterator[SampleLosses]:
         """Each sample is run when its losses are asked for."""

@@ -14,6 +14,7 @@ from tuner.core.errors import OutOfTimeError
 from tuner.core.plain import Plain, to_plain
 from tuner.core.progress import Progress
 from tuner.data.accuracy.defaults import with_default_losses
+from tuner.data.accuracy.gate import Gate
 from tuner.execution.local import LocalExecutor
 from tuner.execution.protocol import Executor, FileSet, Job, Outcome
 from tuner.measure import fingerprint
@@ -278,8 +279,10 @@ class Measurer(JobQueue, Generic[S]):
         usual_ms: float | None = None,
         seed: int = 0,
         with_profile: bool = False,
+        stops_at: Gate | None = None,
     ) -> Job:
-        request = TrialRequest(self._shared, dict(route), _path_of(against), known, usual_ms, seed, with_profile)
+        shared = replace(self._shared, plan=replace(self._shared.plan, stops_at=stops_at))
+        request = TrialRequest(shared, dict(route), _path_of(against), known, usual_ms, seed, with_profile)
         job = self._job("trial:run", request, self._files_with(against), time_limit)
         return self._with_control(job, against)
 
@@ -302,12 +305,14 @@ class Measurer(JobQueue, Generic[S]):
         *,
         mixes: Sequence[Mix] = (),
         check: bool = False,
+        only: Sequence[int] = (),
         seed: int = 0,
         turn_seconds: float | None = None,
     ) -> BlockResult:
-        """Time an engine afresh, on the search's mix unless others are given."""
+        """Time an engine afresh, on the search's mix unless others are given. `only` limits the check's samples."""
         timed = tuple(mixes or [self.mix])
-        request = BlockRequest(self._shared, str(engine[0]), _path_of(against), pairs, timed, check, seed, turn_seconds)
+        shared = replace(self._shared, plan=replace(self._shared.plan, only=tuple(only)))
+        request = BlockRequest(shared, str(engine[0]), _path_of(against), pairs, timed, check, seed, turn_seconds)
         job = self._job("block:run", request, self._files_with(engine, against), time_limit)
         outcome = self.run(self._with_control(job, against))
         self.executor.discard(outcome)

@@ -29,6 +29,8 @@ class Alternative:
     engine_bytes: int | None
     iter: int
     changes: str
+    is_rough: bool = False
+    """Its check was stopped early, so it may need a looser ε than this."""
 
 
 def alternatives(history: History, routes: Sequence[Ranked]) -> list[Alternative]:
@@ -58,6 +60,7 @@ def alternatives(history: History, routes: Sequence[Ranked]) -> list[Alternative
             each.trial.engine_bytes,
             each.trial.iter,
             describe(each.route),
+            is_rough=each.samples_not_run > 0,
         )
         for each in (*tighter[-MAX_TIGHTER:], *steps[:-1][: MAX_LOOSER - 1], *steps[-1:])
     ]

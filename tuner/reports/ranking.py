@@ -35,6 +35,12 @@ class Ranked:
     NaN fails under any ε, and infinity under any finite one.
     """
     reason: str | None
+
+    @property
+    def samples_not_run(self) -> int:
+        """With any, its check was stopped once it could not pass, and its losses are those of the other samples."""
+        return self.trial.accuracy.overall.not_run if self.trial.accuracy else 0
+
     loss_bound: dict[str, float] | None = None
 
 

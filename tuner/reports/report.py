@@ -1,6 +1,7 @@
 """All that `tuner report` knows of a sweep. The text, the JSON, the page and the table are views of it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,9 +12,10 @@ from tuner.reports.ranking import Ranked, has_one_rule, pareto_front, rank
 from tuner.reports.repick import confirm_command, has_losses
 from tuner.reports.summary import summarise
 from tuner.settings.paths import code_to_load
-from tuner.store.history import History
+from tuner.store.history import Entry, History
 from tuner.store.rows import Trial
 from tuner.sweep.existing_cache import continuation_of, resume_command
+from tuner.sweep.rules.stopped_checks import worth_completing
 
 
 class SweepReport:
@@ -28,6 +30,9 @@ class SweepReport:
         if history.is_foreign and (continuation := continuation_of(history.path)).is_file():
             note = f"This sweep was continued in {continuation}, which has the later results."
             self.summary = replace(self.summary, notes=(*self.summary.notes, note))
+        stopped = worth_completing(history)
+        if stopped:
+            self.summary = replace(self.summary, notes=(*self.summary.notes, _unfinished_checks(stopped)))
         self.failures = group_failures(self.routes)
         picked = None if self.summary.route is None else history.baseline.derive(self.summary.route)
         self.pick = next((each for each in self.routes if picked is not None and each.route == picked), None)
@@ -40,7 +45,8 @@ class SweepReport:
         """What a command would do, and the command, where there is no verdict from fresh timings."""
         history = self.history
         if self.picked_again and history.entries:
-            return ("To build and confirm this pick", confirm_command(history)) if self.pick else None
+            has_pick = self.pick or worth_completing(history)
+            return ("To build and confirm this pick", confirm_command(history)) if has_pick else None
         if history.result or history.is_from_torch:
             return None
         command = resume_command(history.path, history.settings)
@@ -127,6 +133,7 @@ class SweepReport:
                 "engine_bytes": each.trial.engine_bytes,
                 "loss": each.loss,
                 "loss_bound": each.loss_bound,
+                "samples_not_run": each.samples_not_run,
                 "pareto": each in front,
             }
             for each in self.routes
@@ -135,6 +142,14 @@ class SweepReport:
         step = self.next_step
         added = {"ranking": ranking, "failures": self.failures, "next_command": step[1] if step else None}
         return {**to_plain(self.summary), **unchecked, **added, "why_not_first": self.why_not_first, "code": self.code}
+
+
+def _unfinished_checks(stopped: Sequence[Entry]) -> str:
+    trials = ", ".join(str(entry.trial.iter) for entry in stopped)
+    return (
+        f"Faster routes may pass too, but their checks were stopped under another rule (trials: {trials}). "
+        "--continue under this rule completes them."
+    )
 
 
 def _same_engine(trial: Trial, route: Ranked) -> bool:

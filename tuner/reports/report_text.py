@@ -46,17 +46,20 @@ def _ranking(report: SweepReport) -> list[str]:
             figure(each.speedup, ".3f", "×"),
             figure(each.trial.gpu_time, ".4g", " ms"),
             megabytes(each.trial.engine_bytes) if each.trial.engine_bytes else "",
-            figure(each.worst, ".3g"),
+            ("~" if each.samples_not_run else "") + figure(each.worst, ".3g"),
             each.status if each.passes else "inaccurate" if each.fits else "too-large",
             _changes(report, each),
         )
         for each in shown
     ]
     more = [f"  and {len(ran) - len(shown):,} more, which --html, --csv and --json list"] * (len(ran) > len(shown))
+    rough = []
+    if any(each.samples_not_run for each in shown):
+        rough = ["  ~ is the loss on the samples that were run before the route was seen to miss ε."]
     drift = [] if report.history.is_foreign else [f"  {DRIFT}"]
     why = [f"  {report.why_not_first}"] if report.why_not_first else []
     heading = f"Routes, as the search timed them{' (* is the pick)' * bool(report.pick)}:"
-    return [heading, *_table(rows, 5), *more, *why, *drift]
+    return [heading, *_table(rows, 5), *more, *rough, *why, *drift]
 
 
 def _failures(groups: list[FailureGroup]) -> list[str]:

@@ -171,7 +171,8 @@ def layer_text(change: LayerChange) -> str:
 def alternative_text(each: Alternative) -> str:
     gain = f"about {each.estimate:.2f}×" if each.estimate else f"about {each.time_ms or 0:.4g} ms"
     size = f", at {megabytes(each.engine_bytes)}" if each.engine_bytes else ""
-    return f"{gain}{size}: trial {each.iter}, {shorten(each.changes, 60)}"
+    rough = " (its check was stopped early, so it may need more)" if each.is_rough else ""
+    return f"{gain}{size}{rough}: trial {each.iter}, {shorten(each.changes, 60)}"
 
 
 def _file_rows(summary: Summary) -> list[tuple[str, str]]:

@@ -60,6 +60,11 @@ class Entry:
         return self.trial.status in FAILURES
 
     @property
+    def was_stopped(self) -> bool:
+        """Its check ended early, once it could not pass."""
+        return self.trial.accuracy is not None and self.trial.accuracy.least is not None
+
+    @property
     def ratio(self) -> float:
         return self.trial.ratio or math.inf
 
@@ -225,7 +230,7 @@ class History:
         if earlier is None and not self.search_ended:
             self.trimming = None
         told = self.told.get(route)
-        if told is None or told.failed or told.is_carried:
+        if told is None or told.failed or told.is_carried or told.was_stopped:
             self.told[route] = entry
         if trial.ratio and self.anchor is None:
             # A first ratio other than 1 is to a default whose own line has been deleted.

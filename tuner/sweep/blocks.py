@@ -20,6 +20,11 @@ from tuner.sweep.budget import other_shapes
 from tuner.sweep.state import Sweep
 from tuner.sweep.trial_row import failed, judged
 
+_LONG_CHECK_SECONDS = 1.0
+"""About what a block takes anyway."""
+_SAMPLES_FOR_A_SECOND_LOOK = 16
+"""Enough to show an engine that goes wrong in a new process, or on one run in five."""
+
 
 class DisqualifiedError(Exception):
     """A finalist has failed on a second look. The cache says so, and the finalists are chosen again."""
@@ -45,7 +50,10 @@ class Blocks:
         """An engine's first block checks its outputs too."""
         blocks = self._sweep.budget.effort.blocks
         self._sweep.progress.begin(f"Confirming, block {number % blocks + 1} of {blocks}: {describe(entry.route)}")
-        result = self._run(entry, self._against, check=number == 0, seed=number)
+        only = self._samples_for_a_second_look(entry) if number == 0 else []
+        result = self._run(entry, self._against, check=number == 0, only=only, seed=number)
+        if only and not self._is_accurate(result):  # so few samples may miss ε by chance
+            self._run(entry, self._against, check=True)
         return list(result.pairs[0])
 
     def alone(self, entry: Entry) -> list[float]:
@@ -69,12 +77,24 @@ class Blocks:
             timings[plan.samples[sample].shapes] = estimate(pairs)
         return timings
 
+    def _samples_for_a_second_look(self, entry: Entry) -> list[int]:
+        """Empty for all. A file that has passed a long check in this run need only show that it still works."""
+        count = len(self._sweep.measurer.prepared.plan.samples)
+        is_long = (entry.trial.check_time or 0.0) > _LONG_CHECK_SECONDS and count > 2 * _SAMPLES_FOR_A_SECOND_LOOK
+        if not is_long or not self._sweep.trials.can_deliver(entry):
+            return []
+        return [at * count // _SAMPLES_FOR_A_SECOND_LOOK for at in range(_SAMPLES_FOR_A_SECOND_LOOK)]
+
+    def _is_accurate(self, result: BlockResult) -> bool:
+        return result.accuracy is None or self._sweep.history.gate.passes(result.accuracy.overall)
+
     def _run(
         self,
         entry: Entry,
         against: Entry | None,
         *,
         check: bool = False,
+        only: Sequence[int] = (),
         seed: int = 0,
         samples: Sequence[int] = (),
         turn_seconds: float | None = None,
@@ -92,6 +112,7 @@ class Blocks:
                 limit,
                 mixes=[((sample, 1.0),) for sample in samples],
                 check=check,
+                only=only,
                 seed=seed,
                 turn_seconds=turn_seconds,
             )
@@ -99,13 +120,13 @@ class Blocks:
                 break
         else:
             raise StoppedError(result.error)
-        self._disqualify_if_unsound(entry, result)
+        self._disqualify_if_unsound(entry, result, is_whole=not only)
         self.methods[entry] = result.method
         if check:
             trials.mark_checked(entry)
         return result
 
-    def _disqualify_if_unsound(self, entry: Entry, result: BlockResult) -> None:
+    def _disqualify_if_unsound(self, entry: Entry, result: BlockResult, is_whole: bool) -> None:
         history = self._sweep.history
         row = replace(entry.trial, iter=history.next_iter, build_route=str(entry.route), twin=None)
         if result.error:
@@ -113,7 +134,7 @@ class Blocks:
                 raise self._sweep.trials.sick(result.error)
             self._run(self._against, None)  # stops the sweep if the machine is to blame
             raise self._strike_out(entry, failed(row, "crashed", f"on confirming: {result.error}"))
-        if result.accuracy and not history.gate.passes(result.accuracy.overall):
+        if is_whole and result.accuracy and not self._is_accurate(result):
             raise self._strike_out(entry, judged(history, entry.route, row, result.accuracy))
 
     def _strike_out(self, entry: Entry, row: Trial) -> DisqualifiedError:

@@ -27,6 +27,7 @@ from tuner.store.writing import append
 from tuner.sweep.budget import Budget, share_builds
 from tuner.sweep.delivery import Delivery
 from tuner.sweep.exports import run_and_export
+from tuner.sweep.rules.stopped_checks import worth_completing
 from tuner.sweep.search_loop import SearchLoop
 from tuner.sweep.space import is_single
 from tuner.sweep.state import Sweep
@@ -113,6 +114,7 @@ def _routes_owed(sweep: Sweep) -> list[Route]:
     if history.default is None:
         routes.append(history.baseline)
     routes += history.waiting
+    routes += [entry.route for entry in worth_completing(history)]
     if sweep.settings.retry_failed:
         routes += [entry.route for entry in history.entries.values() if entry.failed]
     return routes

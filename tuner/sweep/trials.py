@@ -137,11 +137,16 @@ class Trials:
         if anchor and history.passes(anchor):
             self.verify(anchor)
         against = self._engine_to_time_beside(route)
-        known = ""
-        if route not in history.entries:  # a route that is built again must be timed again
+        known, stops_at = "", None
+        if route not in history.entries:  # a route that is built again must be checked and timed in full
             known = f" {' '.join(history.by_identity)} "
+            if against and history.default:  # the default sets ε
+                stops_at = history.gate
+        if against and len(self._measurer.mix) > 1:  # only the default's profile is of use over several shapes
+            with_profile = False
         seed = self._settings.seed + history.next_iter
-        return self._measurer.trial_job(route, against, self.time_limit, known, self.usual_ms, seed, with_profile)
+        limit, usual_ms = self.time_limit, self.usual_ms
+        return self._measurer.trial_job(route, against, limit, known, usual_ms, seed, with_profile, stops_at)
 
     def run(self, route: Route) -> Entry:
         while True:

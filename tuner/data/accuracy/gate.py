@@ -67,10 +67,10 @@ class Gate:
         return f"{self.over or usual_over(self.algorithm)} {self.algorithm} loss"
 
     def passes(self, accuracy: Accuracy) -> bool:
-        return self.share(accuracy) <= 1
+        return not accuracy.not_run and self.share(accuracy) <= 1
 
     def share(self, accuracy: Accuracy) -> float:
-        """The worst loss as a share of its ε: at most 1 exactly when it passes."""
+        """The worst loss as a share of its ε: at most 1 exactly when a whole check passes."""
         if accuracy.fault is not None:
             return math.inf
         return max((each.share for each in self._counted(accuracy)), default=0.0)
@@ -92,8 +92,14 @@ class Gate:
             return accuracy.fault
         if self.passes(accuracy):
             return None
+        stopped = f"its check was stopped after {accuracy.samples} of {accuracy.samples + accuracy.not_run} samples"
+        if self.share(accuracy) <= 1:
+            return f"{stopped}, under another rule"
         worst = max(self._counted(accuracy), key=lambda each: each.share)
-        return why_it_fails(worst, accuracy, self.algorithm)
+        reason = why_it_fails(worst, accuracy, self.algorithm)
+        if accuracy.not_run:
+            return f"{reason}; {stopped}"
+        return reason
 
     def unrecorded(self, accuracy: Accuracy) -> str | None:
         """Where the rule needs a loss that `accuracy` lacks, a message that says why and what to do."""

@@ -49,6 +49,8 @@ class Accuracy:
     """Each output's key in `KINDS`. Caches are left out."""
     batched: "Accuracy | None" = None
     """The same samples, run in batches with each other. Only for an engine that shares a scale across a batch."""
+    not_run: int = 0
+    """The samples that were left when the check was stopped. With any, the losses are estimates and cannot pass."""
 
     def loss(self, output: str, algorithm: str, over: str) -> float | None:
         """None where it was not recorded."""
@@ -99,6 +101,8 @@ class Checked:
     logits: tuple[str, ...] = ()
     """The outputs that look like a classifier's or a decoder's scores."""
     bound: Bound | None = None
+    least: Accuracy | None = None
+    """Where the check was stopped: the least that the losses could have come to, which missed ε."""
 
     @property
     def for_search(self) -> Accuracy:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from tuner.core.tensors import Profile, Shape
+from tuner.data.accuracy.gate import Gate
 from tuner.data.accuracy.held_out import HeldOut
 from tuner.data.accuracy.layout import Head, Layout
 
@@ -95,6 +96,8 @@ class SamplePlan:
     """None where routes are judged on the samples alone."""
     only: tuple[int, ...] = ()
     """Set for one check, to run just these samples."""
+    stops_at: Gate | None = None
+    """Set for one check, which may then stop once the engine cannot pass this."""
 
     @property
     def to_check(self) -> list[int]:
