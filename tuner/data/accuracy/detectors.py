@@ -143,13 +143,15 @@ def _labels_beside(boxes: _Table, references: References) -> Columns | None:
 
 
 def _beside_its_scores(boxes: _Table, references: References, head: Head) -> Detector | None:
-    if not _are_boxes(boxes.values):
-        return None
     has_corners = _have_corners(boxes.values)
+    is_named = bool(_BOX_NAME.search(boxes.output))
+    # Corners may have been rounded to whole pixels.
+    if not (_are_boxes(boxes.values) or (has_corners and is_named)):
+        return None
     looks_like_boxes = has_corners or head.picker is not None or head.activation == "sigmoid"
     if boxes.rank > 3 and boxes.values.max() <= _PIXELS:
         looks_like_boxes = False  # it may be a picture of four channels
-    if not (looks_like_boxes or _BOX_NAME.search(boxes.output)):
+    if not (looks_like_boxes or is_named):
         return None
     tables = [table for table in _companions(boxes, references) if not _are_whole(table.values)]
     for table in tables:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Collection
 
 import numpy as np
 
@@ -43,6 +44,8 @@ class Findings:
         """The outputs that have elements on some sample."""
         self._telling: set[str] = set()
         """The outputs whose reference, on some sample, could show an error."""
+        self._lost: dict[str, int] = {}
+        """For each output, the first sample on which it is NaN throughout."""
 
     def add(self, inputs: Tensors, references: Tensors) -> None:
         self._samples += 1
@@ -59,6 +62,8 @@ class Findings:
                 continue  # a step of a merged decoder gives only the outputs of its own branch
             if problem is None or (problem == _NOT_FINITE and np.isfinite(array).any()):
                 self._telling.add(name)
+            if problem == _NOT_FINITE and np.isnan(array).all():
+                self._lost.setdefault(name, self._samples - 1)
             if problem:
                 self._outputs[problem][name] = None
                 found.add(problem)
@@ -74,16 +79,21 @@ class Findings:
         self._unsteady |= dict.fromkeys(differing)
         return bool(differing)
 
-    def check(self) -> None:
-        """Refuse to trade accuracy on references that could not show any loss."""
-        if not self._settings.tune_precision or not self._names:
+    def check(self, caches: Collection[str]) -> None:
+        """Refuse to trade accuracy on references that could not show any loss. Caches vary whatever the answer is."""
+        names = [name for name in self._names if name not in caches]
+        if not self._settings.tune_precision or not names:
             return
-        if self._telling - set(self._fixed_outputs()):
-            return
-        raise TunerError(
-            f"On every sample the reference for {brief_names(self._names)} is empty, constant or not a number, so a "
-            "ruined engine could pass. Give real inputs with --loadInputs, and a model with trained weights."
-        )
+        if not self._telling - {*self._fixed_outputs(), *caches}:
+            raise TunerError(
+                f"On every sample the reference for {brief_names(names)} is empty, constant or not a number, so a "
+                "ruined engine could pass. Give real inputs with --loadInputs, and a model with trained weights."
+            )
+        for name, index in self._lost.items():
+            raise TunerError(
+                f"On sample {index}, the unchanged model gives only NaN for {name!r}, so every route would seem "
+                "exact there. Mend or remove that sample."
+            )
 
     def _fixed_outputs(self) -> list[str]:
         """Those that stay the same though the inputs change."""

@@ -24,8 +24,10 @@ from tuner.data.samples.sources import folder_items
 
 MAX_LABEL_BYTES = 64 << 20
 _INTEGER = re.compile(r"[-+]?[0-9]{1,18}(\.0*)?|-?[0-9](\.[0-9]*)?[eE]\+(0[0-9]|1[0-7])")
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.000")
 _NAMES = ("label", "labels")
 _SEPARATORS = ",;\t|"
+_DECLARED_SEPARATOR = re.compile(r'"?sep=([^"\r])', re.IGNORECASE)
 _WORD = re.compile(r'[^\s,;|"\[\]]+')
 _FIELD = re.compile(r"[^,;|\t]*[^\s,;|][^,;|\t]*")
 _NUMBER = re.compile(r"[-+]?[0-9.]+([eE][-+]?[0-9]+)?")
@@ -75,23 +77,38 @@ def _read_text(path: Path) -> Array:
                 f"--loadLabels {path} holds {shorten(word, 40)!r}. Write each answer's class number, one to a line or "
                 "in a column headed `label`."
             )
+    _check_thousands(words, path)
     return np.array([int(Decimal(word)) for word in words], np.int64)
+
+
+def _check_thousands(words: list[str], path: Path) -> None:
+    """Among numbers that have no decimal point, 1.000 may be a thousand."""
+    if all("." in word for word in words):
+        return
+    for word in words:
+        if _THOUSANDS.fullmatch(word):
+            raise TunerError(f"--loadLabels {path} holds {word!r}, which may be thousands. Write it with no point.")
 
 
 def _label_column(lines: list[str]) -> list[str] | None:
     """None unless the text is a table of several columns with that one among them. A title may stand above it."""
+    declared = _DECLARED_SEPARATOR.match(lines[0])
+    separators = declared[1] if declared else _SEPARATORS
+    found = None
     for number, line in enumerate(lines[:_MAX_TITLE_LINES]):
         # numpy.savetxt writes its header as a comment.
         heading = line.lstrip("# ")
-        for separator in _SEPARATORS:
+        for separator in separators:
             names = [name.strip().strip('"').lower() for name in heading.split(separator)]
             columns = [column for column, name in enumerate(names) if name in _NAMES]
             if len(names) < 2 or len(columns) != 1:
                 continue
-            # A title such as "Validation, labels" only looks like a heading.
+            # A title such as "Validation, labels" only looks like a heading: no table of numbers follows it.
             if any(separator in row for row in lines[number + 1 :]):
-                return _column(lines[number + 1 :], separator, columns[0])
-    return None
+                found = _column(lines[number + 1 :], separator, columns[0])
+                if found and _INTEGER.fullmatch(found[0]):
+                    return found
+    return found
 
 
 def _column(lines: list[str], separator: str, column: int) -> list[str]:
@@ -112,6 +129,9 @@ def _plain_words(lines: list[str]) -> list[str]:
     start = 0
     while start < min(len(rows) - 1, _MAX_TITLE_LINES) and _is_title(rows[start]):
         start += 1
+        # What follows the column's heading is data, even where it is no number.
+        if rows[start - 1].strip(' "' + _SEPARATORS).lower() in _NAMES:
+            break
     if start and len(_FIELD.findall(rows[start - 1])) > 1 and len(_FIELD.findall(rows[start])) > 1:
         # That was the heading of a table, and no column is known to hold the labels.
         start -= 1

@@ -130,10 +130,19 @@ def test_a_function_that_raises_on_one_route_is_named(tmp_path):
         prepared.check(lambda inputs: {"y": ramp(0)})
 
 
-def test_the_manuals_detector_example(tmp_path):
+def test_the_manuals_own_loss(tmp_path):
     page = (ROOT / "docs" / "accuracy.md").read_text(encoding="utf-8").split("## Your own loss")[1]
-    (tmp_path / "boxes.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    (tmp_path / "depth.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     config = yaml.safe_load(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    save_samples(tmp_path / config["loadInputs"], [ramp(4)])
+    prepared = prepare(save_model(tmp_path, [node("Abs", ["x"], ["depth"])], {"x": [4]}, {"depth": [4]}), **config)
+    check_settings(prepared.settings)
+    assert passes(prepared, lambda inputs: {"depth": inputs["x"] * 1.005})
+    assert not passes(prepared, lambda inputs: {"depth": inputs["x"] * 1.02})
+
+
+def test_a_detector_that_ends_in_a_plugin_is_known_by_its_references(tmp_path):
+    config = {"loadInputs": "photos", "accuracyAlgorithm": "detection", "accuracyThreshold": 0.05}
     found = {
         "boxes": np.array([[0, 0, 10, 10], [20, 20, 40, 40], [50, 0, 60, 9]], np.float32),
         "scores": np.array([0.9, 0.8, 0.1], np.float32),
@@ -144,7 +153,6 @@ def test_the_manuals_detector_example(tmp_path):
     save_samples(tmp_path / config["loadInputs"], [ramp(4)])
     np.savez(tmp_path / "found.npz", **found)
     prepared = prepare(model, **config, loadRefOutputs="found.npz")
-    check_settings(prepared.settings)
 
     def detector(rows, **changes):
         return lambda inputs: {name: array[rows] + changes.get(name, 0) for name, array in found.items()}

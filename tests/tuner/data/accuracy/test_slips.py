@@ -9,6 +9,8 @@ from tuner.core.errors import TunerError
 from tuner.data.accuracy.rules import check_settings
 from tuner.settings.forms import read_settings
 
+SEARCH = {"tunePrecision": True}
+
 
 @pytest.mark.parametrize(
     ("algorithm", "epsilon", "offer"),
@@ -104,3 +106,15 @@ def test_a_mask_is_read_whichever_way_round_it_is(tmp_path, name, shape, kept, p
         return prepared.gate().passes(checked.overall)
 
     assert [passes_with_zeros_at(position) for position in (0, 7, 8, 11)] == [False, False, True, True]
+
+
+def test_precision_is_not_searched_on_a_sample_that_gives_only_nan(tmp_path):
+    path = model(tmp_path, "y = Identity(h)")
+    np.savez(tmp_path / "in/sample2.npz", x=np.full((8, 32), np.nan, "f"))
+    assert "On sample 2, the unchanged model gives only NaN" in refusal(path, **rule("cos", 0.01), **SEARCH)
+
+
+def test_a_cache_that_varies_does_not_excuse_constant_logits(tmp_path):
+    nodes = "logits = Mul(h, zero)  present = Neg(x)"
+    path = model(tmp_path, nodes, outputs="float[] logits, float[] present", zero=np.float32(0))
+    assert "'logits' is empty, constant or not a number" in refusal(path, **rule("cos", 0.01), **SEARCH)
