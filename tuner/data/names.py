@@ -10,20 +10,31 @@ from tuner.core.shapes import Shapes, format_shapes
 from tuner.core.text import shorten
 
 T = TypeVar("T")
-_MIN_GROUP, _MAX_LISTED, _MAX_SHAPES_WIDTH = 4, 4, 200
+_MIN_GROUP = 4
+"""Fewer names are clearer written out than as a pattern."""
+_MAX_LISTED = 4
+_MAX_NAME_WIDTH = 60
+_MAX_SHAPES_WIDTH = 200
 
 
 def matches(pattern: str, name: str) -> bool:
     """Only `*` is special, since tensor names hold brackets and question marks."""
-    return pattern == name or ("*" in pattern and fnmatchcase(name, re.sub(r"[\[?]", r"[\g<0>]", pattern)))
+    if pattern == name:
+        return True
+    escaped = re.sub(r"[\[?]", r"[\g<0>]", pattern)
+    return "*" in pattern and fnmatchcase(name, escaped)
 
 
 def best_match(patterns: Collection[str], name: str) -> str | None:
     """The name itself, else the longest pattern that matches it."""
     if name in patterns:
         return name
-    found = (pattern for pattern in patterns if matches(pattern, name))
-    return max(found, key=lambda pattern: (len(pattern.replace("*", "")), pattern), default=None)
+    found = [pattern for pattern in patterns if matches(pattern, name)]
+    return max(found, key=_specificity, default=None)
+
+
+def _specificity(pattern: str) -> tuple[int, str]:
+    return len(pattern.replace("*", "")), pattern
 
 
 def grouped(values: Mapping[str, T], others: Iterable[str] = ()) -> dict[str, T]:
@@ -31,21 +42,34 @@ def grouped(values: Mapping[str, T], others: Iterable[str] = ()) -> dict[str, T]
     everything = {*values, *others}
     patterns: dict[str, str] = {}
     for with_tail in (False, True):
-        groups = defaultdict(list)
-        for name in values:
-            if name not in patterns and len(parts := re.split(r"\d+", name)) > 1 and "*" not in name:
-                groups[f"{parts[0]}*{parts[-1] if with_tail else ''}"].append(name)
-        for pattern, names in groups.items():
-            is_alike = len(names) >= _MIN_GROUP and all(values[name] == values[names[0]] for name in names)
-            if is_alike and sum(matches(pattern, name) for name in everything) == len(names):
-                patterns |= dict.fromkeys(names, pattern)
+        ungrouped = [name for name in values if name not in patterns]
+        for pattern, names in _by_pattern(ungrouped, with_tail).items():
+            if len(names) < _MIN_GROUP or any(values[name] != values[names[0]] for name in names):
+                continue
+            matched = sum(matches(pattern, name) for name in everything)
+            if matched == len(names):
+                patterns.update(dict.fromkeys(names, pattern))
     return {patterns.get(name, name): value for name, value in values.items()}
 
 
+def _by_pattern(names: Iterable[str], with_tail: bool) -> dict[str, list[str]]:
+    """`past.0.key` falls under `past.*`, or with its tail under `past.*.key`."""
+    groups = defaultdict(list)
+    for name in names:
+        parts = re.split(r"\d+", name)
+        if len(parts) == 1 or "*" in name:
+            continue
+        tail = parts[-1] if with_tail else ""
+        groups[f"{parts[0]}*{tail}"].append(name)
+    return groups
+
+
 def brief_names(names: Iterable[str], others: Iterable[str] = ()) -> str:
-    shown = [repr(shorten(name, 60)) for name in grouped(dict.fromkeys(names), others)]
-    more = len(shown) - _MAX_LISTED
-    return ", ".join(shown[:_MAX_LISTED]) + (f" and {more} more" if more > 0 else "")
+    shown = [repr(shorten(name, _MAX_NAME_WIDTH)) for name in grouped(dict.fromkeys(names), others)]
+    text = ", ".join(shown[:_MAX_LISTED])
+    if len(shown) > _MAX_LISTED:
+        text += f" and {len(shown) - _MAX_LISTED} more"
+    return text
 
 
 def shapes_flag(shapes: Shapes, others: Iterable[str] = ()) -> str:

@@ -13,6 +13,7 @@ _SUM_TOLERANCE = 0.01
 _MIN_VALUES = 16
 """Fewer values may lie between 0 and 1, or come in order, by chance."""
 _MAX_IMAGE_CHANNELS = 4
+"""Three colours and transparency or depth."""
 
 
 def find_scores(references: Sequence[Array], head: Head, inputs: Tensors) -> Scores | None:
@@ -21,24 +22,35 @@ def find_scores(references: Sequence[Array], head: Head, inputs: Tensors) -> Sco
         return None
     axis = _class_axis(first, head, inputs)
     low, high = _range(references)
-    if head.activation not in ("linear", "sigmoid", "normalisation") and low >= 0:
-        for candidate in (axis, *range(first.ndim - 1, 0, -1)):
-            if candidate is not None and _sum_to_one(references, candidate, head):
-                return Scores("probabilities", candidate)
+    may_be_bounded = head.activation not in ("linear", "normalisation") and low >= 0
+    if may_be_bounded and head.activation != "sigmoid":
+        summed = _axis_that_sums_to_one(references, axis, head)
+        if summed is not None:
+            return Scores("probabilities", summed)
     if head.activation == "log-softmax":
         exponentials = [np.exp(reference.astype(np.float32)) for reference in references]
-        for candidate in (axis, *range(first.ndim - 1, 0, -1)):
-            if candidate is not None and _sum_to_one(exponentials, candidate, head):
-                return Scores("logits", candidate)
+        summed = _axis_that_sums_to_one(exponentials, axis, head)
+        if summed is not None:
+            return Scores("logits", summed)
+    # A part of a softmax, such as the positive class alone, is also probabilities that need not sum to 1.
     if head.activation in ("sigmoid", "softmax"):
-        # A part of a softmax, such as the positive class alone, is also probabilities that need not sum to 1.
-        return Scores("sigmoids", axis) if low >= 0 and high <= 1 else None
-    is_bounded = low >= 0 and 0 < high <= 1 and sum(each.size for each in references) >= _MIN_VALUES
-    if is_bounded and head.activation not in ("linear", "normalisation"):
+        if low < 0 or high > 1:
+            return None
+        return Scores("sigmoids", axis)
+    values = sum(reference.size for reference in references)
+    if may_be_bounded and 0 < high <= 1 and values >= _MIN_VALUES:
         return Scores("sigmoids", axis)
     if axis is None or first.shape[axis] < 2:
         return None
     return Scores("logits", axis)
+
+
+def _axis_that_sums_to_one(references: Sequence[Array], likeliest: int | None, head: Head) -> int | None:
+    last_first = range(references[0].ndim - 1, 0, -1)
+    for axis in (likeliest, *last_first):
+        if axis is not None and _sum_to_one(references, axis, head):
+            return axis
+    return None
 
 
 def are_sorted(references: Sequence[Array], head: Head) -> bool:
@@ -81,26 +93,40 @@ def _sum_to_one(references: Sequence[Array], axis: int, head: Head) -> bool:
 
 def _class_axis(output: Array, head: Head, inputs: Tensors) -> int | None:
     """None where the output has one value for each item or position."""
-    last = output.ndim - 1
-    if head.channels is not None:
-        if head.channel_axis is not None and output.shape[head.channel_axis] == head.channels:
-            axis = head.channel_axis % output.ndim
-            if head.channels > 1 or output.ndim > 3:
-                return axis
-        axes = [axis for axis in range(output.ndim) if output.shape[axis] == head.channels]
-        if axes and head.channels > 1:
-            return axes[-1]
+    axis = _channel_axis(output, head)
+    if axis is not None:
+        return axis
     if any(_is_map(output, image) for image in inputs.values()):
         return 1 if output.ndim > 3 else None
-    if output.ndim == 1 and any(each.ndim > 1 and len(each) == len(output) for each in inputs.values()):
+    batch_sizes = {len(array) for array in inputs.values() if array.ndim > 1}
+    if output.ndim == 1 and len(output) in batch_sizes:
         return None
-    return last
+    return output.ndim - 1
+
+
+def _channel_axis(output: Array, head: Head) -> int | None:
+    """Where the channels of the last convolution or product lie: as the graph shows, else by their number."""
+    if head.channels is None:
+        return None
+    if head.channel_axis is not None and output.shape[head.channel_axis] == head.channels:
+        is_map = output.ndim > 3
+        if head.channels > 1 or is_map:
+            return head.channel_axis % output.ndim
+    if head.channels == 1:
+        return None
+    axes = [axis for axis, size in enumerate(output.shape) if size == head.channels]
+    return max(axes, default=None)
 
 
 def _is_map(output: Array, image: Array) -> bool:
     """Whether the input is an image with its channels first, and the output has its proportions."""
-    if image.ndim < 4 or output.ndim not in (image.ndim, image.ndim - 1) or family(image.dtype) == "text":
+    if image.ndim < 4 or family(image.dtype) == "text":
         return False
-    if image.shape[1] >= image.shape[-1] or (output.ndim < image.ndim and image.shape[1] > _MAX_IMAGE_CHANNELS):
+    channels = image.shape[1]
+    if channels >= image.shape[-1]:
+        return False
+    has_channels = output.ndim == image.ndim
+    has_only_pixels = output.ndim == image.ndim - 1 and channels <= _MAX_IMAGE_CHANNELS
+    if not (has_channels or has_only_pixels):
         return False
     return bool(output.shape[-2] * image.shape[-1] == output.shape[-1] * image.shape[-2])

@@ -17,14 +17,17 @@ _WIDER = {"float32": "float64", "int32": "int64", "float16": "float32", "bfloat1
 
 def check_input(spec: TensorSpec, tensor: Stored, path: Path) -> Shape:
     """The shape that it will have. Only a conversion that cannot hide a mistake is allowed."""
-    shape, found, dtype = decoded_shape(spec, tensor), _decoded_type(spec, tensor.dtype), dtype_named(spec.dtype)
+    shape = decoded_shape(spec, tensor)
+    found, dtype = _decoded_type(spec, tensor.dtype), dtype_named(spec.dtype)
     if not allows(spec, shape):
         raise TunerError(
             f"{path} gives the input {spec.name!r} the shape {format_shape(shape)}, but the model takes "
             f"{format_dims(spec)}. Save it in that shape."
         )
     families = {family(found), family(dtype)}
-    if found == dtype or families <= {"integer", "bool"} or (families == {"float"} and is_extension(dtype)):
+    are_whole_numbers = families <= {"integer", "bool"}
+    cannot_be_saved = families == {"float"} and is_extension(dtype)
+    if found == dtype or are_whole_numbers or cannot_be_saved:
         return shape
     raise _wrong_type(spec, found, path, "input")
 
@@ -36,7 +39,10 @@ def fit_input(spec: TensorSpec, array: Array, path: Path) -> tuple[Array, str | 
         return array, None
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
-    is_kept = np.isfinite(converted) == np.isfinite(array) if family(dtype) == "float" else converted == array
+    if family(dtype) == "float":
+        is_kept = np.isfinite(converted) == np.isfinite(array)
+    else:
+        is_kept = converted == array
     if not is_kept.all():
         raise TunerError(f"{path} holds values that the {spec.dtype} input {spec.name!r} cannot take. Check them.")
     return converted, f"converted from {array.dtype.name} to {spec.dtype}"
@@ -47,28 +53,36 @@ def check_reference_type(spec: TensorSpec, tensor: Stored, path: Path) -> None:
     dtype = _decoded_type(spec, tensor.dtype)
     wanted, found = family(dtype_named(spec.dtype)), family(dtype)
     is_bit_pattern = (wanted, found) == ("float", "integer") and is_extension(dtype_named(spec.dtype))
-    if is_bit_pattern or (wanted != found and not {wanted, found} <= {"bool", "integer", "float"}):
+    are_comparable = wanted == found or {wanted, found} <= {"bool", "integer", "float"}
+    if is_bit_pattern or not are_comparable:
         raise _wrong_type(spec, dtype, path, "output")
 
 
 def decoded_shape(spec: TensorSpec, tensor: Stored) -> Shape:
     # numpy.ascontiguousarray, which many tools call, gives a scalar one axis.
-    return () if spec.dims == () and tensor.shape == (1,) else tensor.shape
+    if spec.dims == () and tensor.shape == (1,):
+        return ()
+    return tensor.shape
 
 
 def _decoded_type(spec: TensorSpec, found: DType) -> DType:
     dtype = dtype_named(spec.dtype)
     # NumPy saves the types that it does not know as anonymous bytes.
     is_anonymous = family(found) == "other" and is_extension(dtype) and found.itemsize == dtype.itemsize
-    return dtype if is_anonymous or family(found) == family(dtype) == "text" else found
+    if is_anonymous or family(found) == family(dtype) == "text":
+        return dtype
+    return found
 
 
 def decode(spec: TensorSpec, array: Array, path: Path) -> Array:
-    array, dtype = array.reshape(decoded_shape(spec, Stored.of(array))), _decoded_type(spec, array.dtype)
+    array = array.reshape(decoded_shape(spec, Stored.of(array)))
+    dtype = _decoded_type(spec, array.dtype)
     if family(dtype) != "text":
         return array.view(dtype)
     try:
-        return np.asarray(np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array, dtype=object)
+        if array.dtype.kind == "S":
+            array = np.char.decode(array, "utf-8")
+        return np.asarray(array, dtype=object)
     except UnicodeDecodeError:
         raise TunerError(f"{path} holds text for {spec.name!r} that is not UTF-8. Save it as str.") from None
 
@@ -111,7 +125,10 @@ def read_raw_tensor(spec: TensorSpec, path: Path, shape: Shape, role: str) -> Ar
 
 def shape_for_count(spec: TensorSpec, count: int) -> Shape | None:
     """The shape that holds this many elements, where the model leaves just one dimension open."""
-    fixed = [dim for dim in spec.dims or () if isinstance(dim, int)]
-    if spec.dims is None or len(spec.dims) - len(fixed) > 1:
+    if spec.dims is None:
         return None
-    return tuple(dim if isinstance(dim, int) else count // (math.prod(fixed) or 1) for dim in spec.dims)
+    fixed = [dim for dim in spec.dims if isinstance(dim, int)]
+    if len(spec.dims) - len(fixed) > 1:
+        return None
+    open_size = count // max(1, math.prod(fixed))
+    return tuple(dim if isinstance(dim, int) else open_size for dim in spec.dims)

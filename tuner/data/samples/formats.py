@@ -120,8 +120,11 @@ def _read_member(path: Path, member: zipfile.ZipInfo, what: str) -> Array:
 
 def _stored(file: IO[bytes], what: str, file_size: int, read: Callable[[], Array]) -> Stored:
     shape, dtype, _ = _read_header(file, what)
-    if excess := file_size - file.tell() - math.prod(shape) * dtype.itemsize:
-        raise ValueError("it goes on past its array" if excess > 0 else "it is cut short")
+    excess = file_size - file.tell() - math.prod(shape) * dtype.itemsize
+    if excess > 0:
+        raise ValueError("it goes on past its array")
+    if excess < 0:
+        raise ValueError("it is cut short")
     return Stored(shape, dtype.newbyteorder("="), read)
 
 
@@ -148,7 +151,8 @@ def _read_array(file: IO[bytes], what: str) -> Array:
     memory = bytes_of(array)
     for at in range(0, len(memory), _BLOCK):
         wanted = min(_BLOCK, len(memory) - at)
-        if len(block := file.read(wanted)) < wanted:
+        block = file.read(wanted)
+        if len(block) < wanted:
             raise ValueError("it is cut short")
         memory[at : at + wanted] = block
     if file.read(1):

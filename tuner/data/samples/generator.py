@@ -12,7 +12,10 @@ from tuner.data.elements import Array, DType, bits, dtype_named, family
 from tuner.data.samples.skeleton import Sizes, Skeleton
 from tuner.graph.uses import Use
 
-_LARGEST_PLAIN_INTEGER, _LARGEST_BOX = 127, 8
+_LARGEST_PLAIN_INTEGER = 127
+"""Fits every integer type of 8 bits or more."""
+_LARGEST_BOX = 8
+"""Lies within even a small feature map."""
 _MASK = re.compile(r"mask(?!ed)")
 _LENGTH = re.compile(r"(^|[^a-z])(seq)?len(gth)?s?($|[^a-z])")
 
@@ -26,7 +29,9 @@ def _shape(spec: TensorSpec, shapes: Shapes) -> Shape:
     fixed = static_shape(spec)
     if fixed is not None:
         return fixed
-    return (len(shapes[spec.name]),) if spec.is_shape else shapes[spec.name]
+    if spec.is_shape:
+        return (len(shapes[spec.name]),)
+    return shapes[spec.name]
 
 
 class Generator:
@@ -40,7 +45,9 @@ class Generator:
         """The values of `like`, a real sample, are cut or repeated to fit wherever they stay valid."""
         sizes = tensor_shapes(self._inputs, shapes)
         uses = self._skeleton.uses(self._inputs)
-        tables = self._skeleton.sizes(sizes) if any(use.indexed for use in uses.values()) else {}
+        tables: Sizes = {}
+        if any(use.indexed for use in uses.values()):
+            tables = self._skeleton.sizes(sizes)
         sample = {}
         for spec in self._inputs:
             use, shape = uses.get(spec.name, Use()), sizes[spec.name]
@@ -61,8 +68,9 @@ class Generator:
             return False
         if family(real.dtype) != "integer":
             return True
-        is_count = use.positive or use.distinct or (real.ndim <= 1 and _LENGTH.search(name))
-        return not (is_count or self._is_cautious) and all(real.max() < size for size in _lengths(use, tables) if size)
+        if use.positive or use.distinct or _is_length(spec, real.shape) or self._is_cautious:
+            return False
+        return all(real.max() < size for size in _lengths(use, tables) if size)
 
     def _values(self, spec: TensorSpec, sizes: Shapes, use: Use, tables: Sizes) -> Array:
         dtype, shape, name = dtype_named(spec.dtype), sizes[spec.name], spec.name.lower()
@@ -71,19 +79,29 @@ class Generator:
             return np.asarray(self._random.integers(0, 10, shape)).astype(str)
         if _MASK.search(name):
             # PyTorch's padding masks mark what to leave out, where all others mark what to keep.
-            return np.full(shape, not (kind == "bool" and "padding_mask" in name), dtype)
+            marks_padding = kind == "bool" and "padding_mask" in name
+            return np.full(shape, not marks_padding, dtype)
         if kind == "bool":
             flags = np.asarray(self._random.integers(0, 2, shape, dtype=bool))
             flags.reshape(-1)[:1] = True
             return flags
-        if kind == "integer":
-            if len(shape) <= 1 and _LENGTH.search(name) and not self._is_cautious:
-                return np.full(shape, min(self._sequence_length(sizes), _span(dtype)[1]))
-            low, high = _integer_range(dtype, use, tables, self._is_cautious)
-            if use.distinct and math.prod(shape) <= high + 1 - low:
-                return np.asarray(low + self._random.choice(high + 1 - low, shape, replace=False))
-            drawn = dtype if dtype.kind in "iu" else np.dtype(np.int8)
-            return np.asarray(self._random.integers(low, high, shape, dtype=drawn, endpoint=True))
+        if kind != "integer":
+            return self._floats(dtype, shape)
+        if _is_length(spec, shape) and not self._is_cautious:
+            _, most = _span(dtype)
+            return np.full(shape, min(self._sequence_length(sizes), most))
+        return self._integers(dtype, shape, use, tables)
+
+    def _integers(self, dtype: DType, shape: Shape, use: Use, tables: Sizes) -> Array:
+        low, high = _integer_range(dtype, use, tables, self._is_cautious)
+        count = high + 1 - low
+        if use.distinct and math.prod(shape) <= count:
+            return np.asarray(low + self._random.choice(count, shape, replace=False))
+        # NumPy cannot draw the types of four bits.
+        drawn = dtype if dtype.kind in "iu" else np.dtype(np.int8)
+        return np.asarray(self._random.integers(low, high, shape, dtype=drawn, endpoint=True))
+
+    def _floats(self, dtype: DType, shape: Shape) -> Array:
         values = np.asarray(self._random.random(shape, dtype=np.float32))
         if shape[-1:] == (4,) and self._skeleton.has_operator("RoiAlign"):
             # These may be boxes, which must not end before they start.
@@ -96,34 +114,52 @@ class Generator:
 
     def _sequence_length(self, sizes: Shapes) -> int:
         """The shortest of the open axes after the first, which is a valid length for any of them."""
-        lengths = [
-            size
-            for spec in self._inputs
-            for dim, size in zip((spec.dims or ())[1:], sizes[spec.name][1:], strict=False)
-            if not isinstance(dim, int)
-        ]
+        lengths = []
+        for spec in self._inputs:
+            dims = spec.dims or ()
+            for dim, size in zip(dims[1:], sizes[spec.name][1:], strict=False):
+                if not isinstance(dim, int):
+                    lengths.append(size)
         return max(1, min(lengths, default=1))
+
+
+def _is_length(spec: TensorSpec, shape: Shape) -> bool:
+    return len(shape) <= 1 and bool(_LENGTH.search(spec.name.lower()))
 
 
 def _span(dtype: DType) -> tuple[int, int]:
     count = 1 << bits(dtype)
-    return (0, count - 1) if dtype.name.startswith("u") else (-count // 2, count // 2 - 1)
+    if dtype.name.startswith("u"):
+        return 0, count - 1
+    return -count // 2, count // 2 - 1
 
 
 def _lengths(use: Use, tables: Sizes) -> list[int | None]:
     """Of the axes that it indexes. None where the graph hides one."""
-    shapes = [(tables.get(name), axis) for name, axis in use.indexed]
-    return [
-        None if dims is None else dims[axis] for dims, axis in shapes if dims is None or -len(dims) <= axis < len(dims)
-    ]
+    lengths: list[int | None] = []
+    for name, axis in use.indexed:
+        dims = tables.get(name)
+        if dims is None:
+            lengths.append(None)
+        elif -len(dims) <= axis < len(dims):
+            lengths.append(dims[axis])
+    return lengths
 
 
 def _integer_range(dtype: DType, use: Use, tables: Sizes, is_cautious: bool) -> tuple[int, int]:
     least, most = _span(dtype)
-    unknown = 1 + use.positive if is_cautious else 2
-    limits = [unknown if size is None else size for size in _lengths(use, tables)]
-    limits += [unknown] if (use.opaque and (dtype.itemsize > 1 or limits)) or (is_cautious and not limits) else []
-    if not limits and dtype.itemsize == 1 and not use.positive:
+    # A table of unknown size is taken to have two rows, or with caution just one where 0 is a valid value.
+    unknown_size = 2
+    if is_cautious and not use.positive:
+        unknown_size = 1
+    sizes = [unknown_size if size is None else size for size in _lengths(use, tables)]
+    is_byte = dtype.itemsize == 1
+    # Bytes that index nothing known are more likely to be pixels than indices.
+    may_index_more = use.opaque and (bool(sizes) or not is_byte)
+    if may_index_more or (is_cautious and not sizes):
+        sizes.append(unknown_size)
+    if is_byte and not sizes and not use.positive:
         return least, most
-    high = max(0, min(most, min(limits, default=_LARGEST_PLAIN_INTEGER + 1) - 1))
+    smallest_table = min(sizes, default=_LARGEST_PLAIN_INTEGER + 1)
+    high = max(0, min(most, smallest_table - 1))
     return min(int(use.positive), high), high

@@ -27,7 +27,8 @@ def check_declared(interface: Interface, shapes: Mapping[str, Shape], origin: st
         check_size(f"The input {spec.name!r}", shapes[spec.name], dtype_named(spec.dtype))
         needed += math.prod(shapes[spec.name]) * dtype_named(spec.dtype).itemsize
     for spec, shape in zip(interface.outputs, output_shapes(interface, shapes).values(), strict=True):
-        needed += 2 * math.prod(shape) * dtype_named(spec.dtype).itemsize if is_run and shape is not None else 0
+        if is_run and shape is not None:
+            needed += 2 * math.prod(shape) * dtype_named(spec.dtype).itemsize
     if needed > memory_bytes():
         raise _too_large(f"{origin} needs {needed / 2**30:,.0f} GiB for its inputs and outputs")
 

@@ -65,7 +65,8 @@ class Loader:
             for tensors in _bundles(path):
                 if list(tensors) == ["arr_0"] and len(self._names) == 1:
                     tensors = {self._names[0]: tensors["arr_0"]}
-                yield self._without_extras(Loaded(path, {name: Found(path, each) for name, each in tensors.items()}))
+                found = {name: Found(path, tensor) for name, tensor in tensors.items()}
+                yield self._without_extras(Loaded(path, found))
         else:
             yield self._from_files([TensorFile(None, path)])
 
@@ -74,15 +75,22 @@ class Loader:
         named = [(file.name, file.path) for file in files if file.name is not None]
         for name, path in match_names(named, self._names, self._flag, self._role, self._names).items():
             self._add(loaded, name, self._read_one(path, name)[1])
-        for path in (file.path for file in files if file.name is None):
-            name, found = self._read_one(path, None)
-            if name not in self._names and len(self._names) != 1:
-                raise TunerError(
-                    f"{self._flag} {path} does not say which {self._role} it holds. "
-                    f"Write NAME:FILE for each of: {list_names(self._names)}."
-                )
-            self._add(loaded, name if name in self._names else self._names[0], found)
+        for file in files:
+            if file.name is None:
+                self._add_unnamed(loaded, file.path)
         return loaded
+
+    def _add_unnamed(self, loaded: Loaded, path: Path) -> None:
+        name, found = self._read_one(path, None)
+        if name in self._names:
+            self._add(loaded, name, found)
+        elif len(self._names) == 1:
+            self._add(loaded, self._names[0], found)
+        else:
+            raise TunerError(
+                f"{self._flag} {path} does not say which {self._role} it holds. "
+                f"Write NAME:FILE for each of: {list_names(self._names)}."
+            )
 
     def _read_one(self, path: Path, wanted: str | None) -> tuple[str, Found]:
         """One tensor, and the name that its file gives it, if any."""
@@ -92,8 +100,10 @@ class Loader:
         if kind == "pb":
             name, array = formats.read_pb(path)
             return name, Found(path, Stored.of(array))
-        if kind in ("npy", "raw"):
-            return "", Found(path, formats.open_npy(path) if kind == "npy" else None)
+        if kind == "npy":
+            return "", Found(path, formats.open_npy(path))
+        if kind == "raw":
+            return "", Found(path, None)
         bundles = _bundles(path)
         tensors = next(bundles)
         name = wanted if wanted in tensors else next(iter(tensors), "")
@@ -111,17 +121,19 @@ class Loader:
 
     def _without_extras(self, loaded: Loaded) -> Loaded:
         """Other tensors are harmless beside a whole sample. Beside part of one, they are probably misspelt."""
-        if extras := [name for name in loaded.tensors if name not in self._names]:
-            if not all(name in loaded.tensors for name in self._names):
-                raise unknown_name(f"The sample {loaded.source}", extras[0], self._role, self._names)
-            self._notes.append(
-                f"{self._flag} also holds {brief_names(extras)}. Only the model's {self._role}s are used."
-            )
-            loaded.tensors = {name: loaded.tensors[name] for name in self._names}
+        extras = [name for name in loaded.tensors if name not in self._names]
+        if not extras:
+            return loaded
+        if not loaded.tensors.keys() >= set(self._names):
+            raise unknown_name(f"The sample {loaded.source}", extras[0], self._role, self._names)
+        self._notes.append(f"{self._flag} also holds {brief_names(extras)}. Only the model's {self._role}s are used.")
+        loaded.tensors = {name: loaded.tensors[name] for name in self._names}
         return loaded
 
 
 def _bundles(path: Path) -> Iterator[dict[str, Stored]]:
     if formats.format_of(path) == "npz":
-        return iter([formats.open_npz(path)])
-    return ({name: Stored.of(array) for name, array in tensors.items()} for tensors in formats.read_json(path))
+        yield formats.open_npz(path)
+        return
+    for tensors in formats.read_json(path):
+        yield {name: Stored.of(array) for name, array in tensors.items()}

@@ -9,6 +9,9 @@ from tuner.core.shapes import Shapes
 from tuner.data.elements import Array
 
 MAX_MIX = 6
+"""Every reading runs each sample of the mix, so more would slow the search for little gain."""
+_HALF = 0.5 - 1e-9
+"""Weights that should sum to a half may fall just short of it."""
 
 
 def traffic_mix(samples: Mapping[int, Shapes]) -> tuple[tuple[int, float], ...]:
@@ -39,19 +42,27 @@ def _stand_ins(
 ) -> tuple[tuple[int, float], ...]:
     """`firsts` has a sample of each shape, and `weights` has each one's share of the traffic."""
     sizes = _relative_sizes([samples[index] for index in firsts], weights)
-    groups = [np.array([at]) for at in range(len(firsts))] if len(firsts) <= most else _strata(sizes, weights, most)
-    members = [int(group[np.argmin(_distances(sizes[group], weights[group]))]) for group in groups]
-    entries = sorted(
-        (sizes[at].sum(), at, float(weights[group].sum())) for at, group in zip(members, groups, strict=True)
-    )
-    median = int(np.searchsorted(np.cumsum([weight for *_, weight in entries]), 0.5 - 1e-9))
-    entries.insert(0, entries.pop(median))
-    return tuple((firsts[at], weight) for _, at, weight in entries)
+    if len(firsts) <= most:
+        groups = list(np.arange(len(firsts))[:, None])
+    else:
+        groups = _strata(sizes, weights, most)
+    entries = []
+    for group in groups:
+        nearest = int(group[np.argmin(_distances(sizes[group], weights[group]))])
+        entries.append((sizes[nearest].sum(), nearest, float(weights[group].sum())))
+    smallest_first = [(firsts[member], weight) for _, member, weight in sorted(entries)]
+    shares_so_far = np.cumsum([weight for _, weight in smallest_first])
+    typical = smallest_first.pop(int(np.searchsorted(shares_so_far, _HALF)))
+    return (typical, *smallest_first)
 
 
 def _relative_sizes(samples: list[Shapes], weights: Array) -> Array:
     """Each input's size over its mean. Inputs that grow together, such as a cache's layers, count once."""
-    sizes = np.array([[abs(math.prod(shape)) for shape in shapes.values()] or [1] for shapes in samples], np.float64)
+    rows = []
+    for shapes in samples:
+        row = [abs(math.prod(shape)) for shape in shapes.values()]
+        rows.append(row or [1])
+    sizes = np.array(rows, np.float64)
     means = np.einsum("i,ij->j", weights, sizes)
     return np.unique(np.round(sizes / np.where(means > 0, means, 1), 9), axis=1)
 
@@ -65,22 +76,27 @@ def _strata(sizes: Array, weights: Array, most: int) -> list[Array]:
     groups = [np.arange(len(sizes))]
     while len(groups) < most:
         splits = [_best_split(sizes, weights, group) for group in groups]
-        at = max(range(len(groups)), key=lambda at: splits[at][0])
-        if splits[at][0] <= 0:
+        gains = [gain for gain, _ in splits]
+        best = gains.index(max(gains))
+        if gains[best] <= 0:
             break
-        groups[at : at + 1] = splits[at][1]
+        groups[best : best + 1] = splits[best][1]
     return groups
 
 
 def _best_split(sizes: Array, weights: Array, group: Array) -> tuple[float, list[Array]]:
     """The cut along one input's size that removes most variance, and how much that is."""
     best: tuple[float, list[Array]] = 0.0, [group]
-    for column in range(sizes.shape[1] if len(group) > 1 else 0):
+    if len(group) < 2:
+        return best
+    for column in range(sizes.shape[1]):
         order = group[np.argsort(sizes[group, column], kind="stable")]
         centred = sizes[order] - np.average(sizes[order], axis=0, weights=weights[order])
         below = np.cumsum(weights[order])
         sums = (np.cumsum(centred * weights[order, None], axis=0) ** 2).sum(axis=1)
-        gains = sums[:-1] * (1 / below[:-1] + 1 / (below[-1] - below[:-1])) * (np.diff(sizes[order, column]) > 0)
+        above = below[-1] - below[:-1]
+        is_between_sizes = np.diff(sizes[order, column]) > 0
+        gains = sums[:-1] * (1 / below[:-1] + 1 / above) * is_between_sizes
         if gains.max() > best[0]:
             best = float(gains.max()), np.split(order, [int(gains.argmax()) + 1])
     return best
