@@ -156,10 +156,11 @@ class DataOptions(BackendOptions):
     accuracy_algorithm: str | None = flag("accuracyAlgorithm", ALGORITHM, "The loss. Default with an ε: l0.",
                                           role=_ADJUST)
     accuracy_threshold: float | None = flag("accuracyThreshold", EPSILON,
-                                            "ε: a route passes when loss ≤ ε. Default: as good as the default route.",
+                                            "ε: a route passes when loss ≤ ε. Default: as good as the default route, "
+                                            "or with --tunePrecision, what suits each output.",
                                             role=_ADJUST)
     accuracy_over: str | None = flag("accuracyOver", Choice(OVER),
-                                     "How samples combine. Default: mean for top1, kl and labels, else worst.",
+                                     "How samples combine. Default: mean for kl and shares of answers, else worst.",
                                      role=_ADJUST)
     accuracy_confidence: float = flag("accuracyConfidence", Number("P", most=0.999),
                                       "How sure a precision search must be that ε holds on fresh inputs. "
@@ -167,7 +168,7 @@ class DataOptions(BackendOptions):
     held_out_samples: int | None = flag("heldOutSamples", Number(whole=True),
                                         "How many samples only bound the loss. Default: two thirds, in such a search.")
     accuracy_mask: str | None = flag("accuracyMask", TensorName(),
-                                     "Positions where this input is 0 do not count.")
+                                     "The input that marks padding, which does not count.")
     atol: float | None = flag("atol", Number("X"), "l0's absolute tolerance. Default: 1e-5.")
     rtol: float | None = flag("rtol", Number("X"), "l0's relative tolerance. Default: 1e-5.")
     accuracy_function: FunctionName | None = flag("accuracyFunction", Function(),

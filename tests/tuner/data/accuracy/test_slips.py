@@ -9,7 +9,7 @@ from tuner.core.errors import TunerError
 from tuner.data.accuracy.rules import check_settings
 from tuner.settings.forms import read_settings
 
-SEARCH = {"tunePrecision": True}
+SEARCH = {"tunePrecision": True, "accuracyConfidence": 0}
 
 
 @pytest.mark.parametrize(
