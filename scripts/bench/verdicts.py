@@ -26,6 +26,12 @@ def objectives(sweeps):
             row(f"`{objective}`", f"{gain:.0%}", *cells)
 
 
+def hurried(sweeps):
+    heading("Least effort, true gain", "A gain, that route", "A gain, another", "`keep-default`", "`unconfirmed`")
+    for gain, counts in count_verdicts(sweeps, (0, 0.05, 0.3), is_hurried=True).items():
+        row(f"{gain:.0%}", *(counts[name] for name in ("right", "wrong", "keep-default", "unconfirmed")))
+
+
 def varying_builds(sweeps):
     heading("True gain", "The file is `faster`", "That route is credited and saved", "An inert route is")
     for gain in (0, 0.05):
@@ -39,6 +45,8 @@ def main():
     parser.add_argument("--sweeps", type=int, default=500, help="for each row; default: 500")
     sweeps = parser.parse_args().sweeps
     objectives(sweeps)
+    print()
+    hurried(sweeps)
     print()
     varying_builds(sweeps)
 

@@ -15,14 +15,16 @@ from msgspec.structs import replace
 from tests.standins.rig import ROOT
 from tuner.execution.protocol import Outcome
 from tuner.measure.messages import TrialResult
-from tuner.measure.timing.confirm import pairs_per_block
+from tuner.measure.timing.confirm import BLOCKS, pairs_per_block
 from tuner.measure.timing.estimate import Estimate
 from tuner.measure.timing.luck import route_is_faster
 from tuner.measure.timing.pairing import PairedTimer, screen
 from tuner.settings import Settings
 from tuner.store.history import History
 from tuner.store.reading import read_cache
+from tuner.sweep.budget import effort_options
 from tuner.sweep.rules.finalists import replayed_shortlist
+from tuner.sweep.rules.time_plan import least
 from tuner.sweep.rules.winner import Finalist, confirm
 from tuner.sweep.trial_row import trial_row
 
@@ -88,9 +90,18 @@ class Engine:
 class Sweep:
     """A factor scales an engine's time and its size alike."""
 
-    def __init__(self, seed, objective="latency"):
+    def __init__(self, seed, objective="latency", is_hurried=False):
+        """A hurried sweep has the least effort that a time limit can leave."""
         self.header = replace(HEADER, settings={"objective": objective})
         self.settings = Settings(objective=objective)
+        self.blocks = BLOCKS
+        if is_hurried:
+            effort = least(effort_options(self.settings, shapes=1))
+            timing, self.blocks = effort.timing, effort.blocks
+            iterations = int(timing.pairs / self.settings.goal.pair_share)
+            self.settings = Settings(
+                objective=objective, warm_up=timing.warm_up_ms, iterations=iterations, duration=timing.seconds
+            )
         self.machine = Machine(seed, settings=self.settings)
         self.default = 1.0
         self.screened = {}
@@ -122,11 +133,14 @@ class Sweep:
             return "keep-default", None
         if settings.goal.of_size:
             return "smaller", chosen[0]
-        pairs = pairs_per_block(settings.effort, usual_ms * settings.goal.runs(1, settings.streams))
+        reading_ms = usual_ms * settings.goal.runs(1, settings.streams)
+        pairs = pairs_per_block(settings.effort, reading_ms)
         decision = confirm(
             [Finalist(1 / screened[at].ratio, {"-route": str(at)}) for at in chosen],
             lambda block, at: self.machine.paired(factors[chosen[at]], self.default).take(pairs),
             usual_ms,
+            self.blocks,
+            BLOCKS * pairs_per_block(Settings(objective=settings.objective).effort, reading_ms),
         )
         return decision.verdict, chosen[decision.pick]
 
@@ -139,11 +153,11 @@ def one_better(gain, routes):
     return [1 / (1 + gain) if at == routes // 2 else 1.0 for at in range(routes)]
 
 
-def count_verdicts(sweeps, gains, objective="latency", routes=20):
+def count_verdicts(sweeps, gains, objective="latency", routes=20, is_hurried=False):
     """For each true gain of one route: `right` and `wrong` are the gains claimed for it and for one of the others."""
     counts = {gain: Counter() for gain in gains}
     for seed in range(sweeps):
-        sweep = Sweep(seed, objective)
+        sweep = Sweep(seed, objective, is_hurried)
         with sweep.clock():
             for gain in gains:
                 verdict, pick = sweep.run(factors := one_better(gain, routes))

@@ -106,11 +106,14 @@ def command(words: list[str]) -> int:
 
 def _dry_run(settings: Settings, progress: Progress) -> str:
     from routes.expression_edits import write_term
+    from tuner.reports.dry_run_text import plan_sentences
     from tuner.sweep.dry_run import dry_run
 
     found = dry_run(settings, progress)
     if settings.json:
         return to_json(found, indent=2)
+    for sentence in plan_sentences(found, settings):
+        progress.say(sentence)
     if found.search == "adaptive":
         lines = [f"{found.count} routes over {len(found.knobs)} knobs; adaptive builds at most {found.budget}"]
         lines += [write_term(name, values) for name, values in found.knobs.items()]

@@ -40,6 +40,7 @@ from tuner.measure.messages import (
     was_killed,
 )
 from tuner.measure.options import MeasureOptions, input_paths
+from tuner.measure.probe import Probe
 from tuner.measure.timing.conditions import Conditions, widest
 from tuner.measure.timing.cpu_load import CpuUse, busy_share
 from tuner.measure.timing.pairing import TimingEffort
@@ -57,6 +58,8 @@ MIN_TIME_LIMIT = 60.0
 """In seconds. The time of a shorter trial is mostly start-up, which a busy machine can stretch far more than that."""
 _HINT_JOB_SECONDS = 5.0
 """A kill loses no more than this of the hints, and starting a job costs a few percent of it."""
+_PROBE_SECONDS = 60.0
+"""A dry run that takes longer is no longer a quick look."""
 _STEP_ENDS_EARLIER = 1.0
 """In seconds. A worker stops a step just before the deadline, so that it can say which."""
 
@@ -171,6 +174,15 @@ class Measurer(JobQueue, Generic[S]):
         job = self._job("prepare:list_knobs", self._setup(), self.files)
         return answer_of(self.run(job), SubjectKnobs)
 
+    def probe(self) -> Probe | None:
+        """For a dry run. None where the model cannot be run, or not soon: the sweep itself will say why."""
+        self.progress.begin("Running the model once")
+        limit = min(self.settings.trial_time_out or math.inf, _PROBE_SECONDS)
+        outcome = self.run(self._job("probe:run", self._setup(), self.files, limit))
+        if outcome.state != "done" or outcome.result is None:
+            return None
+        return answer_of(outcome, Probe)
+
     def require(self, known: fingerprint.Fingerprint) -> None:
         """Use only workers that are like the sweep's own."""
         self._require(fingerprint.platform_in(known))
@@ -280,8 +292,9 @@ class Measurer(JobQueue, Generic[S]):
         seed: int = 0,
         with_profile: bool = False,
         stops_at: Gate | None = None,
+        only: Sequence[int] = (),
     ) -> Job:
-        shared = replace(self._shared, plan=replace(self._shared.plan, stops_at=stops_at))
+        shared = replace(self._shared, plan=replace(self._shared.plan, stops_at=stops_at, only=tuple(only)))
         request = TrialRequest(shared, dict(route), _path_of(against), known, usual_ms, seed, with_profile)
         job = self._job("trial:run", request, self._files_with(against), time_limit)
         return self._with_control(job, against)

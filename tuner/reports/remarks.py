@@ -6,6 +6,7 @@ from tuner.store.remarks import (
     BusyMachine,
     DefaultKilled,
     DisturbedDefault,
+    FewerSamples,
     FewerShapes,
     NoisyTimings,
     OtherShapesNotTimed,
@@ -54,6 +55,11 @@ def remark_text(remark: Remark) -> str:
             return f"Trial {trial} gives {sustained:.2f}× under sustained load, against {paired:.2f}× in short turns."
         case FewerShapes(timed, usual):
             return f"To fit --tuningTimeOut, {timed} shapes stood for the samples' traffic, in place of {usual}."
+        case FewerSamples(recorded, checked):
+            return (
+                f"To fit --tuningTimeOut, the losses and any bound are from {recorded} of the {checked} samples. "
+                "The winner was then seen to be within ε on all of them."
+            )
         case OtherShapesNotTimed():
             return "--tuningTimeOut left no time to see whether the winner is slower than the default at some shape."
         case RouteNotCredited(cause):

@@ -81,6 +81,13 @@ class FewerShapes(_Remark, tag="fewer-shapes", frozen=True):
     usual: int
 
 
+class FewerSamples(_Remark, tag="fewer-samples", frozen=True):
+    """To fit the time limit, the winner's recorded losses are of some samples. It has passed on them all."""
+
+    recorded: int
+    checked: int
+
+
 class OtherShapesNotTimed(_Remark, tag="other-shapes-not-timed", frozen=True):
     """The time limit left no room to time the winner at each shape on its own."""
 
@@ -108,6 +115,7 @@ Remark = (
     | SlowerAtShapes
     | SlowerWhenSustained
     | FewerShapes
+    | FewerSamples
     | OtherShapesNotTimed
     | RouteNotCredited
     | WinnerStands

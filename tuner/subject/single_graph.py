@@ -130,6 +130,12 @@ class SingleGraph(ABC):
         self.settings = with_default_losses(self.settings, plan.layout.kinds)
         return plan
 
+    def dry_plan(self, model: Path) -> SamplePlan:
+        """For a dry run: the inputs are stored, and there are no references."""
+        self.samples_folder.mkdir()
+        supplied = None if self.settings.load_inputs else self.own_samples()
+        return prepare_samples(self.settings, model, read_interface(model), self.samples_folder, supplied=supplied)
+
     def refuse_bad_samples(self, model: Path) -> None:
         """For a dry run, which reads the samples and the shapes but does not run the model on them."""
         settings = self.settings

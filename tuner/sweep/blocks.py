@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from tuner.backends.families import describe
 from tuner.measure.messages import BlockResult
 from tuner.measure.timing.confirm import (
+    BLOCKS,
     SUSTAINED_PAIRS,
     TURN_DURATIONS,
     Sustained,
@@ -43,6 +44,8 @@ class Blocks:
         default_ms = sweep.trials.usual_ms or against.trial.gpu_time or 0.0
         reading_ms = max(sweep.measurer.reading_ms(default_ms), 1000 * sweep.budget.reading_seconds())
         self._pairs = pairs_per_block(sweep.measurer.effort, reading_ms)
+        self.usual_pairs = BLOCKS * pairs_per_block(sweep.settings.effort, reading_ms)
+        """In a round that no time limit has thinned."""
         self.methods: dict[Entry, str | None] = {}
         """How each engine was timed."""
 

@@ -1,19 +1,18 @@
 """How many builds and seconds a sweep has, and what its last steps will need of them."""
 
 import math
-import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 
 from routes import make_search
 from routes.space import Space
 from tuner.data.samples.mix import thinned_mix
 from tuner.measure.service import Measurer
 from tuner.settings import Settings
-from tuner.store.rows import Trial
+from tuner.sweep.costs import recent_costs
 from tuner.sweep.rules import time_plan
+from tuner.sweep.rules.fewer_samples import can_spare_samples, spread_samples
 from tuner.sweep.rules.finalists import FINALISTS
 from tuner.sweep.rules.other_shapes import samples_to_time
 from tuner.sweep.rules.time_plan import Costs, Effort
@@ -22,15 +21,19 @@ from tuner.sweep.trials import Trials
 TRIMMING_ONE_IN = 5
 _MAX_TRIMMING = 12
 """A search that cannot try every route leaves one build in five for trimming, up to this many."""
-_DELIVERY_SHARE = 0.1
-_MAX_DELIVERY_SECONDS = 15.0
-"""A tenth of a time limit, up to this much, is left for writing the results."""
+_COPYING = 0.04, 6.0
+"""The share of a time limit that is left for copying the engine, and the most seconds."""
+_EXPORTING = 0.1, 15.0
+"""The same, where writing the results takes a job."""
+_MAX_SHARE_BEFORE_PROFILES = 0.2
+"""Where preparing has taken more of the limit, a profile would cost a good part of a build that is badly needed."""
 _MIN_TRIAL_SECONDS = 0.01
-_RECENT_TRIALS = 9
+_NO_COSTS = Costs(build=0.0, load=0.0, sample=0.0, reading=0.0, samples=0)
 _USUAL_FINALISTS = 2
 """A search's winner and its best recipe."""
 _MAX_CONCLUDING_SHARE = 0.3
 """Of a time limit, for more than a verdict needs."""
+_WORTH_FEWER_SAMPLES = 1.25
 _MIN_LONGER = 1.25
 """A limit that has proved too short is raised by at least this factor, whatever the estimate."""
 
@@ -81,8 +84,21 @@ def verdict_deadline(settings: Settings, started: float) -> float:
     return final_deadline(settings, started) - _delivery_seconds(settings)
 
 
+def with_delivery(settings: Settings, seconds: float) -> float:
+    """The time limit that leaves so many seconds before the results are written."""
+    share, most = _delivery(settings)
+    return min(seconds / (1 - share), seconds + most)
+
+
 def _delivery_seconds(settings: Settings) -> float:
-    return min(_DELIVERY_SHARE * (settings.tuning_time_out or 0.0), _MAX_DELIVERY_SECONDS)
+    share, most = _delivery(settings)
+    return min(share * (settings.tuning_time_out or 0.0), most)
+
+
+def _delivery(settings: Settings) -> tuple[float, float]:
+    if settings.save_model or settings.asks_about_engine or settings.load_engine:
+        return _EXPORTING
+    return _COPYING
 
 
 class Budget:
@@ -136,6 +152,7 @@ class Budget:
     def fit_to_search(self) -> None:
         if not math.isfinite(self.deadline):
             return
+        self._options = effort_options(self._settings, self.usual_shapes, can_spare_samples=self._can_spare_samples())
         to_build = max(0, self.planned_builds() - len(self._history.entries))
         trials = math.ceil(min(to_build, time_plan.WANTED_TRIALS) / self._measurer.executor.slots())
         costs = self._costs()
@@ -144,6 +161,13 @@ class Budget:
             return trials * time_plan.trial_seconds(costs, effort) + self._confirming(costs, effort, _USUAL_FINALISTS)
 
         self._use(time_plan.most_that_fits(self._options, seconds_for, self.seconds_left()))
+        # Fewer samples widen a bound for good, so they go only where that buys a part of a build.
+        whole = time_plan.trial_seconds(costs, replace(self.effort, samples=costs.samples))
+        if whole >= _WORTH_FEWER_SAMPLES * self.trial_seconds():
+            self._trials.samples_to_check = spread_samples(self._measurer.prepared.plan, self.effort.samples)
+        else:
+            self._options = effort_options(self._settings, self.usual_shapes)
+            self.effort = replace(self.effort, samples=costs.samples)
 
     def can_confirm(self, finalists: int) -> bool:
         """With the least effort that keeps all the blocks."""
@@ -186,10 +210,18 @@ class Budget:
 
     def seconds_for_an_answer(self) -> float:
         """The least --tuningTimeOut with which the same command would end in a confirmed answer."""
-        trial = time_plan.trial_seconds(self._costs(), self._options[-1])
-        seconds = self._preparing_seconds + time_plan.BUILDS_FOR_AN_ANSWER * trial + self.least_seconds_to_confirm()
-        seconds = max(seconds, _MIN_LONGER * (self._settings.tuning_time_out or 0.0))
-        return min(seconds / (1 - _DELIVERY_SHARE), seconds + _MAX_DELIVERY_SECONDS)
+        settings = self._settings
+        answering = time_plan.answering_seconds(self._costs(), self._options, is_sustained=not settings.traits.on_cpu)
+        seconds = with_delivery(settings, self._preparing_seconds + answering)
+        return max(seconds, _MIN_LONGER * (settings.tuning_time_out or 0.0))
+
+    def can_profile(self) -> bool:
+        """A profile sharpens the hints, which only a search of many builds repays."""
+        if not math.isfinite(self.deadline):
+            return True
+        if self._history.anchor is None:
+            return self._preparing_seconds <= _MAX_SHARE_BEFORE_PROFILES * (self._settings.tuning_time_out or 0.0)
+        return self.seconds_left() >= time_plan.WANTED_TRIALS / 2 * self.trial_seconds()
 
     def _use(self, effort: Effort) -> None:
         samples = self._measurer.prepared.plan.samples
@@ -207,36 +239,19 @@ class Budget:
         return self._confirming(costs, effort, finalists) + shapes + layers
 
     def _costs(self) -> Costs:
-        """By the latest trials, as the load on the machine may change."""
-        newest_first = reversed(self._history.by_iter.values())
-        ran = (entry.trial for entry in newest_first if entry.trial.ratio and entry.trial.twin is None)
-        trials = list(islice(ran, _RECENT_TRIALS))
-        if not trials:
-            return Costs(build=0.0, load=0.0, check=0.0, reading=0.0)
-        each = [self._costs_of(trial) for trial in trials]
-        return Costs(
-            build=statistics.median(costs.build for costs in each),
-            load=statistics.median(costs.load for costs in each),
-            check=statistics.median_high(costs.check for costs in each),
-            reading=statistics.median(costs.reading for costs in each),
-        )
+        return recent_costs(self._history, len(self._measurer.prepared.plan.samples)) or _NO_COSTS
 
-    def _costs_of(self, trial: Trial) -> Costs:
-        """A trial of an earlier release does not say how its time was spent."""
-        run = (trial.default_time or trial.gpu_time or 0.0) / 1000
-        check = trial.check_time
-        if check is None:
-            check = len(self._measurer.prepared.plan.samples) * run
-        reading = trial.reading_time
-        if reading is None:
-            reading = run * self._settings.goal.runs(1, self._settings.streams)
-        build = (trial.trial_time or 0.0) - (trial.check_time or 0.0) - (trial.timing_time or 0.0)
-        return Costs(build=max(0.0, build), load=trial.load_time or 0.0, check=check, reading=reading)
+    def _can_spare_samples(self) -> bool:
+        """Without an ε, a route's loss is held to the default's, which is that of all the samples."""
+        default = self._history.default
+        if default is None or default.trial.accuracy is None or self._settings.accuracy_threshold is None:
+            return False
+        return can_spare_samples(self._history.gate, default.trial.accuracy.overall)
 
 
-def effort_options(settings: Settings, shapes: int) -> list[Effort]:
+def effort_options(settings: Settings, shapes: int, *, can_spare_samples: bool = False) -> list[Effort]:
     usual = Settings(objective=settings.objective_name).effort
-    return time_plan.efforts(Effort(settings.effort, shapes), usual)
+    return time_plan.efforts(Effort(settings.effort, shapes), usual, can_spare_samples=can_spare_samples)
 
 
 def other_shapes(measurer: Measurer[Settings]) -> list[int]:

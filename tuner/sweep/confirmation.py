@@ -57,7 +57,8 @@ class Confirmation:
         count = len(self._finalists)
         self._sweep.progress.say(f"Timing {count} finalist{'s' * (count > 1)} afresh.")
         finalists = [self._as_finalist(entry) for entry in self._finalists]
-        decision = rules.confirm(finalists, self._block, self._usual_ms(), self._sweep.budget.effort.blocks)
+        blocks = self._sweep.budget.effort.blocks
+        decision = rules.confirm(finalists, self._block, self._usual_ms(), blocks, self._blocks.usual_pairs)
         if decision.verdict == "faster":
             decision = self._choose(decision)
         return self._result(decision)

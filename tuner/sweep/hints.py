@@ -12,7 +12,7 @@ from tuner.data.accuracy.gate import Gate
 from tuner.data.accuracy.result import Accuracy
 from tuner.data.accuracy.table import LOSSES
 from tuner.data.samples.plan import Sample, SamplePlan
-from tuner.precision.region import CALIBRATION, KEEP, Region
+from tuner.precision.region import ATTENTION, CALIBRATION, KEEP, Region
 from tuner.store.history import History
 from tuner.store.rows import Hints, Trial
 from tuner.store.writing import append, stored_settings
@@ -23,6 +23,8 @@ BySetting = dict[str, float]
 
 _USUAL_SAVING = 0.4
 """Of a region's time, where no sample has shown its rows."""
+_ATTENTION_SAVING = 0.02
+"""A guess: attention's own products are a small part of the work, except on long sequences."""
 _MAX_LOSS = 1e6
 """In shares of ε. It stands for an infinite loss, which the search's model could not take."""
 _MIN_THREADED_MS = 2.0
@@ -160,6 +162,7 @@ def _knob_savings(history: History, prepared: Preparation) -> BySetting:
     is_long = (history.default.trial.gpu_time or 0) >= _MIN_THREADED_MS
     threads_pay = is_long and settings.objective in (None, "latency")
     savings = {f"{CALIBRATION.name}={value}": 0.0 for value in CALIBRATION.values}
+    savings[f"{ATTENTION.name}=quantised"] = _ATTENTION_SAVING
     for name, slowdowns in prepared.knob_list.slowdowns.items():
         if name in settings.traits.load_knobs and not threads_pay:
             continue

@@ -100,7 +100,7 @@ class SearchLoop:
         if asked is None:
             return False
         route = self._history.baseline.with_changes(asked)
-        with_profile = self._builds.search_chooses and not sweep.settings.goal.of_size
+        with_profile = self._builds.search_chooses and not sweep.settings.goal.of_size and sweep.budget.can_profile()
         ticket = sweep.measurer.submit(sweep.trials.job(route, with_profile))
         self._out[ticket] = route
         self._clock.start(ticket)
@@ -140,6 +140,8 @@ class SearchLoop:
         built = len(self._history.entries)
         if built + len(self._out) >= (self._builds.limit or math.inf):
             return None
+        if built == 1 and self._history.prior and self._builds.search_chooses and not self._out:
+            return self._replayed(self._builds.for_search).ask()  # the earlier sweep's winner
         all_builds = built + self._clock.builds_to_go()
         route = self._recipes.next_likely(all_builds)
         if route is not None or self._out:
@@ -203,7 +205,7 @@ class SearchLoop:
     def _measure_hints(self, formats: list[str]) -> None:
         """They leave time for the trial that they are to guide. A search that has begun goes on with those it had."""
         history = self._history
-        has_begun = any(route != history.baseline and route not in history.recipes for route in history.entries)
+        has_begun = len(history.entries.keys() - history.recipes.keys()) > 1 + bool(history.prior)
         has_losses = any("loss" in hint for hint in (history.hints or {}).values())
         if has_begun and has_losses:
             return

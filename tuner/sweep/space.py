@@ -1,6 +1,8 @@
 """From the user's expression and a knob list to the routes to search."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,13 +15,11 @@ from tuner.backends.families import PRECISION
 from tuner.core.errors import TunerError
 from tuner.core.files import read_text
 from tuner.core.progress import Progress
-from tuner.measure.service import open_measurer
+from tuner.measure.service import Measurer, open_measurer
 from tuner.settings import Settings
 from tuner.settings.gathering import resolve_backend
-from tuner.settings.table import FLAGS
 from tuner.store.history import History
 from tuner.subject.protocol import DefaultSpace, SubjectKnobs
-from tuner.sweep.delivery import Delivery
 
 MAX_ROUTES_WITH_NO_BUDGET = 100_000
 
@@ -98,29 +98,37 @@ def count_text(count: int) -> str:
     return f"about 2^{count.bit_length() - 1}"
 
 
-def list_knobs(settings: Settings, progress: Progress, cache: Path | None = None) -> tuple[Knobs, DefaultSpace]:
-    """The knobs, and those of them in the default space, with no build and no need of a GPU.
-
-    Given the `cache` of a sweep, it also refuses the samples and the outputs that the sweep would.
-    """
+def list_knobs(settings: Settings, progress: Progress) -> tuple[Knobs, DefaultSpace]:
+    """The knobs, and those of them in the default space, with no build and no need of a GPU."""
     if settings.knob_file:
-        try:
-            knobs = Knobs.from_json(read_text(settings.knob_file, "knob list"))
-        except RouteError as error:
-            raise TunerError(f"{settings.knob_file}: {error}") from None
-        return knobs, SubjectKnobs.of(searched_by_default(knobs)).default_space
+        return knobs_in_file(settings.knob_file)
+    with dry_measurer(replace(settings, load_inputs=(), load_ref_outputs=(), load_labels=()), progress) as measurer:
+        return listed_knobs(measurer)
+
+
+def knobs_in_file(path: Path) -> tuple[Knobs, DefaultSpace]:
+    try:
+        knobs = Knobs.from_json(read_text(path, "knob list"))
+    except RouteError as error:
+        raise TunerError(f"{path}: {error}") from None
+    return knobs, SubjectKnobs.of(searched_by_default(knobs)).default_space
+
+
+@contextmanager
+def dry_measurer(settings: Settings, progress: Progress) -> Iterator[Measurer[Settings]]:
     settings = replace(settings, dry_run=True)
-    if cache is None:
-        settings = replace(settings, load_inputs=(), load_ref_outputs=(), load_labels=())
     backend, announcement = resolve_backend(settings)
     progress.say(announcement)
     with (
         tempfile.TemporaryDirectory(prefix="tuner-") as work,
         open_measurer(replace(settings, backend=backend), Path(work), progress) as measurer,
     ):
-        if cache:
-            Delivery(measurer, FLAGS, cache, resumed=None)  # which claims every output
-        listed = measurer.list_knobs()
+        yield measurer
+
+
+def listed_knobs(measurer: Measurer[Settings]) -> tuple[Knobs, DefaultSpace]:
+    """It also refuses the samples that a sweep would."""
+    listed = measurer.list_knobs()
     for note in listed.notes:
-        progress.note(note)
+        measurer.progress.note(note)
     return listed.parse(), listed.default_space

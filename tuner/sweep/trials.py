@@ -48,6 +48,8 @@ class Trials:
         self._checked: set[Entry] = set()
         """The earlier invocations' engines whose outputs have passed in this one."""
         self._default_times: deque[float] = deque(maxlen=_RECENT_TRIALS)
+        self.samples_to_check: tuple[int, ...] = ()
+        """For a new route, where there is no time for them all."""
         self.prune()
 
     @property
@@ -92,6 +94,13 @@ class Trials:
 
     def can_deliver(self, entry: Entry) -> bool:
         return self.has_engine(entry) and self._is_sound(entry)
+
+    def lacks_samples(self, entry: Entry) -> bool:
+        """Whether its trial was checked on only some of the samples. The default's never is."""
+        default = self.history.default
+        if entry.trial.accuracy is None or default is None or default.trial.accuracy is None:
+            return False
+        return 0 < entry.trial.accuracy.overall.samples < default.trial.accuracy.overall.samples
 
     def engine(self, entry: Entry) -> EngineFiles:
         return self._folder.engine(entry.trial), self._folder.file_set(entry.trial)
@@ -138,15 +147,16 @@ class Trials:
             self.verify(anchor)
         against = self._engine_to_time_beside(route)
         known, stops_at = "", None
+        only: tuple[int, ...] = ()
         if route not in history.entries:  # a route that is built again must be checked and timed in full
             known = f" {' '.join(history.by_identity)} "
             if against and history.default:  # the default sets ε
-                stops_at = history.gate
+                stops_at, only = history.gate, self.samples_to_check
         if against and len(self._measurer.mix) > 1:  # only the default's profile is of use over several shapes
             with_profile = False
         seed = self._settings.seed + history.next_iter
         limit, usual_ms = self.time_limit, self.usual_ms
-        return self._measurer.trial_job(route, against, limit, known, usual_ms, seed, with_profile, stops_at)
+        return self._measurer.trial_job(route, against, limit, known, usual_ms, seed, with_profile, stops_at, only)
 
     def run(self, route: Route) -> Entry:
         while True:
@@ -247,7 +257,7 @@ class Trials:
     def _is_sound(self, entry: Entry) -> bool:
         """Whether this invocation has built or checked the engine. Files beside a cache may be anyone's."""
         is_own = entry.trial.iter >= self._first_own and entry.trial.twin is None  # a duplicate's file has not been run
-        return is_own or entry in self._checked
+        return (is_own and not self.lacks_samples(entry)) or entry in self._checked
 
     def _anchor(self) -> Entry | None:
         if self.history.anchor is None:

@@ -8,7 +8,7 @@ from tuner.core.errors import OutOfTimeError, TunerError
 from tuner.core.files import sha256
 from tuner.measure.messages import was_killed
 from tuner.store.history import Entry
-from tuner.store.remarks import BlockStopped, DefaultKilled, OutOfTime, Remark, RouteNotCredited
+from tuner.store.remarks import BlockStopped, DefaultKilled, FewerSamples, OutOfTime, Remark, RouteNotCredited
 from tuner.store.rows import MAX_INDEX, Result, Shortfall, Verdict
 from tuner.store.writing import append
 from tuner.sweep.blocks import DisqualifiedError, StoppedError
@@ -128,7 +128,7 @@ def _confirmed_result(sweep: Sweep, search_is_complete: bool) -> Result:
 
 
 def _judge(sweep: Sweep) -> Result:
-    result = _confirm(sweep)
+    result = _with_samples_checked(sweep, _confirm(sweep))
     if result.verdict == "faster" and sweep.settings.traits.builds_vary:
         return _allow_for_luck(sweep, result)
     return result
@@ -148,6 +148,16 @@ def _confirm(sweep: Sweep) -> Result:
             return replace(result, verdict="unconfirmed", remarks=(killed,))
         return result
     return Result(verdict="failed")
+
+
+def _with_samples_checked(sweep: Sweep, result: Result) -> Result:
+    if result.winner is None:
+        return result
+    winner = sweep.history.by_iter[result.winner]
+    if winner.trial.accuracy is None or not sweep.trials.lacks_samples(winner):
+        return result
+    remark = FewerSamples(winner.trial.accuracy.overall.samples, len(sweep.measurer.prepared.plan.samples))
+    return replace(result, remarks=(*result.remarks, remark))
 
 
 def _allow_for_luck(sweep: Sweep, result: Result) -> Result:

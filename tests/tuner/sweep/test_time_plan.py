@@ -6,6 +6,7 @@ import pytest
 
 from tests.standins.rig import on
 from tests.standins.slow_machine import SlowMachine
+from tests.tuner.backends.ort import models
 from tests.tuner.sweep.test_sweep import save_samples
 
 KNOBS = {f"-k{n}": ["off", "on"] for n in range(30)}
@@ -47,6 +48,31 @@ def test_a_scan_that_does_not_fit_leaves_time_to_combine(sweep, search):
     assert ran.seconds <= 4000
     promised = int(re.search(r"up to (\d+) more", ran.err)[1])
     assert abs(1 + promised - ran.err.count("\ntrial ")) <= 2
+
+
+@pytest.mark.parametrize(("rule", "fewer"), [("lInf", True), ("l0", False)])
+def test_trials_get_fewer_samples_unless_the_loss_counts_and_the_winner_gets_all(rig, cli, monkeypatch, rule, fewer):
+    SlowMachine(monkeypatch)
+    wrong_on_one = on(LAST, time=0.4, error=1, only_where_x_starts=1)
+    rig.script(wrong_on_one, on(NEXT_TO_LAST, time=0.8), knobs=KNOBS)
+    flags = [save_samples(rig.folder / "samples", [1] * 120), f"--accuracyAlgorithm={rule}", "--accuracyThreshold=0.01"]
+    expression = f"--tuneBuildRoutes=-k1=* -k2=* {NEXT_TO_LAST}=* {LAST}=*"
+    summary = cli("run", f"--model={rig.model}", expression, *flags, "--tuningTimeOut=4000", "--json").json
+    assert (summary["verdict"], summary["changes"]) == ("faster", {NEXT_TO_LAST: "on"})
+    assert rig.rows("trial")[1]["status"] == ("ok" if fewer else "inaccurate"), "only the second look can see it"
+    assert any("of the 120 samples" in note for note in summary["notes"]) == fewer
+
+
+def test_a_dry_run_estimates_the_time_from_one_run_and_then_from_the_cache(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = ["run", f"--model={models.chain(tmp_path / 'm.onnx')}", "--backend=onnxruntime", "--duration=0"]
+    flags += ["--tuneBuildRoutes=-ort:level=*", "--warmUp=0"]
+    ran = cli(*flags, "--dryRun", "--tuningTimeOut=0.01", "--json")
+    time = ran.json["time"]
+    assert time["basis"] == "run" and time["seconds"] >= ran.json["count"] * time["seconds_per_route"] > 0
+    assert "--tuningTimeOut looks too short" in cli(*flags, "--dryRun", "--tuningTimeOut=0.01").err
+    cli(*flags, "--maxTrials=1")
+    assert cli(*flags, "--dryRun", "--json").json["time"]["basis"] == "cache"
 
 
 def test_a_limit_with_room_to_spare_takes_nothing_away(sweep):

@@ -42,6 +42,8 @@ class Speedup:
     default_ms: float
     is_steady: bool
     """False where the blocks differ far more than their own noise explains."""
+    least_gain: float = FASTER
+    """What the interval must lie above for a gain to be claimed."""
 
     @property
     def time_ms(self) -> float:
@@ -68,11 +70,12 @@ def student_quantile(probability: float, freedom: float) -> float:
     return float(stdtrit(freedom, probability))
 
 
-def summarise(blocks: Sequence[Sequence[Pair]], rivals: int = 1) -> Speedup:
+def summarise(blocks: Sequence[Sequence[Pair]], rivals: int = 1, usual_pairs: int = 0) -> Speedup:
     """A 95% interval that holds for all `rivals` at once: the wider of those within and between blocks.
 
     The rivals share the risk by Bonferroni's rule. Blocks are batch means (Kalibera and Jones, "Rigorous benchmarking
-    in reasonable time", ISMM 2013).
+    in reasonable time", ISMM 2013). With fewer than `usual_pairs` the least gain grows as the noise does, so that a
+    false one is no likelier.
     """
     probability = 1 - _TAIL_RISK / rivals
     pooled = estimate([pair for block in blocks for pair in block])
@@ -84,6 +87,7 @@ def summarise(blocks: Sequence[Sequence[Pair]], rivals: int = 1) -> Speedup:
         between * student_quantile(probability, len(each) - 1),
     )
     gain = -pooled.log_ratio
+    thinning = max(1.0, usual_pairs / sum(map(len, blocks)))
     return Speedup(
         speedup=math.exp(gain),
         low=math.exp(gain - reach),
@@ -91,6 +95,7 @@ def summarise(blocks: Sequence[Sequence[Pair]], rivals: int = 1) -> Speedup:
         error=max(pooled.error, between),
         default_ms=pooled.default_ms,
         is_steady=between <= _MAX_STEADY_RATIO * within,
+        least_gain=FASTER ** math.sqrt(thinning),
     )
 
 

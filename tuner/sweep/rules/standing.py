@@ -12,6 +12,7 @@ from tuner.measure.timing.confirm import FASTER
 from tuner.store.history import Entry, History
 from tuner.store.remarks import (
     BusyMachine,
+    FewerSamples,
     FewerShapes,
     OtherShapesNotTimed,
     Remark,
@@ -125,6 +126,5 @@ def _is_of_the_winner(remark: Remark) -> bool:
     """As opposed to a later run that settled nothing."""
     if isinstance(remark, BusyMachine):
         return not remark.rules_out_pick
-    return isinstance(
-        remark, SlowerAtShapes | SlowerWhenSustained | FewerShapes | OtherShapesNotTimed | RouteNotCredited
-    )
+    for_lack_of_time = FewerShapes | FewerSamples | OtherShapesNotTimed
+    return isinstance(remark, for_lack_of_time | SlowerAtShapes | SlowerWhenSustained | RouteNotCredited)

@@ -1,9 +1,10 @@
 """How much measuring a time limit can pay for, from what the trials so far have cost.
 
-Builds cannot be hurried, so it is the timing that gives way: fewer pairs, then fewer shapes. An interval is worked out
-from the pairs that were taken, so less effort widens it and does not make a false speed-up likelier.
+Builds cannot be hurried, so it is the measuring that gives way: fewer pairs, shapes and samples. An interval or a
+bound is worked out from what was measured, so less effort widens it and does not make a false claim likelier.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -31,9 +32,12 @@ class Costs:
     """All of a trial but for its check and its timing."""
     load: float
     """Of one engine."""
-    check: float
+    sample: float
+    """To check one."""
     reading: float
     """Of the default, for one shape."""
+    samples: int
+    """How many there are."""
 
 
 @dataclass(frozen=True)
@@ -43,19 +47,25 @@ class Effort:
     timing: TimingEffort
     shapes: int
     """How many samples stand for the traffic."""
+    samples: int = sys.maxsize
+    """The most on which a search's trial is checked."""
     blocks: int = BLOCKS
 
 
 _STEPS = (
     Effort(TimingEffort(warm_up_ms=100, pairs=10, seconds=0.5), shapes=6),
-    Effort(TimingEffort(warm_up_ms=100, pairs=10, seconds=0.5), shapes=3),
-    Effort(TimingEffort(warm_up_ms=50, pairs=5, seconds=0.25), shapes=3),
-    Effort(TimingEffort(warm_up_ms=50, pairs=5, seconds=0.25), shapes=2),
+    Effort(TimingEffort(warm_up_ms=100, pairs=10, seconds=0.5), shapes=3, samples=240),
+    Effort(TimingEffort(warm_up_ms=50, pairs=5, seconds=0.25), shapes=3, samples=90),
+    Effort(TimingEffort(warm_up_ms=50, pairs=5, seconds=0.25), shapes=2, samples=30),
 )
-"""Each takes about half of the one before. Two shapes still tell a prefill from a decode step."""
+"""Each takes about half of the one before.
+
+Two shapes still tell a prefill from a decode step. Of 90 samples, 60 are held out, which bound a loss with no
+assumption about its distribution, and the 20 of 30 are four times the least that a bound takes.
+"""
 
 
-def efforts(asked: Effort, usual: TimingEffort) -> list[Effort]:
+def efforts(asked: Effort, usual: TimingEffort, *, can_spare_samples: bool) -> list[Effort]:
     """From the one that was asked for down to the least. What the user has raised above the usual is never lowered."""
 
     def lowered(value: float, usual_value: float, step: float) -> float:
@@ -70,7 +80,8 @@ def efforts(asked: Effort, usual: TimingEffort) -> list[Effort]:
             pairs=int(lowered(asked.timing.pairs, usual.pairs, step.timing.pairs)),
             seconds=lowered(asked.timing.seconds, usual.seconds, step.timing.seconds),
         )
-        found.append(Effort(timing, min(asked.shapes, step.shapes)))
+        samples = step.samples if can_spare_samples else asked.samples
+        found.append(Effort(timing, min(asked.shapes, step.shapes), samples))
     return found
 
 
@@ -86,7 +97,8 @@ def most_that_fits(options: Sequence[Effort], seconds_for: Callable[[Effort], fl
 
 def trial_seconds(costs: Costs, effort: Effort) -> float:
     pairs = effort.timing.pairs * _pair_seconds(costs, effort.shapes)
-    return costs.build + costs.check + _warming_seconds(costs, effort) + max(effort.timing.seconds, pairs)
+    check = costs.sample * min(costs.samples, effort.samples)
+    return costs.build + check + _warming_seconds(costs, effort) + max(effort.timing.seconds, pairs)
 
 
 def block_seconds(costs: Costs, effort: Effort) -> float:
@@ -98,10 +110,17 @@ def block_seconds(costs: Costs, effort: Effort) -> float:
 def confirming_seconds(costs: Costs, effort: Effort, finalists: int, *, is_sustained: bool) -> float:
     """For one round, which is all that a verdict needs. `is_sustained` adds a GPU's turns without a pause."""
     block = block_seconds(costs, effort)
-    seconds = effort.blocks * max(effort.timing.seconds, finalists * block) + finalists * costs.check
+    seconds = effort.blocks * max(effort.timing.seconds, finalists * block) + finalists * costs.sample * costs.samples
     if is_sustained:
         seconds += block + 2 * SUSTAINED_PAIRS * TURN_DURATIONS * effort.timing.seconds
     return _SAFETY_FACTOR * seconds
+
+
+def answering_seconds(costs: Costs, options: Sequence[Effort], *, is_sustained: bool) -> float:
+    """The least for a confirmed answer, once the subject is prepared. The default is checked on every sample."""
+    default = trial_seconds(costs, replace(options[-1], samples=costs.samples))
+    others = (BUILDS_FOR_AN_ANSWER - 1) * trial_seconds(costs, options[-1])
+    return default + others + confirming_seconds(costs, least(options), 1, is_sustained=is_sustained)
 
 
 def other_shapes_seconds(costs: Costs, effort: Effort, shapes: int) -> float:

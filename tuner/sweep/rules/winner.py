@@ -75,12 +75,13 @@ def confirm(
     time_block: TimeBlock,
     usual_ms: float | None,
     blocks: int = BLOCKS,
+    usual_pairs: int = 0,
 ) -> Decision:
-    """A round that is in doubt is repeated once."""
-    first = judge(finalists, time_round(len(finalists), range(blocks), time_block), usual_ms)
+    """`usual_pairs` is what a round has with no time limit. A round that is in doubt is repeated once."""
+    first = judge(finalists, time_round(len(finalists), range(blocks), time_block, usual_pairs), usual_ms)
     if first.doubt is None:
         return first
-    findings = time_round(len(finalists), range(blocks, 2 * blocks), time_block)
+    findings = time_round(len(finalists), range(blocks, 2 * blocks), time_block, usual_pairs)
     return judge(finalists, findings, usual_ms, earlier=first.findings)
 
 
@@ -174,7 +175,7 @@ def fades_when_sustained(paired: Speedup, sustained: Sustained) -> bool:
     return sustained.high < paired.low / FASTER
 
 
-def time_round(count: int, numbers: range, time_block: TimeBlock) -> list[Speedup]:
+def time_round(count: int, numbers: range, time_block: TimeBlock, usual_pairs: int = 0) -> list[Speedup]:
     """Finalists take turns, which spreads each one's blocks over the whole round."""
     blocks_of: list[list[list[Pair]]] = [[] for _ in range(count)]
     for number, at in itertools.product(numbers, range(count)):
@@ -182,7 +183,7 @@ def time_round(count: int, numbers: range, time_block: TimeBlock) -> list[Speedu
         if pairs is None:
             break
         blocks_of[at].append(pairs)
-    return [summarise(blocks, rivals=count) for blocks in blocks_of]
+    return [summarise(blocks, count, usual_pairs) for blocks in blocks_of]
 
 
 def _best(finalists: Sequence[Finalist], findings: Sequence[Speedup], allowed: Sequence[int]) -> int:
@@ -216,7 +217,7 @@ def _doubt(finalist: Finalist, finding: Speedup, expected: float, usual_ms: floa
 
 
 def _is_faster(finding: Speedup) -> bool:
-    return finding.low > FASTER
+    return finding.low > finding.least_gain
 
 
 def _adds_a_region(finalist: Finalist, other: Finalist) -> bool:

@@ -2,9 +2,15 @@
 
 import pytest
 
-from tests.tuner.sweep.rules.results import add, history_of, names
-from tuner.store.rows import Trimming
-from tuner.sweep.rules.finalists import replayed_shortlist, without_least_likely, worth_keeping, worth_rebuilding
+from tests.tuner.sweep.rules.results import add, changes, history_of, names
+from tuner.store.rows import Recipe, Trimming
+from tuner.sweep.rules.finalists import (
+    replayed_shortlist,
+    smallest,
+    without_least_likely,
+    worth_keeping,
+    worth_rebuilding,
+)
 from tuner.sweep.rules.other_shapes import samples_to_time
 
 
@@ -74,3 +80,17 @@ def test_a_lost_engine_is_built_again_only_if_it_could_beat_the_minimal_route():
 def test_each_shape_is_timed_once_and_many_are_thinned_evenly():
     assert samples_to_time(["a", "b", "a", "c", "b"], mix=[0]) == [1, 3]
     assert samples_to_time([str(n) for n in range(23)], mix=[0, 1]) == [0, 1, 2, 6, 10, 14, 18, 22]
+
+
+@pytest.mark.parametrize(("ratio", "has_place"), [(0.55, True), (0.7, False)])
+def test_the_best_recipe_is_a_finalist_while_fresh_timings_could_put_it_ahead(ratio, has_place):
+    history = history_of({"-a -b": ratio, "-c": 0.5, "-d": 0.51, "-e": 0.52})
+    history.apply(Recipe(name="all", changes=changes("-a -b")))
+    assert ("-a -b" in names(replayed_shortlist(history))) == has_place
+
+
+def test_a_simpler_engine_does_not_win_if_a_recipe_is_smaller_by_any_amount():
+    history = history_of({"-a -b": 0.5, "-a": 0.502}, objective="size")
+    assert names([smallest(history, replayed_shortlist(history))]) == ["-a"]
+    history.apply(Recipe(name="all", changes=changes("-a -b")))
+    assert names([smallest(history, replayed_shortlist(history))]) == ["-a -b"]

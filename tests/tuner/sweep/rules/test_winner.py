@@ -1,6 +1,7 @@
 """Which finalist wins, given fresh timings."""
 
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -10,8 +11,10 @@ from tuner.store.remarks import DisturbedDefault, NoisyTimings, SurprisingSpeedu
 from tuner.sweep.rules.winner import (
     Finalist,
     after_sustained,
+    confirm,
     judge,
     prefer_calm,
+    prefer_faster_recipe,
     prefer_fewer_changes,
     rival_if_lucky,
 )
@@ -89,3 +92,19 @@ def test_a_pick_that_loses_without_a_pause_gives_way_to_the_next_or_to_the_defau
     assert after_sustained(decision, Sustained(1.8, 1.9), [1]).sustained_speedup == 1.8
     assert after_sustained(decision, lost, [1]).finalist.name == "-b"
     assert after_sustained(decision, lost, []).verdict == "keep-default"
+
+
+@pytest.mark.parametrize(("recipe", "winner"), [(2.01, "-a -b"), (1.99, "-a")])
+def test_a_simpler_route_does_not_win_from_behind_a_recipe(recipe, winner):
+    decision = decision_on({"-a -b": recipe, "-a": 2.0})
+    whole, trimmed = decision.finalists
+    decision = replace(decision, finalists=[replace(whole, is_recipe=True), trimmed])
+    assert prefer_faster_recipe(decision).finalist.name == winner
+
+
+def test_a_round_that_the_clock_ends_is_judged_on_the_blocks_that_it_has():
+    def time_block(number, _):
+        return [(10.0 + number / 100, 5.0)] * 5 if number < 3 else None
+
+    decision = confirm([Finalist(2.0, changes("-a"))], time_block, usual_ms=10.0)
+    assert (decision.verdict, round(decision.finding.speedup, 2)) == ("faster", 2.0)
