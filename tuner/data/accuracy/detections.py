@@ -13,6 +13,9 @@ from tuner.data.elements import Array
 
 MIN_OVERLAP = 0.75
 """Intersection over union, as in COCO's strict metric."""
+_SMALL_BOX_MARGIN = 0.02
+"""Of the image's side. A few pixels are much of a small box, so it need only overlap its partner as it would overlap
+itself grown by this much. ImageNet's detection challenge allows 10 pixels in the same way."""
 MAX_SCORE_CHANGE = 0.1
 """A partner need not be confident itself, so a score that moves from 0.26 to 0.24 loses no box."""
 CONFIDENT = 0.25
@@ -32,9 +35,11 @@ class _Boxes(NamedTuple):
     classes: Array
     scores: Array
     extras: Array
+    side: float
+    """About the image's, in the boxes' units: as far as the centre of any box reaches."""
 
     def take(self, chosen: Array | slice) -> "_Boxes":
-        return _Boxes(self.corners[chosen], self.classes[chosen], self.scores[chosen], self.extras[chosen])
+        return _Boxes(self.corners[chosen], self.classes[chosen], self.scores[chosen], self.extras[chosen], self.side)
 
 
 def confident_score(detector: Detector) -> float:
@@ -77,7 +82,9 @@ def _images(tensors: Tensors, detector: Detector) -> list[_Boxes]:
         own_scores = scores[image, rows, classes]
         if detector.labels:
             classes = _read(tensors, detector, detector.labels)[image, rows, 0].round()
-        boxes = _Boxes(corners[image, rows], classes, own_scores, extras[image, rows])
+        centres = (corners[image, :, :2] + corners[image, :, 2:]) / 2
+        side = float(centres.max(initial=0, where=np.isfinite(centres)))
+        boxes = _Boxes(corners[image, rows], classes, own_scores, extras[image, rows], side)
         images.append(boxes.take(np.argsort(-own_scores, kind="stable")[:_MAX_CANDIDATES]))
     return images
 
@@ -116,12 +123,22 @@ def _are_same(boxes: _Boxes, partners: _Boxes) -> Array:
     ours, theirs = boxes.corners[:, None], partners.corners[None]
     shared = _area(np.maximum(ours[..., :2], theirs[..., :2]), np.minimum(ours[..., 2:], theirs[..., 2:]))
     union = _area(ours[..., :2], ours[..., 2:]) + _area(theirs[..., :2], theirs[..., 2:]) - shared
-    is_same: Array = shared >= MIN_OVERLAP * union
+    # The smaller side, so that a stray box of the engine's cannot loosen the rule.
+    margin = _SMALL_BOX_MARGIN * min(boxes.side, partners.side)
+    is_same: Array = shared >= _overlap_needed(ours, margin) * union
     is_same &= np.abs(boxes.scores[:, None] - partners.scores) <= MAX_SCORE_CHANGE
     rows, columns = np.nonzero(is_same)
     change = np.linalg.norm(boxes.extras[rows] - partners.extras[columns], axis=-1)
     is_same[rows, columns] = change <= _MAX_EXTRAS_CHANGE * np.linalg.norm(boxes.extras[rows], axis=-1)
     return is_same
+
+
+def _overlap_needed(corners: Array, margin: float) -> Array:
+    low, high = corners[..., :2], corners[..., 2:]
+    own, grown = _area(low, high), _area(low, high + margin)
+    share = np.divide(own, grown, out=np.ones_like(own), where=own > 0)
+    needed: Array = np.minimum(MIN_OVERLAP, share)
+    return needed
 
 
 def _area(low: Array, high: Array) -> Array:

@@ -145,7 +145,8 @@ class Expectations:
             self._check_attainable(comparer, seen.reruns, maker.has_noisy_files)
             self._check_rule(comparer, plan, labels, seen)
         if self._is_run:
-            maker.findings.check(plan.layout.caches)
+            maker.findings.leave_out(plan.layout.caches)
+            maker.findings.check()
             plan = replace(plan, batches=self._batches(plan, maker, seen))
         notes += [*maker.notes(), *self._notes(plan, seen)]
         return replace(plan, reference=maker.source if self._is_run else "none", notes=tuple(notes))

@@ -79,15 +79,20 @@ class Findings:
         self._unsteady |= dict.fromkeys(differing)
         return bool(differing)
 
-    def check(self, caches: Collection[str]) -> None:
-        """Refuse to trade accuracy on references that could not show any loss. Caches vary whatever the answer is."""
-        names = [name for name in self._names if name not in caches]
-        if not self._settings.tune_precision or not names:
+    def leave_out(self, caches: Collection[str]) -> None:
+        """A cache varies whatever the answer is, and is rightly empty in the steps that do not fill it."""
+        for name in caches:
+            self._names.pop(name, None)
+            self._telling.discard(name)
+
+    def check(self) -> None:
+        """Refuse to trade accuracy on references that could not show any loss."""
+        if not self._settings.tune_precision or not self._names:
             return
-        if not self._telling - {*self._fixed_outputs(), *caches}:
+        if not self._telling - set(self._fixed_outputs()):
             raise TunerError(
-                f"On every sample the reference for {brief_names(names)} is empty, constant or not a number, so a "
-                "ruined engine could pass. Give real inputs with --loadInputs, and a model with trained weights."
+                f"On every sample the reference for {brief_names(self._names)} is empty, constant or not a number, "
+                "so a ruined engine could pass. Give real inputs with --loadInputs, and a model with trained weights."
             )
         for name, index in self._lost.items():
             raise TunerError(

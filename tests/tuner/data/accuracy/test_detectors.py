@@ -5,6 +5,8 @@ import pytest
 
 from tests.tuner.data.samples.cases import parse_model, prepare, refusal
 from tuner.backends.reference import reference_runner
+from tuner.data.accuracy.detections import match_boxes
+from tuner.data.accuracy.layout import Columns, Detector
 
 ROWS, CLASSES, OBJECTS = 60, 12, 10
 _INPUTS = f"float[1,{ROWS},4] raw, float[1,{ROWS},{CLASSES}] z"
@@ -149,6 +151,20 @@ def test_boxes_in_pixels_do_not_hide_lost_scores_from_cos(tmp_path, form):
 def test_a_loss_for_classes_is_refused_for_a_detector(tmp_path, form, algorithm):
     message = refusal(detector(tmp_path, form), loadInputs="in", accuracyAlgorithm=algorithm, accuracyThreshold=0.02)
     assert "Use --accuracyAlgorithm detection" in message
+
+
+@pytest.mark.parametrize("image", [1, 640])
+@pytest.mark.parametrize(
+    ("size", "shift", "changed"), [(0.02, 0.004, 0), (0.02, 0.015, 2), (0.2, 0.01, 0), (0.2, 0.04, 2)]
+)
+def test_a_small_box_may_move_by_more_of_its_size(image, size, shift, changed):
+    layout = Detector(Columns("y", (0, 1, 2, 3)), Columns("y", (4,)))
+
+    def found(centre):
+        rows = np.array([[[centre, centre, size, size, 0.9], [1, 1, 0.1, 0.1, 0]]])
+        return {"y": rows * [image, image, image, image, 1]}
+
+    assert match_boxes(found(0.5 + shift), found(0.5), layout).changed == changed
 
 
 def test_pictures_with_no_object_are_refused(tmp_path):

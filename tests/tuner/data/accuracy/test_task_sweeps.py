@@ -65,6 +65,8 @@ def test_a_top1_route_is_picked_again_and_checked_by_the_answers_of_the_engine(s
     mean = np.mean(changed)
     assert 0 < mean < max(changed)
     assert summary["loss"] == checked.json["files"][0]["loss"] == {"logits": pytest.approx(mean)}
+    cli("report", CACHE, "--html=page.html")
+    assert "mean top1 loss" in Path("page.html").read_text(encoding="utf-8")
     between = f"--accuracyThreshold={(mean + max(changed)) / 2}"
     assert cli("report", CACHE, between, "--json").json["changes"] == summary["changes"]
     assert cli("report", CACHE, between, "--accuracyOver=worst", "--json").json["changes"] == {}
