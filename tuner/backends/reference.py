@@ -40,7 +40,8 @@ def _open(model: Path) -> Runner:
     from tuner.backends.ort.session import IDLE_BETWEEN_RUNS, SessionEngine, from_memory, open_in_place, open_session
     from tuner.graph.model import read_in_place
 
-    options = UNOPTIMISED | IDLE_BETWEEN_RUNS | {LIBRARIES: tuple(_libraries)}
+    # The runtime shares buffers by declared shapes, which are false for one branch of a merged decoder.
+    options = UNOPTIMISED | IDLE_BETWEEN_RUNS | {LIBRARIES: tuple(_libraries), "enable_mem_reuse": False}
     at_risk = saturation.nodes_at_risk(model) if saturation.this_cpu_saturates() else set()
     if not at_risk:
         return SessionEngine(open_in_place(model, options), model).run
