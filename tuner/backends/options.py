@@ -8,7 +8,7 @@ from typing import Any
 from routes.searches import SEARCHES
 from tuner.backends.trt.flags import TensorRtOptions
 from tuner.core.flag import Role, flag
-from tuner.core.flag_kinds import Capability, Choice, File, Files, Joined, Number, Switch
+from tuner.core.flag_kinds import Capability, Choice, File, Files, Folder, Joined, Number, Switch
 
 __all__ = ["BACKEND_NAMES", "BackendOptions", "OnnxRuntimeOptions", "PrecisionOptions", "RunOptions", "TensorRtOptions"]
 
@@ -30,6 +30,7 @@ class RunOptions:
     model: Path | None = flag("model", _FILE, "The ONNX model to tune.")
     config: Path | None = flag("config", _FILE, "A YAML file with these flags as its keys. Flags override it.",
                                role=_ONCE)
+    recording: Path | None = flag("recording", Folder(), "A program to tune, as `tuner record` has recorded it.")
     workload: str | None = flag("workload", Joined("NAME"), "A bundled workload to tune in place of a model.")
     size: str | None = flag("size", Joined("NAME"), "The size of the workload's seeded data.")
     data: Path | None = flag("data", _FILE, "Your own instance for the workload.")

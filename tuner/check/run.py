@@ -2,7 +2,9 @@
 
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -34,6 +36,7 @@ from tuner.settings.paths import code_to_load
 from tuner.store.migrations.regions import successors
 from tuner.store.route_file import RouteFile, read_route, with_driver
 from tuner.sweep.delivery import deliver, protect_surveyed
+from tuner.sweep.engine_folder import EngineFolder, files_in
 from tuner.sweep.file_kinds import engine_of
 
 
@@ -62,7 +65,7 @@ def check_file(
     try:
         recorded = read_route(path)
         _describe(recorded, report, progress)
-        shipped = _shipped(against) if against else None
+        shipped = _shipped(against, recorded.settings) if against else None
         recorded, knobs = _examine(recorded, shipped, save, options, report, progress)
         if options.retune and report.calls_for_retune:
             step = "retune-failed"
@@ -79,6 +82,14 @@ def files_read(path: Path) -> list[Path]:
         return [path, *chain(*input_paths(read_route(path).settings).values())]
     except TunerError:
         return [path]
+
+
+def delivers_folder(path: Path) -> bool:
+    """Whether a route file is for a recording."""
+    try:
+        return read_route(path).settings.recording is not None
+    except TunerError:
+        return False
 
 
 def _describe(recorded: RouteFile, report: CheckResult, progress: Progress) -> None:
@@ -115,21 +126,30 @@ def _examine(
         tempfile.TemporaryDirectory(prefix="tuner-") as work,
         open_measurer(settings, Path(work).resolve(), progress) as measurer,
     ):
-        destination = None
+        keep = None
         if save:
-            gate = WriteGate()
-            protect_surveyed(gate, measurer.files)
-            destination = gate.claim("--saveEngine", save, engine_of(report.backend))
+            keep = _claim(save, shipped, measurer)
         followed = _prepare(recorded, measurer, report)
         problems = _missing_knobs(followed, measurer.knobs)
         for problem in problems:
             report.add("knob-gone", problem)
         if not problems:
             engine = _build_and_time(followed.recorded, shipped, measurer, report)
-            if destination and engine and exit_code([report], options.strict) == 0:
-                deliver(engine, destination)
+            if keep and engine and exit_code([report], options.strict) == 0:
+                keep(engine)
                 report.engine = str(save)
         return followed.recorded, measurer.knobs
+
+
+def _claim(save: Path, shipped: EngineFiles | None, measurer: Measurer[Settings]) -> Callable[[EngineFiles], object]:
+    """Gives what writes an engine there."""
+    gate = WriteGate()
+    protect_surveyed(gate, measurer.files)
+    if shipped:
+        gate.protect(Path(shipped[1].folder, name) for name in shipped[1].hashes)
+    if measurer.settings.recording:
+        return EngineFolder(gate, save.absolute(), measurer.settings, measurer.files, stored=None).deliver
+    return partial(deliver, destination=gate.claim("--saveEngine", save, engine_of(measurer.settings.backend)))
 
 
 def _prepare(recorded: RouteFile, measurer: Measurer[Settings], report: CheckResult) -> Followed:
@@ -199,8 +219,12 @@ def _spelled(route: Route, knobs: Knobs) -> dict[str, str]:
     return spelled
 
 
-def _shipped(path: Path) -> EngineFiles:
+def _shipped(path: Path, settings: Settings) -> EngineFiles:
     engine = path.absolute()
+    if settings.recording:
+        if not engine.is_dir():
+            raise TunerError(f"--against {path} is not a folder. Give the folder that was last shipped.")
+        return engine, files_in(engine, settings)
     if not engine.is_file():
         raise TunerError(f"--against {path} is not a file. Give the engine that was last shipped.")
     try:

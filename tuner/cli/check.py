@@ -91,7 +91,7 @@ def _claim_outputs(
     reports: dict[str, Path | None], files: Sequence[Path], against: Sequence[Path], save: Sequence[Path], update: bool
 ) -> dict[str, Destination]:
     """For all the route files, before the first is checked. Returns where the reports go, by flag."""
-    from tuner.check.run import files_read
+    from tuner.check.run import delivers_folder, files_read
     from tuner.sweep.file_kinds import ANY_ENGINE, REPORTS
 
     gate = WriteGate()
@@ -100,8 +100,9 @@ def _claim_outputs(
         gate.protect(files_read(file))
         if update and file.is_file():
             check_writable(file, "--update")
-    for engine in save:
-        gate.claim("--saveEngine", engine, ANY_ENGINE)
+    for file, engine in zip(files, save, strict=False):
+        if not delivers_folder(file):  # a folder's files are claimed once they are known
+            gate.claim("--saveEngine", engine, ANY_ENGINE)
     destinations = {}
     for flag, path in reports.items():
         if path:

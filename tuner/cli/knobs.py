@@ -22,7 +22,7 @@ def find_knobs(settings: Settings, pattern: str, progress: Progress, exact: bool
     if pattern and settings.backend == "auto" and not settings.knob_file:
         name = "-" + pattern.strip().removeprefix("-")
         settings = replace(settings, tune_build_routes=write_term(name) if len(name.split()) == 1 < len(name) else None)
-    knobs, _ = list_knobs(replace(settings, tune_precision=bool(settings.model)), progress)
+    knobs, _ = list_knobs(replace(settings, tune_precision=bool(settings.model or settings.recording)), progress)
     if not pattern:
         return knobs
     if exact and not knobs.named("-" + pattern.removeprefix("-")):
@@ -50,6 +50,7 @@ def _is_trtexecs(pattern: str) -> bool:
 @click.option(
     "--model", "--onnx", metavar="FILE", help="List the knobs for this model, its precision regions included."
 )
+@click.option("--recording", metavar="DIR", help="List the knobs for all the models of this recording.")
 @click.option("--workload", metavar="NAME", help="List the knobs for this bundled workload.")
 @click.option("--knobFile", "knobFile", metavar="FILE", help="List the knobs in this saved list.")
 @click.option("--computeCapability", "computeCapability", metavar="X.Y", help="List the formats of this GPU.")

@@ -15,7 +15,7 @@ from tuner.core.text import printable
 
 COMMANDS = {
     "record": "Keep what a Python program sends through ONNX Runtime.",
-    "run": "Tune a model or a workload.",
+    "run": "Tune a model, a recording or a workload.",
     "knobs": "List the knobs of a back end and a model.",
     "report": "Rank the routes in a tuning cache.",
     "check": "Check in CI that saved routes still hold.",

@@ -1,6 +1,7 @@
 """`tuner record`."""
 
 import os
+import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -29,6 +30,7 @@ def command(out: str, max_size: str, program: tuple[str, ...]) -> int:
 
     \b
     tuner record --out calls -- python transcribe.py clips/*.wav
+    tuner run --recording calls --tunePrecision --saveEngine whisper-tuned
     """
     folder = Path(out).expanduser()
     was_there = folder.exists()
@@ -67,6 +69,7 @@ def _summarise(folder: Path, was_there: bool) -> list[str]:
         f"{folder} ({megabytes:.1f} MB) holds {overview.describe_calls(read_models(folder), requests)}.",
         overview.describe_links(requests),
         *gaps,
+        f"To tune it: tuner run --recording {shlex.quote(str(folder))} --tunePrecision --saveEngine tuned",
     ]
 
 

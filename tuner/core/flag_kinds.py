@@ -141,6 +141,12 @@ class File(Kind):
         return spell(value)
 
 
+class Folder(File):
+    """One folder."""
+
+    metavar = "DIR"
+
+
 class Files(Kind):
     """A path for each use of the flag."""
 

@@ -8,7 +8,7 @@ from tuner.backends.families import PRECISION
 from tuner.backends.protocol import Platform
 from tuner.core.plain import Plain, to_json
 from tuner.execution.protocol import FileSet
-from tuner.measure.options import MeasureOptions, input_paths
+from tuner.measure.options import MeasureOptions, input_paths, recorded_models
 
 Fingerprint = dict[str, str]
 _HASH = "sha256:"
@@ -29,6 +29,9 @@ def of_files(settings: MeasureOptions, files: Mapping[str, FileSet]) -> Fingerpr
             found[role] = _HASH + hashes[0]
         else:
             found[role] = _digest(hashes)
+    for model in recorded_models(settings):
+        if model.is_called:
+            found[f"model {model.name}"] = _digest(list(files[str(model.file)].hashes.values()))
     return found
 
 

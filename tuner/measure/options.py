@@ -9,6 +9,7 @@ from tuner.backends import Registration, traits_of
 from tuner.core.flag import Role, flag
 from tuner.core.flag_kinds import Choice, Devices, Joined, Number, Size
 from tuner.data.options import DataOptions, TensorFile
+from tuner.data.recording.reader import RecordedModel, read_models
 from tuner.measure.objectives import OBJECTIVES, USUAL_STREAMS, Objective
 from tuner.measure.timing.pairing import TimingEffort
 
@@ -63,6 +64,7 @@ def input_paths(settings: MeasureOptions) -> dict[str, list[Path]]:
     function = settings.accuracy_function
     named: dict[str, list[Path | None]] = {
         "model": [settings.model],
+        "recording": [settings.recording],
         "engine": [settings.load_engine],
         "workload data": [settings.data],
         "samples": _by_name(settings.load_inputs),
@@ -75,6 +77,13 @@ def input_paths(settings: MeasureOptions) -> dict[str, list[Path]]:
     }
     present = {role: [path for path in paths if path] for role, paths in named.items()}
     return {role: paths for role, paths in present.items() if paths}
+
+
+def recorded_models(settings: MeasureOptions) -> list[RecordedModel]:
+    """The files that a recording names, which decide results too. Only the user's machine can tell where they are."""
+    if settings.recording is None:
+        return []
+    return read_models(settings.recording)
 
 
 def _by_name(samples: Iterable[Iterable[TensorFile]]) -> list[Path | None]:

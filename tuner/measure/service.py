@@ -39,7 +39,7 @@ from tuner.measure.messages import (
     TrialResult,
     was_killed,
 )
-from tuner.measure.options import MeasureOptions, input_paths
+from tuner.measure.options import MeasureOptions, input_paths, recorded_models
 from tuner.measure.probe import Probe
 from tuner.measure.timing.conditions import Conditions, widest
 from tuner.measure.timing.cpu_load import CpuUse, busy_share
@@ -47,6 +47,7 @@ from tuner.measure.timing.pairing import TimingEffort
 from tuner.precision.region import Region
 from tuner.subject.kinds import kind_of
 from tuner.subject.protocol import Hinted, Preparation, SubjectKnobs
+from tuner.subject.recorded.pace import Pace
 
 S = TypeVar("S", bound=MeasureOptions)
 EngineFiles = tuple[Path, FileSet]
@@ -345,6 +346,13 @@ class Measurer(JobQueue, Generic[S]):
         self.executor.discard(outcome)
         return answer_of(outcome, tuple[LayerChange, ...])
 
+    def paces(self, default: EngineFiles, winner: EngineFiles, time_limit: float | None) -> tuple[Pace, ...]:
+        """Of a recorded decoder: the winner's, then any other default's. Raises TunerError."""
+        request = ProfileRequest(self._shared, str(default[0]), str(winner[0]))
+        outcome = self.run(self._job("pace:run", request, self._files_with(default, winner), time_limit))
+        self.executor.discard(outcome)
+        return answer_of(outcome, tuple[Pace, ...])
+
     def run_alone(
         self, engine: EngineFiles, time_limit: float | None, *, layers: bool, outputs: bool, raw_tensors: bool
     ) -> tuple[EngineRun, FileSet]:
@@ -434,6 +442,9 @@ class Measurer(JobQueue, Generic[S]):
 def _input_names(settings: MeasureOptions) -> Iterator[str]:
     for paths in input_paths(settings).values():
         yield from map(str, paths)
+    for model in recorded_models(settings):
+        if model.is_called:
+            yield str(model.file)
 
 
 def _path_of(engine: EngineFiles | None) -> str | None:

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tuner.backends.families import describe, native_route
-from tuner.core.files import sha256
 from tuner.data.accuracy.agreement import agreement, describe_agreement
 from tuner.data.accuracy.bound import limits_by_output
 from tuner.measure.layers import LayerChange
@@ -22,6 +21,8 @@ from tuner.store.history import Entry, History
 from tuner.store.remarks import WinnerStands
 from tuner.store.rows import STATUSES, Result, Shortfall, Verdict
 from tuner.subject.protocol import UNCHECKED
+from tuner.subject.recorded.pace import Pace
+from tuner.sweep.engine_folder import is_saved_at
 from tuner.sweep.rules.finalists import replayed_shortlist
 from tuner.sweep.rules.minimal_route import credit_changes
 from tuner.sweep.rules.standing import standing_result, upheld
@@ -111,6 +112,10 @@ class Summary:
     """What trtexec's reporting flags asked for."""
     confirmed_earlier: bool = False
     """The winner and its figures date from before the latest trials, which have not displaced it."""
+    pace: Pace | None = None
+    """For a recorded decoder, the winner's time to the first token and its tokens a second."""
+    default_pace: Pace | None = None
+    recording: str | None = None
     loss_bound: dict[str, float] | None = None
     """For each output, the upper confidence bound on its loss. None where the winner has none, or needs none."""
     confidence: float | None = None
@@ -176,6 +181,9 @@ def summarise(history: History, routes: Sequence[Ranked] | None = None, picked_a
         reproducible=result.reproducible,
         engine_run=history.engine_run,
         credits=credits,
+        pace=result.pace,
+        default_pace=result.default_pace,
+        recording=str(history.settings.recording) if history.settings.recording else None,
         confirmed_earlier=any(isinstance(remark, WinnerStands) for remark in result.remarks),
         loss_bound=limits_by_output(history.gate, bound) if bound else None,
         confidence=bound.confidence if bound else None,
@@ -229,7 +237,7 @@ def _engine(history: History, winner: Entry, is_delivered: bool) -> str | None:
     saved, kept = history.settings.save_engine, CacheFolder(history.path).engine(winner.trial)
     # A later sweep may have saved its own engine under that name.
     with suppress(OSError):
-        if is_delivered and saved and saved.is_file() and sha256(saved) == winner.trial.engine_hash:
+        if is_delivered and saved and is_saved_at(saved, winner.trial):
             return str(saved)
     return str(kept) if kept.is_file() else None
 

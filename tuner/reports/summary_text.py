@@ -11,6 +11,7 @@ from tuner.measure.objectives import OBJECTIVES
 from tuner.reports.alternatives import Alternative
 from tuner.reports.recipes import BuiltRecipe
 from tuner.reports.summary import Summary
+from tuner.subject.recorded.manifest import MANIFEST
 
 _MAX_OUTPUTS, _MAX_LAYERS = 4, 3
 _MAX_CHANGES = 16
@@ -115,6 +116,8 @@ def _figure_rows(summary: Summary) -> list[tuple[str, str]]:
         against = f", against {summary.default_time_ms:.4g} ms" if summary.changes and summary.default_time_ms else ""
         time = f"{summary.time_ms:.4g} ms {OBJECTIVES[summary.objective].time_label}".rstrip()
         rows.append(("Time", f"{time}{against}" + (f" ({summary.method})" if summary.method else "")))
+    if summary.pace:
+        rows += _labelled("Tokens", pace_texts(summary))
     if summary.sustained_speedup:
         rows.append(("Sustained", f"{summary.sustained_speedup:.3f}× with each engine running without a pause"))
     if summary.conditions:
@@ -139,6 +142,16 @@ def _figure_rows(summary: Summary) -> list[tuple[str, str]]:
     if summary.promise:
         rows.append(("Bound", summary.promise))
     return rows
+
+
+def pace_texts(summary: Summary) -> list[str]:
+    pace, default = summary.pace, summary.default_pace
+    if pace is None:
+        return []
+    first, later = f"{pace.first_token_ms:.4g} ms to the first", f"{pace.tokens_per_second:,.1f} tokens a second"
+    if default is None:
+        return [first, later]
+    return [f"{first}, against {default.first_token_ms:.4g} ms", f"{later}, against {default.tokens_per_second:,.1f}"]
 
 
 def brief_shapes(by_shapes: Mapping[str, float]) -> list[tuple[str, float]]:
@@ -212,7 +225,19 @@ def _resume_command(cache: str, *budget: str) -> str:
     return shell_command(["tuner", "run", "--continue", *budget, "--tuningCacheFile", cache])
 
 
+def _folder_usage(summary: Summary) -> list[str]:
+    if summary.engine is None:
+        return []
+    if summary.engine.endswith(MANIFEST):
+        return ["To get the models as a folder, add --continue --saveEngine FOLDER."]
+    if traits_of(summary.backend).usage is None:
+        return []
+    return [f"Point the program at the models in {summary.engine}."]
+
+
 def _usage(summary: Summary) -> list[str]:
+    if summary.recording:
+        return _folder_usage(summary)
     snippet = traits_of(summary.backend).usage
     if snippet is None or summary.engine is None or summary.route is None:
         return []

@@ -16,7 +16,7 @@ from tuner.settings.yaml_file import read_yaml
 
 # A flag on one side replaces whatever the file has on the others.
 _ALTERNATIVES = (
-    ({"model"}, {"workload", "size", "data"}),
+    ({"model"}, {"recording"}, {"workload", "size", "data"}),
     ({"size"}, {"data"}),
     ({"tune_build_routes"}, {"tune_build_route_file"}, {"set_build_route"}),
     ({"profiles"}, {"min_shapes", "opt_shapes", "max_shapes"}),
@@ -31,6 +31,14 @@ _EXCLUSIVE = (
             *("workload", "tune_build_routes", "set_build_route", "tune_precision", "skip_inference", "dry_run"),
             *("tuning_cache_file", "resume", "save_route", "save_model", "warm_start"),
         )
+    ),
+    *(
+        ("recording", name, f"--recording gives the models and their inputs. Leave out --{FLAGS[name].name}.")
+        for name in ("model", "workload", "load_engine", "shapes", "load_inputs", "load_ref_outputs", "load_labels")
+    ),
+    *(
+        ("recording", name, f"--{FLAGS[name].name} is for one model, and not for a recording. Leave it out.")
+        for name in ("save_model", "save_all_engines", "dump_raw_bindings_to_file")
     ),
     ("resume", "overwrite", "Give --continue or --overwrite, not both."),
     ("devices", "scheduler", "Give --devices or --scheduler, not both."),
@@ -108,6 +116,8 @@ def check_combination(settings: Settings) -> None:
             raise TunerError(message)
     if (settings.inf_streams or 1) > 1 and settings.objective_name != "throughput":
         raise TunerError(f"--infStreams is for --objective throughput, not {settings.objective}. Drop one of the two.")
+    if settings.recording and settings.objective_name == "p99":
+        raise TunerError("A recording is timed by its mean request. Choose another --objective than p99.")
     if settings.skip_inference and settings.asks_about_engine:
         raise TunerError("--skipInference runs nothing, so there is nothing to show or export. Drop one of the two.")
     try:

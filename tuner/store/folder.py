@@ -18,10 +18,12 @@ from tuner.core.errors import TunerError
 from tuner.core.files import sha256, write_error
 from tuner.execution.protocol import FileSet
 from tuner.store.rows import Trial
+from tuner.subject.recorded.manifest import PART_FILE
 
 _ENGINE_FOLDER = re.compile(r"iter(0|[1-9][0-9]*)")
 _WEIGHTS_FILE = re.compile(r"[0-9a-f]{32}\.weights")
-_ENGINE_FILE = re.compile(rf"engine\.\w+|{_WEIGHTS_FILE.pattern}")
+_FURTHER_FILE = re.compile(rf"{PART_FILE}|{_WEIGHTS_FILE.pattern}")
+_ENGINE_FILE = re.compile(rf"engine\.\w+|{_FURTHER_FILE.pattern}")
 _WORK = ".tuner-work"
 PREPARED = "prepared.tuner-kept"
 
@@ -106,7 +108,7 @@ class CacheFolder:
         folder, files = self.engine_folder(trial), trial.engine_files
         # The others are delivered under their own names, which must not make them code, as `.pth` would.
         others = files.keys() - {trial.engine}
-        if trial.engine not in files or not all(map(_WEIGHTS_FILE.fullmatch, others)):
+        if trial.engine not in files or not all(map(_FURTHER_FILE.fullmatch, others)):
             return False
         try:
             return _is_ours(folder) and all(sha256(folder / name) == sha for name, sha in files.items())

@@ -8,6 +8,7 @@ from tuner.data.accuracy.result import Checked
 from tuner.measure.layers import LayerChange
 from tuner.measure.timing.conditions import Conditions
 from tuner.store.remarks import Remark
+from tuner.subject.recorded.pace import Pace
 
 FORMAT_VERSION = 1
 
@@ -206,6 +207,9 @@ class Result(Row, tag="result", frozen=True, kw_only=True):
     sustained_speedup: Ratio | None = None
     conditions: Conditions | None = None
     layers: tuple[LayerChange, ...] = ()
+    pace: Pace | None = None
+    """The winner's, where it is a recorded decoder."""
+    default_pace: Pace | None = None
     reproducible: bool = True
     """False where other builds of the winner's route did no better than the default's."""
     remarks: tuple[Remark, ...] = ()

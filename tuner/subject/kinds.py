@@ -25,6 +25,7 @@ class SubjectKind:
 KINDS = [
     # An existing engine comes first, as it may be given with the model that it was built from.
     SubjectKind("tuner.subject.existing_engine:ExistingEngine", attrgetter("load_engine")),
+    SubjectKind("tuner.subject.recorded.program:RecordedProgram", attrgetter("recording")),
     SubjectKind("tuner.subject.workload:Workload", attrgetter("workload")),
     SubjectKind("tuner.subject.model:Model", attrgetter("model")),
 ]

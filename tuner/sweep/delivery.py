@@ -14,6 +14,7 @@ from tuner.core.progress import Progress
 from tuner.core.write_gate import ANY_FILE, Destination, FileKind, StoredPath, WriteGate
 from tuner.execution.protocol import FileSet
 from tuner.graph.wire_format import is_onnx_file
+from tuner.measure.options import recorded_models
 from tuner.measure.service import EngineFiles, Measurer
 from tuner.settings import Settings
 from tuner.settings.paths import code_to_load, output_paths, paths_read
@@ -24,6 +25,7 @@ from tuner.store.history import History
 from tuner.store.reading import read_cache
 from tuner.store.rows import Delivered
 from tuner.sweep import file_kinds, ownership
+from tuner.sweep.engine_folder import EngineFolder
 
 ENGINE, NUMBERED, MODEL, ROUTE = "--saveEngine", "--saveAllEngines", "--saveModel", "--saveRoute"
 RAW, TIMING_CACHE = "--dumpRawBindingsToFile", "--timingCacheFile"
@@ -46,12 +48,16 @@ class Delivery:
         self._protect_inputs(measurer.files)
         self._gate.claim("--tuningCacheFile", cache, ANY_FILE)
         self._destinations: dict[str, Destination] = {}
+        self._folder: EngineFolder | None = None
         for flag, path in output_paths(self._settings).items():
-            self._destinations[flag] = self._gate.claim(flag, path, self._kind(flag), self._stored(flag, flag))
+            if flag == ENGINE and self._settings.recording:
+                self._folder = EngineFolder(self._gate, path, self._settings, measurer.files, self._stored(flag, flag))
+            else:
+                self._destinations[flag] = self._gate.claim(flag, path, self._kind(flag), self._stored(flag, flag))
         self._check_numbered_engines()
         self._check_raw_tensors()
         self._check_weights_beside_model()
-        self._check_room()
+        self._check_room(measurer.files)
 
     def begin(self, history: History) -> None:
         """Record the files that the user has told this sweep to replace, so that it still may once it is resumed."""
@@ -59,10 +65,15 @@ class Delivery:
         for flag in (ENGINE, MODEL, ROUTE):
             if flag in self._destinations and flag in self._typed:
                 self._record_consent(flag, [self._destinations[flag].path])
+        if self._folder and ENGINE in self._typed:
+            self._record_consent(ENGINE, self._folder.paths)
         if ENGINE in self._typed:
             self._record_consent(NUMBERED, self._numbered_in_the_way())
 
     def save_engine(self, engine: EngineFiles) -> None:
+        if self._folder:
+            self._record(ENGINE, self._folder.path, self._folder.deliver(engine))
+            return
         destination = self._destinations[ENGINE]
         self._record(ENGINE, destination.path, deliver(engine, destination))
 
@@ -199,14 +210,15 @@ class Delivery:
             for weights in _weight_files((model, self._model), destination, self._saved_weights):
                 weights.approved()
 
-    def _check_room(self) -> None:
-        size = 0
+    def _check_room(self, surveyed: Mapping[str, FileSet]) -> None:
+        models = [surveyed[str(model.file)] for model in recorded_models(self._settings)]
         if self._model:
-            size = sum(Path(self._model.folder, name).stat().st_size for name in self._model.hashes)
+            models.append(self._model)
+        size = sum(Path(files.folder, name).stat().st_size for files in models for name in files.hashes)
         # The cache's folder holds at least the default's engine and a candidate's.
         _require_room("--tuningCacheFile", self._cache, 2 * size)
-        for flag, destination in self._destinations.items():
-            _require_room(flag, destination.path, size if flag in (ENGINE, MODEL) else 0)
+        for flag, path in output_paths(self._settings).items():
+            _require_room(flag, path, size if flag in (ENGINE, MODEL) else 0)
 
     def _record_consent(self, flag: str, paths: list[Path]) -> None:
         files = _digests(paths)
@@ -261,7 +273,11 @@ def _weight_files(source: EngineFiles, destination: Destination, own: Collection
 
 
 def _digests(paths: list[Path]) -> dict[str, str]:
-    return {path.name: sha256(path) for path in paths if path.is_file()}
+    """By name or, where two have one name, by path."""
+    digests: dict[str, str] = {}
+    for path in filter(Path.is_file, paths):
+        digests[str(path) if path.name in digests else path.name] = sha256(path)
+    return digests
 
 
 def _holds(path: Path, digest: str) -> bool:
@@ -281,6 +297,8 @@ def announce_stored(settings: Settings, given: Collection[str], progress: Progre
     unasked = replace(settings, **{name: getattr(unset, name) for name in given})
     if unasked.model:
         progress.say(f"From the cache: it reads {unasked.model}")
+    for model in recorded_models(unasked):
+        progress.say(f"From the cache's recording: it reads {model.file}")
     for code in code_to_load(unasked):
         progress.say(f"From the cache: it loads {code}")
     for flag, path in output_paths(unasked).items():

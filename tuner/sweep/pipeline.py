@@ -27,6 +27,7 @@ from tuner.store.writing import append
 from tuner.sweep.budget import Budget, share_builds
 from tuner.sweep.delivery import Delivery
 from tuner.sweep.exports import run_and_export
+from tuner.sweep.pace import with_pace
 from tuner.sweep.rules.stopped_checks import worth_completing
 from tuner.sweep.search_loop import SearchLoop
 from tuner.sweep.space import is_single
@@ -79,9 +80,9 @@ def conclude(sweep: Sweep, search_is_complete: bool) -> None:
     if not needs_verdict(sweep):
         return
     if is_single(sweep.settings) or sweep.space.reachable == 1:
-        append(sweep.history, decide_single(sweep))
+        append(sweep.history, with_pace(sweep, decide_single(sweep)))
     else:
-        append(sweep.history, decide(sweep, search_is_complete))
+        append(sweep.history, with_pace(sweep, decide(sweep, search_is_complete)))
 
 
 def write_results(sweep: Sweep, delivery: Delivery) -> None:

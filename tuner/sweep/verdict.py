@@ -5,7 +5,6 @@ import math
 from msgspec.structs import replace
 
 from tuner.core.errors import OutOfTimeError, TunerError
-from tuner.core.files import sha256
 from tuner.measure.messages import was_killed
 from tuner.store.history import Entry
 from tuner.store.remarks import BlockStopped, DefaultKilled, FewerSamples, OutOfTime, Remark, RouteNotCredited
@@ -14,6 +13,7 @@ from tuner.store.writing import append
 from tuner.sweep.blocks import DisqualifiedError, StoppedError
 from tuner.sweep.budget import share_builds
 from tuner.sweep.confirmation import Confirmation
+from tuner.sweep.engine_folder import is_saved_at
 from tuner.sweep.lineup import line_up
 from tuner.sweep.rebuilds import is_faster_rebuilt
 from tuner.sweep.rules.finalists import replayed_shortlist
@@ -71,7 +71,7 @@ def decide(sweep: Sweep, search_is_complete: bool) -> Result:
 def is_saved(sweep: Sweep, winner: Entry) -> bool:
     """Whether the file that --saveEngine names is that trial's engine already."""
     saved = sweep.settings.save_engine
-    return saved is not None and saved.is_file() and sha256(saved) == winner.trial.engine_hash
+    return saved is not None and is_saved_at(saved, winner.trial)
 
 
 def _default_as_it_is(sweep: Sweep) -> Result:

@@ -11,6 +11,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from tests.conftest import ROOT
 from tests.tuner.subject import powers
 from tuner.backends import traits_of
 from tuner.core.plain import from_plain, to_plain
@@ -42,6 +43,7 @@ CASES = {
     "model": model,
     "workload": lambda folder: {"workload": "knapsack", "size": "small"},
     "existing engine": existing_engine,
+    "recording": lambda folder: {"recording": ROOT / "tests/fixtures/recording-v1/calls", "tune_precision": True},
     "third kind": lambda folder: {"workload": "powers"},
 }
 

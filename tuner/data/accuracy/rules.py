@@ -154,7 +154,7 @@ def _what_was_meant(epsilon: float) -> str:
 
 def refuse_generated(settings: DataOptions) -> None:
     """For a search of precisions on a model that takes inputs."""
-    if settings.accuracy_confidence and not settings.load_inputs:
+    if settings.accuracy_confidence and not (settings.load_inputs or settings.recording):
         raise TunerError(
             "A search of precisions needs real samples: calibrated and judged on generated ones, an engine may be far "
             "off on every real input. Give 8 or more with --loadInputs, or "

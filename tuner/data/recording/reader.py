@@ -1,6 +1,7 @@
 """Reading a recording, which may be anyone's. Importing this does not load NumPy."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import msgspec
 from msgspec import Meta
 
 from tuner.core.errors import TunerError
-from tuner.data.recording.layout import FORMAT, FORMAT_VERSION, HEADER, MODELS, OWN_MODELS, REQUESTS
+from tuner.data.recording.layout import FORMAT, FORMAT_VERSION, HEADER, MODELS, OWN_MODELS, REQUESTS, TENSORS
 
 T = TypeVar("T")
 _Count = Annotated[int, Meta(ge=0)]
@@ -84,6 +85,8 @@ class RecordedModel:
     """Its path in a folder of tuned models. That is its file's name, unless two models share one."""
     was_file: bool
     is_called: bool
+    label: str
+    """Its name as a word, by which knobs and outputs tell the models apart."""
 
 
 def read_models(folder: Path) -> list[RecordedModel]:
@@ -92,10 +95,10 @@ def read_models(folder: Path) -> list[RecordedModel]:
     entries = {entry.key: entry for entry in _read_lines(folder / MODELS, ModelEntry)}
     names = _distinct_names(list(entries.values()), folder)
     models = []
-    for entry, name in zip(entries.values(), names, strict=True):
+    for entry, name, label in zip(entries.values(), names, _labels(names), strict=True):
         file = _find(entry, name, folder)
         if file:
-            models.append(RecordedModel(entry.key, file, name, bool(entry.path), entry.is_called))
+            models.append(RecordedModel(entry.key, file, name, bool(entry.path), entry.is_called, label))
         elif entry.is_called:
             raise TunerError(
                 f"The recorded program opened {entry.path or name}, which is not there now. "
@@ -112,6 +115,12 @@ def read_requests(folder: Path) -> Iterator[Request]:
         _check_calls(calls, keys, path)
         if calls:
             yield tuple(calls)
+
+
+def recording_files(folder: Path) -> list[Path]:
+    """All that a replay reads, but for the models."""
+    files = [folder / HEADER, folder / MODELS]
+    return files + sorted((folder / REQUESTS).glob("*.jsonl")) + sorted((folder / TENSORS).glob("*.npy"))
 
 
 def damaged(path: Path, reason: str) -> TunerError:
@@ -173,6 +182,19 @@ def _distinct_names(entries: Sequence[ModelEntry], folder: Path) -> list[str]:
     if count > 1:
         raise damaged(folder / MODELS, f"it lists {name} twice")
     return names
+
+
+def _labels(names: Sequence[str]) -> list[str]:
+    """A knob may be named in any letter case, so labels differ in more than that."""
+    taken: set[str] = set()
+    labels = {}
+    for name in sorted(names):
+        label = re.sub(r"\W+", "_", os.path.splitext(name)[0].removesuffix("/model"), flags=re.ASCII)
+        while label.lower() in taken:
+            label += "_"
+        taken.add(label.lower())
+        labels[name] = label
+    return [labels[name] for name in names]
 
 
 def _find(entry: ModelEntry, name: str, folder: Path) -> Path | None:

@@ -5,12 +5,13 @@ from pathlib import Path
 from tuner.core.errors import TunerError
 from tuner.core.files import sha256
 from tuner.core.plain import Plain, from_plain
+from tuner.data.recording.reader import recording_files
 from tuner.data.samples.sources import sample_files
 from tuner.execution.protocol import FileSet
 from tuner.execution.worker import JobContext
 from tuner.graph.model import model_files
 from tuner.graph.wire_format import is_onnx_file
-from tuner.measure.options import MeasureOptions, input_paths
+from tuner.measure.options import MeasureOptions, input_paths, recorded_models
 
 MAX_UNCHECKED_BYTES = 64 << 20
 """A smaller file is hashed in a moment, so its reader is soon enough to refuse it."""
@@ -20,7 +21,11 @@ def run(request: Plain, context: JobContext) -> dict[str, FileSet]:
     context.begin("reading the model and the samples")
     found = {}
     settings = from_plain(request, MeasureOptions)
-    for role, paths in input_paths(settings).items():
+    by_role = input_paths(settings)
+    for model in recorded_models(settings):
+        # One that the program only opens is copied as it is, whatever its format.
+        by_role.setdefault("model" if model.is_called else "engine", []).append(model.file)
+    for role, paths in by_role.items():
         for path in paths:
             try:
                 found[str(path)] = _file_set(role, path, settings)
@@ -50,6 +55,8 @@ def _files_of(role: str, path: Path) -> list[Path]:
         return model_files(path)
     if role == "engine" and path.is_file() and is_onnx_file(path):
         return model_files(path)
+    if role == "recording":
+        return recording_files(path)
     if role in ("samples", "references", "labels"):
         return sample_files(path)
     return [path]

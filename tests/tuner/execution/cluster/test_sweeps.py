@@ -199,3 +199,13 @@ def test_a_killed_tuner_leaves_no_job_and_no_file_on_the_workers(rig, cluster):
             process.kill()
     wait_until(lambda: not cluster.files("a") and not cluster.children("a"))
     assert cluster.processes["a"].is_alive()
+
+
+def test_a_recordings_models_travel_to_the_workers(cluster, cli, tmp_path):
+    cluster.add("a")
+    recording = ROOT / "tests/fixtures/recording-v1/calls"
+    flags = ["--setBuildRoute=-precision:.*=w8", "--accuracyAlgorithm=kl", "--accuracyThreshold=0.01", "--duration=0"]
+    flags += ["--backend=onnxruntime", f"--scheduler={cluster.address}", f"--saveEngine={tmp_path / 'tuned'}"]
+    ran = cli("run", f"--recording={recording}", *flags)
+    assert ran.code == 0, ran.err
+    assert sorted(path.name for path in tmp_path.glob("tuned/*.onnx")) == ["decoder.onnx", "encoder.onnx"]
