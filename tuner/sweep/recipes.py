@@ -1,9 +1,11 @@
 """The recipes of a sweep: `rules/recipes.py` chooses each, and the cache records it before it is built."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from routes.route import Route
+from tuner.precision.region import KEEP, Region
 from tuner.store.history import History
 from tuner.store.rows import Recipe
 from tuner.store.writing import append
@@ -95,4 +97,14 @@ def _menu(sweep: Sweep) -> Menu:
     for name, value in sweep.settings.traits.lossless_settings:
         if savings and value in choices.get(name, ()) and value != sweep.history.baseline[name]:
             lossless[name] = value
-    return Menu(savings, lossless, sweep.settings.goal.of_size)
+    return Menu(savings, lossless, sweep.settings.goal.of_size, _bits(sweep.measurer.prepared.regions))
+
+
+def _bits(regions: Sequence[Region]) -> dict[str, int]:
+    """By the largest region that has each format, and to the nearest power of two, since scales add a little."""
+    bits = {}
+    for region in sorted(regions, key=lambda region: region.sizes.get(KEEP, 0.0)):
+        for value in region.formats:
+            if region.sizes.get(value) and region.sizes.get(KEEP):
+                bits[value] = round(2 ** round(math.log2(32 * region.sizes[value] / region.sizes[KEEP])))
+    return bits

@@ -23,7 +23,7 @@ _BROAD = 0.9
 _NEGLIGIBLE = 0.1
 """Below this share, as for the last layer of a convolutional network, a format is left to the search."""
 _SUBSTANTIAL = 0.5
-"""Of the best format's estimated saving. One that promises less is left until the others have failed."""
+"""Of the best format's estimated saving. One that promises less waits until another has missed ε."""
 _SHARE_OF_BUILDS = 0.25
 """Where the likely recipes would take more than this, some are left out, so that builds remain to refine the best."""
 _BUILDS_TO_TEST_FIRST = 8
@@ -51,6 +51,12 @@ class Menu:
     lossless: Mapping[str, str] = field(default_factory=dict)
     """The back end's settings that an engineer would turn on first."""
     of_size: bool = False
+    bits: Mapping[str, int] = field(default_factory=dict)
+    """Of a weight, in each format."""
+
+    def boldness(self, value: str) -> tuple[int, float]:
+        """Among formats of one width, one is offered only if it is more accurate than those that are faster."""
+        return -self.bits.get(value, 0), self.saving(self.everywhere(value))
 
     def everywhere(self, value: str) -> dict[str, str]:
         return {region: value for region, formats in self.savings.items() if value in formats}
@@ -158,8 +164,11 @@ def _first_new(recipes: Iterable[Recipe], tried: Sequence[Tried]) -> Recipe | No
 def _likely_recipes(menu: Menu, tried: Sequence[Tried], builds: int) -> Iterator[Recipe]:
     if menu.lossless and builds >= _BUILDS_TO_TEST_FIRST:
         yield _lossless_alone(menu)
-    promised = menu.saving(best_passing(tried).recipe.changes)
+    best = best_passing(tried).recipe.changes
+    promised = menu.saving(best)
     broad, narrow = _likely_formats(menu)
+    if menu.formats_in(best) or not any(each.misses_epsilon for each in tried):
+        broad = _substantial(menu, broad)
     # With few builds, the boldest format that passes is found by halving.
     halves = _are_scarce(menu, builds) and not menu.of_size
     if halves:
@@ -179,7 +188,7 @@ def _likely_recipes(menu: Menu, tried: Sequence[Tried], builds: int) -> Iterator
 
 def _are_scarce(menu: Menu, builds: int) -> bool:
     broad, narrow = _likely_formats(menu)
-    return len(broad) * (1 + len(narrow)) > _SHARE_OF_BUILDS * builds
+    return len(_substantial(menu, broad)) * (1 + len(narrow)) > _SHARE_OF_BUILDS * builds
 
 
 def _lossless_alone(menu: Menu) -> Recipe:
@@ -203,12 +212,8 @@ def _spelled(changes: Mapping[str, str]) -> str:
 def _is_bolder_than_a_miss(
     menu: Menu, tried: Sequence[Tried], formats: Sequence[str], value: str, overlays: Sequence[str | None]
 ) -> bool:
-    """Whether a format that is no faster has missed ε under one of these overlays.
-
-    A format is offered only if it is more accurate than those that are faster.
-    """
-    saving = menu.saving(menu.everywhere(value))
-    careful = [other for other in formats if menu.saving(menu.everywhere(other)) <= saving]
+    """Whether a format that is no bolder has missed ε under one of these overlays."""
+    careful = [other for other in formats if menu.boldness(other) <= menu.boldness(value)]
     for other, overlay in itertools.product(careful, overlays):
         converted = _recipe(menu, {}, other, overlay).changes
         if any(each.misses_epsilon and each.recipe.changes.items() >= converted.items() for each in tried):
@@ -238,12 +243,16 @@ def _likely_formats(menu: Menu) -> tuple[list[str], list[str]]:
     reach = {value: _reach(menu, value) for value in likely}
     narrow = [value for value in likely if reach[value] < _BROAD * max(reach.values())]
     broad = [value for value in likely if value not in narrow]
-    if menu.of_size or not broad:  # a size is known beforehand, so the smallest that passes ends the matter
+    if menu.of_size:  # a size is known beforehand, so the smallest that passes ends the matter
         return broad, narrow
-    least = _SUBSTANTIAL * saving[broad[0]]
-    broad = [value for value in broad if saving[value] >= least or value == PLAIN]
-    broad.sort(key=lambda value: (value != PLAIN, saving[value]))
-    return broad, narrow[::-1]
+    broad.sort(key=lambda value: (value != PLAIN, menu.boldness(value)))
+    return broad, sorted(narrow, key=menu.boldness)
+
+
+def _substantial(menu: Menu, formats: Sequence[str]) -> list[str]:
+    savings = {value: menu.saving(menu.everywhere(value)) for value in formats}
+    least = _SUBSTANTIAL * max(savings.values(), default=0.0)
+    return [value for value in formats if savings[value] >= least or value == PLAIN]
 
 
 def _reach(menu: Menu, value: str) -> float:

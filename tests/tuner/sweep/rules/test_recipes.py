@@ -48,13 +48,19 @@ def test_likely_formats_come_from_careful_to_bold_and_a_slow_one_is_left_out():
     assert names(play(menu, {})) == ["all int8_token", "all int8"]
 
 
+def test_fewer_bits_are_bolder_even_where_they_promise_less():
+    menu = Menu(by_region(int8=0.5, w4=0.4, w8=0.1), bits={"int8": 8, "w4": 4, "w8": 8})
+    assert names(play(menu, {}, builds=3)) == ["all int8"]
+    assert names(play(menu, by_region(int8=50, w4=90), builds=3))[:2] == ["all int8", "all w8"]
+
+
 def test_where_no_likely_format_gains_anything_the_others_are_tried():
     menu = Menu(by_region(int8=0.5, w8=-0.1))
     assert names(play(menu, by_region(int8=40))) == ["all int8", "all w8"]
 
 
 def test_plain_fp16_is_first_and_bf16_follows_only_where_it_fails():
-    menu = Menu(by_region(bf16=0.48, int8=0.7, fp16=0.5, w8=0.1))
+    menu = Menu(by_region(bf16=0.48, int8=0.7, fp16=0.5, w8=0.1), bits={"bf16": 16, "fp16": 16, "int8": 8, "w8": 8})
     assert names(play(menu, {})) == ["all fp16", "all int8"]
     assert names(play(menu, by_region(fp16=100)))[:2] == ["all fp16", "all bf16"]
 
