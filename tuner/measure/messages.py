@@ -35,6 +35,7 @@ class OpenSubject:
     settings: MeasureOptions
     backend: Backend
     subject: Subject
+    workspace: Workspace
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Setup:
 
         workspace = Workspace(prepared, context.scratch, context.begin, begin_limited, self.ends_at, context.kept)
         subject = pkgutil.resolve_name(self.subject)(settings, backend, workspace)
-        return OpenSubject(settings, backend, subject)
+        return OpenSubject(settings, backend, subject, workspace)
 
     def _step_limit(self, settings: MeasureOptions) -> float | None:
         seconds_left = max(0.1, self.ends_at - time.time() - _SECONDS_TO_REPORT)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from routes.expression import matching_knobs
 from routes.knobs import Knob, Knobs
-from tuner.backends.precision import PrecisionTraits
+from tuner.backends.precision import PrecisionTraits, Scheme
 from tuner.core.errors import BuildError, TunerError
 from tuner.precision.calibrated_model import CalibratedModel, Samples, Target
 from tuner.precision.conversion import write_model
+from tuner.precision.coverage import weight_notes
 from tuner.precision.format_choice import choose_formats
 from tuner.precision.formats import Formats, assign, supported_formats
 from tuner.precision.model_regions import ModelRegions
@@ -50,6 +51,9 @@ class PrecisionSpace:
         self._listed_whole_model = _whole_model_knobs(network, supported_formats(traits))
         """`tuner knobs` lists these, so a route may name them even where its formats leave them idle."""
         self.has_regions = bool(self._searched)
+        if self.has_regions and request.search:
+            in_regions = {node for region in self._regions for node in region.nodes}
+            self._notes += weight_notes(network, in_regions, converts_ties=Scheme.LOOKUP in traits.schemes)
         self.is_named = bool(self._named_knobs())
         """Whether the request names any of these knobs."""
         self.is_used = request.search or self.is_named

@@ -26,6 +26,7 @@ from tuner.graph.noise import fix_noise
 from tuner.graph.onnx_files import all_nodes, name_nodes
 from tuner.precision.calibrated_model import Target
 from tuner.precision.conversion import write_for_hint, write_model
+from tuner.precision.coverage import time_notes
 from tuner.precision.region import Region
 from tuner.precision.request import PrecisionRequest
 from tuner.precision.sensitivity import Judge, Sensitivity
@@ -62,6 +63,10 @@ class Model(SingleGraph):
     @property
     def _sections_file(self) -> Path:
         return self.workspace.prepared / "sections.json"
+
+    @property
+    def _heavy_nodes_file(self) -> Path:
+        return self.workspace.prepared / "heavy_nodes.json"
 
     def graph(self, route: Mapping[str, str], folder: Path) -> Path:
         traits = self.backend.precision
@@ -121,7 +126,9 @@ class Model(SingleGraph):
             own = precision.knobs()
         knobs = self._all_knobs(converted, own)
         notes += knobs.notes
-        self._sections_file.write_text(json.dumps(sections_of(self._file, own)))
+        section_of = sections_of(self._file, own)
+        self._sections_file.write_text(json.dumps(section_of))
+        self._heavy_nodes_file.write_text(json.dumps(_heavy_nodes(own, section_of)))
         return Preparation(platform, knobs, plan, inspection.reduced_precision, tuple(notes), tuple(own.regions))
 
     def measure_hints(
@@ -146,7 +153,11 @@ class Model(SingleGraph):
             layers = self.layers(engine, plan, _PROFILED_RUNS)
         except EngineError:  # the search can do with the total
             return {}
-        shares = shares_by_section(with_original_nodes(layers), section_of)
+        layers = with_original_nodes(layers)
+        heavy_nodes = set(json.loads(self._heavy_nodes_file.read_text()))
+        if heavy_nodes:
+            self.workspace.profile_notes.extend(time_notes(layers, heavy_nodes))
+        shares = shares_by_section(layers, section_of)
         return {section: round(share, 5) for section, share in shares.items()}
 
     def _open_precision(self, request: PrecisionRequest, *, must_search: bool) -> PrecisionSpace | None:
@@ -216,6 +227,12 @@ def precision_request(settings: DataOptions, stored_knobs: Sequence[str] = (), s
         format_flags=tuple(settings.format_flags),
         scope=scope,
     )
+
+
+def _heavy_nodes(precision: PrecisionKnobs, section_of: Mapping[str, str]) -> list[str]:
+    """Those of the searched regions. None where some come from a function, as a profile names those otherwise."""
+    nodes = [node for region in precision.regions if region.name in precision.searched for node in region.nodes]
+    return nodes if all(node in section_of for node in nodes) else []
 
 
 def sections_of(model: Path, precision: PrecisionKnobs) -> dict[str, str]:

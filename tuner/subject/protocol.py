@@ -36,6 +36,8 @@ class Workspace:
     """By the wall clock, when the sweep's time is up."""
     kept: Path | None = None
     """For what saves time in later jobs, none of which may count on finding it."""
+    profile_notes: list[str] = field(default_factory=list)
+    """What a subject saw in a profile. The summary shows those of the default."""
 
     def new_folder(self) -> Path:
         return Path(mkdtemp(dir=self.scratch))

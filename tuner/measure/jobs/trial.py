@@ -47,6 +47,8 @@ class _Trial:
             return TrialResult("crashed", str(error), build_seconds=result.build_seconds)
         if self._request.with_profile and result.timing:
             result = replace(result, time_shares=self._subject.time_shares(engine, self._plan))
+            if not self._request.against:
+                result = replace(result, notes=(*result.notes, *self._opened.workspace.profile_notes))
         return result
 
     def _build(self) -> TrialResult:
