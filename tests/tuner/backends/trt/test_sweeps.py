@@ -189,3 +189,11 @@ def test_a_sweep_of_the_first_release_goes_on_and_reports_the_route_that_it_sent
     summary = tune("--continue", "--maxTrials=3", "--saveEngine=best.plan")
     sent = plan_header(tmp_path / "best.plan")["route"]
     assert sent == summary["native_route"] == "-copy_ppg=off"
+
+
+def test_a_search_of_precisions_shows_plain_fp16_beside_its_winner(simulate, tune, tmp_path):
+    simulate(gpu_ms=2)
+    models.dense(tmp_path / "model.onnx")
+    rule = ["--accuracyAlgorithm=cos", "--accuracyThreshold=0.01", "--accuracyConfidence=0"]
+    [recipe] = tune("--onnx=model.onnx", "--tunePrecision", *rule, "--maxTrials=2")["recipes"]
+    assert (recipe["name"], recipe["passes"]) == ("all fp16", True)
