@@ -97,7 +97,9 @@ def _menu(sweep: Sweep) -> Menu:
     for name, value in sweep.settings.traits.lossless_settings:
         if savings and value in choices.get(name, ()) and value != sweep.history.baseline[name]:
             lossless[name] = value
-    return Menu(savings, lossless, sweep.settings.goal.of_size, _bits(sweep.measurer.prepared.regions))
+    prepared = sweep.measurer.prepared
+    in_doubt = any(name in prepared.knob_list.slowdowns for name in lossless)
+    return Menu(savings, lossless, sweep.settings.goal.of_size, _bits(prepared.regions), in_doubt)
 
 
 def _bits(regions: Sequence[Region]) -> dict[str, int]:

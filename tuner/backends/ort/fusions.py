@@ -39,6 +39,10 @@ _FUSED = {"Attention", "MultiHeadAttention", "EmbedLayerNormalization", "RotaryE
 _FUSED |= {"SkipLayerNormalization", "SkipSimplifiedLayerNormalization"}
 
 
+def is_decoder(model: Path) -> bool:
+    return decoders.is_decoder(read_outline(model))
+
+
 def would_change(model: Path) -> bool:
     """Judged on the first blocks alone, so that the time does not grow with the graph."""
     try:
@@ -58,7 +62,7 @@ def would_change(model: Path) -> bool:
 
 def apply(model: Path, folder: Path) -> Path:
     """The fused model, written into `folder`, or the same file where nothing fuses."""
-    if decoders.is_decoder(read_outline(model)):
+    if is_decoder(model):
         fused = folder / "fused.onnx"
         return fused if decoders.fuse(model, fused) else model
     parsed = read_as_written(model)

@@ -52,7 +52,11 @@ def list_knobs(models: Sequence[Path], common: names.Options) -> KnobList:
     ]
     skipped = _not_searched(survey)
     searched = tuple(knob.name for knob in knobs if knob.name not in skipped)
-    return KnobList(Knobs(knobs, f"onnxruntime {ort.__version__}"), searched, slowdowns=_slowdowns(firing))
+    slowdowns = _slowdowns(firing)
+    # The library's fusions for encoders pay on short inputs only, and take seconds in each build.
+    if names.FUSIONS in searched and not any(map(fusions.is_decoder, models[:1])):
+        slowdowns[names.FUSIONS] = {"on": _OPTIMIZER_SLOWDOWN}
+    return KnobList(Knobs(knobs, f"onnxruntime {ort.__version__}"), searched, slowdowns=slowdowns)
 
 
 def _not_searched(survey: optimizers.Survey) -> set[str]:

@@ -53,6 +53,8 @@ class Menu:
     of_size: bool = False
     bits: Mapping[str, int] = field(default_factory=dict)
     """Of a weight, in each format."""
+    lossless_in_doubt: bool = False
+    """On such a model those settings often cost time, so they are not taken on trust."""
 
     def boldness(self, value: str) -> tuple[int, float]:
         """Among formats of one width, one is offered only if it is more accurate than those that are faster."""
@@ -267,7 +269,9 @@ def _named(name: str, tried: Sequence[Tried]) -> Tried | None:
 def _base(menu: Menu, tried: Sequence[Tried]) -> dict[str, str]:
     """The lossless settings, unless they do harm. Until tried alone, they are blamed for a recipe that cannot run."""
     alone = _named(_lossless_alone(menu).name, tried)
-    if alone is None:
+    if menu.lossless_in_doubt:
+        does_harm = not (alone and alone.passes and (alone.ratio or 1.0) * _MIN_GAIN < 1)
+    elif alone is None:
         does_harm = any(each.failed for each in tried)
     else:
         does_harm = alone.failed or alone.misses_epsilon or (alone.ratio or 1.0) > _MIN_GAIN

@@ -113,7 +113,8 @@ def assert_same_answers(model, engine, tolerance=1e-5):
 @pytest.mark.parametrize("exporter", ["torchscript", "dynamo"])
 def test_a_decoder_is_fused_and_never_copies_its_cache(exporter, backend, build, tmp_path):
     model = decoder(tmp_path / "m.onnx", layer(exporter))
-    assert "-ort:fusions" in backend.knobs([model]).searched
+    knobs = backend.knobs([model])
+    assert "-ort:fusions" in knobs.searched and "-ort:fusions" not in knobs.slowdowns
     engine = build(model, ON).engine
     kinds = Counter(models.operators(engine))
     assert (kinds["RotaryEmbedding"], kinds["FusedMatMul"], kinds["SkipSimplifiedLayerNormalization"]) == (2, 1, 1)

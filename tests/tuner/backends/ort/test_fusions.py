@@ -75,7 +75,8 @@ def test_attention_fuses_around_quantised_products(quantise, roles, attention, b
 
 
 def test_the_knob_is_offered_only_where_it_changes_the_graph(backend, build, tmp_path):
-    assert "-ort:fusions" in backend.knobs([models.encoder(tmp_path / "m.onnx")]).searched
+    knobs = backend.knobs([models.encoder(tmp_path / "m.onnx")])
+    assert "-ort:fusions" in knobs.searched and "-ort:fusions" in knobs.slowdowns
     assert "-ort:fusions" in backend.knobs([models.encoder(tmp_path / "deep.onnx", layers=16)]).searched
     assert "-ort:fusions" in backend.knobs([]).knobs
     pooling = models.parsed(tmp_path / "pool.onnx", "g (float[2,4] x) => (float[1,1] y) { y = ReduceMean(x) }")

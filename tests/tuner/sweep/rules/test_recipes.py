@@ -107,6 +107,14 @@ def test_for_size_the_smallest_format_is_first_and_ends_the_matter_if_it_passes(
 
 
 @pytest.mark.parametrize("builds", [3, 60])
+@pytest.mark.parametrize(("fusing", "is_kept"), [(0.7, True), (1.0, False)])
+def test_a_lossless_setting_in_doubt_must_first_gain_alone(builds, fusing, is_kept):
+    tried = play(Menu(by_region(int8=0.5), FUSED, lossless_in_doubt=True), {}, builds, fusing)
+    assert tried[0].recipe.changes == (FUSED if builds == 60 else dict.fromkeys(REGIONS, "int8"))
+    assert best_passing(tried).recipe.changes == dict.fromkeys(REGIONS, "int8") | (FUSED if is_kept else {})
+
+
+@pytest.mark.parametrize("builds", [3, 60])
 @pytest.mark.parametrize(("fusing", "is_kept"), [(0.7, True), (1.2, False), (None, False)])
 def test_a_lossless_setting_stays_in_the_best_recipe_unless_it_does_harm(builds, fusing, is_kept):
     tried = play(Menu(by_region(int8=0.5), FUSED), {}, builds, fusing)
