@@ -3,7 +3,7 @@
 import math
 import pkgutil
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tuner.backends import Registration
@@ -11,6 +11,7 @@ from tuner.backends.protocol import Backend, Layer
 from tuner.core.plain import Plain, from_plain
 from tuner.core.tensors import Profile
 from tuner.data.accuracy.result import Checked
+from tuner.data.recording.reader import RecordedModel
 from tuner.data.samples.plan import SamplePlan
 from tuner.execution.worker import JobContext
 from tuner.measure.options import MeasureOptions
@@ -49,6 +50,7 @@ class Setup:
     """Its class, for the same reason. Empty where the settings name nothing to tune."""
     ends_at: float = math.inf
     """By the wall clock, when the parent will give up."""
+    recorded_models: tuple[RecordedModel, ...] = ()
 
     def open_backend(self, context: JobContext) -> tuple[MeasureOptions, Backend]:
         settings = from_plain(self.settings, MeasureOptions, context.locate)
@@ -61,6 +63,8 @@ class Setup:
             context.begin(doing, self._step_limit(settings))
 
         workspace = Workspace(prepared, context.scratch, context.begin, begin_limited, self.ends_at, context.kept)
+        models = tuple(replace(model, file=context.locate(model.file)) for model in self.recorded_models)
+        workspace = replace(workspace, recorded_models=models)
         subject = pkgutil.resolve_name(self.subject)(settings, backend, workspace)
         return OpenSubject(settings, backend, subject, workspace)
 

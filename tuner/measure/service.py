@@ -110,6 +110,7 @@ class Measurer(JobQueue, Generic[S]):
         """During the blocks so far."""
         self.kept: KeptPreparation | None = None
         """Where preparing is to outlast this run."""
+        self._recorded_models = tuple(model for model in recorded_models(settings) if model.is_called)
         self._trial_files: dict[str, FileSet] = {}
         self._watch = FileWatch()
         self._has_required = False
@@ -396,7 +397,7 @@ class Measurer(JobQueue, Generic[S]):
         kind = kind_of(self.settings)
         if kind is None:
             return setup
-        return replace(setup, subject=kind.factory)
+        return replace(setup, subject=kind.factory, recorded_models=self._recorded_models)
 
     def _trial_settings(self) -> S:
         # Preparation has turned the sample files, which may be thousands, into its own.

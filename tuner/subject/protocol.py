@@ -12,6 +12,7 @@ from tuner.backends.protocol import Backend, Built, Engine, KnobList, Layer, Pla
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.result import Checked
 from tuner.data.options import DataOptions
+from tuner.data.recording.reader import RecordedModel
 from tuner.data.samples.plan import SamplePlan
 from tuner.precision.region import Region
 
@@ -38,6 +39,8 @@ class Workspace:
     """For what saves time in later jobs, none of which may count on finding it."""
     profile_notes: list[str] = field(default_factory=list)
     """What a subject saw in a profile. The summary shows those of the default."""
+    recorded_models: tuple[RecordedModel, ...] = ()
+    """Where a recording's models are on this machine."""
 
     def new_folder(self) -> Path:
         return Path(mkdtemp(dir=self.scratch))

@@ -48,8 +48,8 @@ class Part(Model):
     ) -> None:
         """`workspace` is the program's."""
         self.model = models[number]
-        own_folder = workspace.prepared / f"model{number}"
-        super().__init__(replace(settings, model=self.model.file), backend, replace(workspace, prepared=own_folder))
+        own = replace(workspace, prepared=workspace.prepared / f"model{number}", profile_notes=[])
+        super().__init__(replace(settings, model=self.model.file), backend, own)
         self.samples_folder = workspace.prepared / "samples"
         self.facts = description.parts[number]
         self._program_folder = workspace.prepared

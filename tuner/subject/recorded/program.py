@@ -145,6 +145,7 @@ class RecordedProgram:
             for section, share in part.shares_of_sections(file, plan).items():
                 name = section if part.owns(section) else part.scope + section
                 shares[name] = round(share * model_ms[number] / total_ms, 5)
+        self._workspace.profile_notes.extend(self._named_notes([part.workspace.profile_notes for part in self._parts]))
         return shares
 
     @property
@@ -154,7 +155,7 @@ class RecordedProgram:
     @cached_property
     def _recorded_models(self) -> Sequence[RecordedModel]:
         assert self._settings.recording
-        return read_models(self._settings.recording)
+        return self._workspace.recorded_models or read_models(self._settings.recording)
 
     @cached_property
     def _description(self) -> Description:
