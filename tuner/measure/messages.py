@@ -125,6 +125,8 @@ class TrialRequest:
     seed: int = 0
     with_profile: bool = False
     """Also find each section's share of the time."""
+    to_beat: float | None = None
+    """A route that is clearly slower than this ratio, or misses ε, need only be timed roughly."""
 
 
 @dataclass(frozen=True)
@@ -168,6 +170,8 @@ class BlockRequest:
     seed: int = 0
     turn_seconds: float | None = None
     """For a sustained load: how long each engine runs without a pause."""
+    others: tuple[str, ...] = ()
+    """More engines, to time in turn after it on the first mix."""
 
 
 @dataclass(frozen=True)
@@ -177,6 +181,8 @@ class BlockResult:
     error: str | None = None
     pairs: tuple[tuple[Pair, ...], ...] = ()
     """For each mix. An engine with no other beside it gives one pair, of its own time twice."""
+    others: tuple[tuple[Pair, ...], ...] = ()
+    """For each of the other engines."""
     accuracy: Checked | None = None
     method: str | None = None
     cpu_use: CpuUse = field(default_factory=CpuUse)

@@ -295,9 +295,10 @@ class Measurer(JobQueue, Generic[S]):
         with_profile: bool = False,
         stops_at: Gate | None = None,
         only: Sequence[int] = (),
+        to_beat: float | None = None,
     ) -> Job:
         shared = replace(self._shared, plan=replace(self._shared.plan, stops_at=stops_at, only=tuple(only)))
-        request = TrialRequest(shared, dict(route), _path_of(against), known, usual_ms, seed, with_profile)
+        request = TrialRequest(shared, dict(route), _path_of(against), known, usual_ms, seed, with_profile, to_beat)
         job = self._job("trial:run", request, self._files_with(against), time_limit)
         return self._with_control(job, against)
 
@@ -319,6 +320,7 @@ class Measurer(JobQueue, Generic[S]):
         time_limit: float | None,
         *,
         mixes: Sequence[Mix] = (),
+        others: Sequence[EngineFiles] = (),
         check: bool = False,
         only: Sequence[int] = (),
         seed: int = 0,
@@ -328,7 +330,8 @@ class Measurer(JobQueue, Generic[S]):
         timed = tuple(mixes or [self.mix])
         shared = replace(self._shared, plan=replace(self._shared.plan, only=tuple(only)))
         request = BlockRequest(shared, str(engine[0]), _path_of(against), pairs, timed, check, seed, turn_seconds)
-        job = self._job("block:run", request, self._files_with(engine, against), time_limit)
+        request = replace(request, others=tuple(str(path) for path, _ in others))
+        job = self._job("block:run", request, self._files_with(engine, against, *others), time_limit)
         outcome = self.run(self._with_control(job, against))
         self.executor.discard(outcome)
         if outcome.state in _FAILED_STATES:

@@ -59,8 +59,12 @@ class Sensitivity:
     def regions(self) -> list[Region]:
         return list(self._regions.values())
 
-    def split(self, whole: Sequence[str], value: str, runs: int) -> list[str]:
-        """The regions to search in place of these, going by their losses in one format, within so many runs."""
+    def split(self, whole: Sequence[str], value: str, runs: int, seconds: float = math.inf) -> list[str]:
+        """The regions to search in place of these, going by their losses in one format, within so many runs.
+
+        No region is measured or split after that many seconds, as a busy machine is far slower than was estimated.
+        """
+        ends = time.monotonic() + seconds
         searched = list(whole)
         runs -= len(whole) + 1
         could_split = any(self._is_divisible(name, runs) for name in whole)
@@ -71,9 +75,13 @@ class Sensitivity:
             self._measure(names, value)
             if _is_harmless(self._share(names[0], value)):
                 return searched
-        shares = {name: self._share_alone(name, value) for name in whole}
+        shares = {}
+        for region in whole:
+            if time.monotonic() > ends:
+                return searched
+            shares[region] = self._share_alone(region, value)
         # Where everything fits at once, there is no ε to save.
-        while sum(shares.values()) > 1:
+        while sum(shares.values()) > 1 and time.monotonic() <= ends:
             name = self._worth_splitting(shares, runs)
             if name is None:
                 break

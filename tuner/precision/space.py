@@ -106,7 +106,7 @@ class PrecisionSpace:
         """
         calibrated, usable = self._calibrate(samples, folder, target)
         if judge and self._request.search and usable:
-            self._split(typical_first(usable)[0], judge, affordable_runs(calibrated, judge, seconds))
+            self._split(typical_first(usable)[0], judge, affordable_runs(calibrated, judge, seconds), seconds)
 
     def typical_models(self, prepared: Path, folder: Path, kept: Path | None = None) -> list[Path]:
         """The model with every region converted, or nothing where that cannot be had."""
@@ -146,13 +146,13 @@ class PrecisionSpace:
         self._whole_model = _whole_model_knobs(calibrated.network, {name: self._formats[name] for name in usable})
         return calibrated, usable
 
-    def _split(self, value: str, judge: Judge, runs: int) -> None:
+    def _split(self, value: str, judge: Judge, runs: int, seconds: float) -> None:
         # The regions that the request names are searched as it says, and so are never split.
         named = set(self._named_knobs())
         whole = [name for name in self._searched if name in named]
         divisible = [name for name in self._searched if name not in named]
         sensitivity = Sensitivity(self._regions, judge)
-        self._searched = whole + sensitivity.split(divisible, value, runs)
+        self._searched = whole + sensitivity.split(divisible, value, runs, seconds)
         self._regions = sensitivity.regions
 
     def _listed_names(self) -> list[str]:

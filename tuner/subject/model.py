@@ -1,5 +1,6 @@
 """The user's ONNX model, whose own knobs are its precision regions."""
 
+import gc
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -207,6 +208,7 @@ class Model(SingleGraph):
             with TemporaryDirectory(dir=self.workspace.scratch) as folder:
                 traits, kept = self.backend.precision, self.workspace.kept
                 converted = write_for_hint(self._precision_folder, traits, values, Path(folder), kept)
+                gc.collect()  # the graph's nodes refer to each other, and hold its rounded weights
                 return self.check(few, self._reference_runner(converted, plan), run_unconverted).overall
 
         gate = make_gate(self.settings, None, reduced_precision=False)

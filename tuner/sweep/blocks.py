@@ -36,7 +36,7 @@ class StoppedError(Exception):
 
 
 class Blocks:
-    """Times engines beside one `against`, each block in a new process. It decides nothing."""
+    """Times engines beside one `against`, each of an engine's blocks in a new process. It decides nothing."""
 
     def __init__(self, sweep: Sweep, against: Entry) -> None:
         self._sweep = sweep
@@ -48,11 +48,16 @@ class Blocks:
         """In a round that no time limit has thinned."""
         self.methods: dict[Entry, str | None] = {}
         """How each engine was timed."""
+        self._timed_ahead: dict[tuple[Entry, int], list[Pair]] = {}
 
-    def paired(self, entry: Entry, number: int) -> list[Pair]:
-        """An engine's first block checks its outputs too."""
+    def paired(self, entry: Entry, number: int, following: Sequence[Entry] = ()) -> list[Pair]:
+        """An engine's first block checks its outputs too. In later ones, the `following` share its process."""
+        if (entry, number) in self._timed_ahead:
+            return self._timed_ahead.pop((entry, number))
         blocks = self._sweep.budget.effort.blocks
         self._sweep.progress.begin(f"Confirming, block {number % blocks + 1} of {blocks}: {describe(entry.route)}")
+        if number > 0 and following and self._time_together([entry, *following], number):
+            return self._timed_ahead.pop((entry, number))
         only = self._samples_for_a_second_look(entry) if number == 0 else []
         result = self._run(entry, self._against, check=number == 0, only=only, seed=number)
         if only and not self._is_accurate(result):  # so few samples may miss ε by chance
@@ -79,6 +84,19 @@ class Blocks:
         for sample, pairs in zip(samples, result.pairs, strict=True):
             timings[plan.samples[sample].shapes] = estimate(pairs)
         return timings
+
+    def _time_together(self, entries: Sequence[Entry], number: int) -> bool:
+        """One after another, beside one session of the default. False where that failed, and nobody is blamed."""
+        trials = self._sweep.trials
+        first, *others = map(trials.engine, entries)
+        limit = trials.time_limit and trials.time_limit * len(entries)
+        against = trials.engine(self._against)
+        result = self._sweep.measurer.block(first, against, self._pairs, limit, others=others, seed=number)
+        if result.error:
+            return False
+        for entry, pairs in zip(entries, (result.pairs[0], *result.others), strict=True):
+            self._timed_ahead[entry, number] = list(pairs)
+        return True
 
     def _samples_for_a_second_look(self, entry: Entry) -> list[int]:
         """Empty for all. A file that has passed a long check in this run need only show that it still works."""

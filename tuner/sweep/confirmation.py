@@ -122,7 +122,7 @@ class Confirmation:
         if finalist == 0:
             self._sweep.measurer.pace()
         try:
-            return self._blocks.paired(self._finalists[finalist], number)
+            return self._blocks.paired(self._finalists[finalist], number, self._finalists[finalist + 1 :])
         except OutOfTimeError:
             if number % self._sweep.budget.effort.blocks < FEWEST_BLOCKS:
                 raise

@@ -148,15 +148,19 @@ class Trials:
         against = self._engine_to_time_beside(route)
         known, stops_at = "", None
         only: tuple[int, ...] = ()
+        to_beat = None
         if route not in history.entries:  # a route that is built again must be checked and timed in full
             known = f" {' '.join(history.by_identity)} "
             if against and history.default:  # the default sets ε
                 stops_at, only = history.gate, self.samples_to_check
+                to_beat = self._ratio_to_beat()
         if against and len(self._measurer.mix) > 1:  # only the default's profile is of use over several shapes
             with_profile = False
         seed = self._settings.seed + history.next_iter
         limit, usual_ms = self.time_limit, self.usual_ms
-        return self._measurer.trial_job(route, against, limit, known, usual_ms, seed, with_profile, stops_at, only)
+        return self._measurer.trial_job(
+            route, against, limit, known, usual_ms, seed, with_profile, stops_at, only, to_beat
+        )
 
     def run(self, route: Route) -> Entry:
         while True:
@@ -269,6 +273,13 @@ class Trials:
         if anchor is None or route == anchor:
             return None
         return self.engine(self.at_hand(anchor))
+
+    def _ratio_to_beat(self) -> float | None:
+        """None for a search that compares each value with a fixed route, and needs small differences however slow."""
+        if self.history.header.searching_algorithm != "adaptive" or self._settings.goal.of_size:
+            return None
+        leader = self.leader
+        return leader.ratio if leader else 1.0
 
     def _needed_routes(self) -> list[Route | None]:
         """Those whose engines are kept however they rank."""

@@ -48,6 +48,17 @@ def test_sampling_stops_early_for_a_clear_loser():
     assert loser.samples < contender.samples / 2
 
 
+def test_a_route_that_cannot_beat_the_best_is_timed_roughly_and_a_contender_as_before():
+    def samples(to_beat):
+        machines = [Machine(seed) for seed in range(20)]
+        ratios = [screen(machine.paired(0.8), EFFORT, to_beat=to_beat).ratio for machine in machines]
+        assert ratios == pytest.approx([0.8] * 20, rel=0.08)
+        return sum(machine.samples for machine in machines)
+
+    assert samples(0.5) < 0.7 * samples(None)
+    assert samples(0.78) == samples(None)
+
+
 def test_timing_in_turn_cancels_a_steady_drift():
     ratios = [estimate(Machine(seed).paired(0.8, in_turn=lambda: True).take(20)).ratio for seed in range(20)]
     assert ratios == pytest.approx([0.8] * 20, rel=0.06)

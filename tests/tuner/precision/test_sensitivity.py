@@ -73,6 +73,13 @@ def test_with_no_time_to_split_nothing_is_measured_and_the_hints_follow_piece_by
     assert max(losses, key=losses.get) == "-precision:matmul_32x32:12_13"
 
 
+def test_splitting_ends_by_the_clock_where_its_estimate_was_too_low(offer):
+    found = offer(0.3, seconds=0)
+    sensitivity = Sensitivity(found.regions, offer.judge)
+    assert sensitivity.split(found.searched, "int8", runs=100, seconds=0) == found.searched
+    assert offer.runs == 1
+
+
 def test_a_harmless_format_takes_one_run(offer):
     found = offer(1e3, seconds=0)
     sensitivity = Sensitivity(found.regions, offer.judge)

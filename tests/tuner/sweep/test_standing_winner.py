@@ -77,8 +77,8 @@ def test_timings_too_noisy_to_confirm_leave_the_winner(rig, cli, engine, monkeyp
 
 
 def noisy(paired):
-    def at_odds(self, entry, number):
-        return [(default, time * (1, 4)[number % 2]) for default, time in paired(self, entry, number)]
+    def at_odds(self, entry, number, following):
+        return [(default, time * (1, 4)[number % 2]) for default, time in paired(self, entry, number, following)]
 
     return at_odds
 

@@ -32,10 +32,16 @@ def _measure(engines: EnginePair, request: BlockRequest, context: JobContext) ->
     context.begin("timing")
     cpu_use_before = cpu_use()
     pairs = tuple(_time(engines, request, mix) for mix in request.mixes)
+    method = engines.method
+    others = []
+    for other in request.others:
+        engines.change_candidate(context.locate(other))
+        others.append(_time(engines, request, request.mixes[0]))
     return BlockResult(
         pairs=pairs,
+        others=tuple(others),
         accuracy=accuracy,
-        method=engines.method,
+        method=method,
         cpu_use=cpu_use().since(cpu_use_before),
         conditions=engines.conditions,
     )

@@ -98,6 +98,12 @@ class EnginePair:
         timer(1)
         return time_alone(timer, self._settings.effort)
 
+    def change_candidate(self, candidate: Path) -> None:
+        """The default stays loaded."""
+        if _CANDIDATE in self._loaded:
+            self._loaded.pop(_CANDIDATE).close()
+        self._paths[_CANDIDATE] = candidate
+
     def close(self) -> None:
         while self._loaded:
             _, engine = self._loaded.popitem()

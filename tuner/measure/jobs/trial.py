@@ -1,5 +1,6 @@
 """One route: build its engine, check it, and time it beside the default."""
 
+import gc
 import hashlib
 import time
 from contextlib import closing
@@ -40,6 +41,7 @@ class _Trial:
             return result
         if not self._may_hide_code and self._has_twin(result):
             return result
+        gc.collect()  # a converted graph holds its rounded weights, and the engines need the room
         engine = self._context.out / result.engine
         try:
             result = self._check_and_time(engine, result)
@@ -87,7 +89,7 @@ class _Trial:
                 result = replace(result, identity=engines.outputs_seen.hexdigest())
                 if self._has_twin(result):
                     return result
-            timing = self._time(engines)
+            timing = self._time(engines, accuracy)
             return replace(
                 result,
                 accuracy=accuracy,
@@ -124,10 +126,14 @@ class _Trial:
         folder = Path(mkdtemp(dir=self._context.scratch))
         return self._subject.build(route, self._plan, folder, fixed_noise=True).engine
 
-    def _time(self, engines: EnginePair) -> Estimate:
+    def _time(self, engines: EnginePair, accuracy: Checked) -> Estimate:
         self._context.begin("timing")
         request = self._request
         if not request.against:
             return Estimate(log_ratio=0.0, error=0.0, freedom=0, default_ms=engines.time_alone(request.shared.mix))
         timer = engines.paired(request.shared.mix, request.seed)
-        return screen(timer, self._opened.settings.effort, request.usual_ms)
+        to_beat = request.to_beat
+        gate = self._plan.stops_at
+        if to_beat is not None and gate and not gate.passes(accuracy.for_search):
+            to_beat = 0.0
+        return screen(timer, self._opened.settings.effort, request.usual_ms, to_beat)

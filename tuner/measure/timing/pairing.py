@@ -36,6 +36,8 @@ _CLEAR_LOSS = math.log(1.05)
 _FEW_PAIRS = 6
 """The error of fewer pairs is itself too unsure for that."""
 _CLEAR_LOSS_FROM_FEW = math.log(2)
+_ROUGH_ERROR = 0.015
+"""Enough for a route that cannot win. Its time only feeds the search's model, which weighs it by its error."""
 
 
 @dataclass(frozen=True)
@@ -140,18 +142,23 @@ class PairedTimer:
         return [stopwatch.read() for _ in range(count)]
 
 
-def screen(paired: PairedTimer, effort: TimingEffort, usual_ms: float | None = None) -> Estimate:
-    """A search's timing. It is repeated once if the machine was far slower than usual."""
-    first = _screen_once(paired, effort)
+def screen(
+    paired: PairedTimer, effort: TimingEffort, usual_ms: float | None = None, to_beat: float | None = None
+) -> Estimate:
+    """A search's timing. It is repeated once if the machine was far slower than usual.
+
+    A route that is clearly slower than the ratio `to_beat` is timed only roughly. Every route is slower than 0.
+    """
+    first = _screen_once(paired, effort, to_beat)
     if usual_ms is None or first.default_ms < DISTURBED * usual_ms:
         return first
-    second = _screen_once(paired, effort)
+    second = _screen_once(paired, effort, to_beat)
     if second.default_ms < first.default_ms:
         return second
     return first
 
 
-def _screen_once(paired: PairedTimer, effort: TimingEffort) -> Estimate:
+def _screen_once(paired: PairedTimer, effort: TimingEffort, to_beat: float | None) -> Estimate:
     if paired.in_turn():
         return estimate(paired.take(effort.pairs))
     pairs: list[Pair] = []
@@ -162,6 +169,8 @@ def _screen_once(paired: PairedTimer, effort: TimingEffort) -> Estimate:
         result = estimate(pairs)
         seconds = max(time.monotonic() - started, paired.spent_seconds - spent_before)
         if _is_enough(result, len(pairs), seconds, effort) or _is_clear_loser(result, len(pairs)):
+            return result
+        if to_beat is not None and _is_known_to_trail(result, len(pairs), to_beat):
             return result
 
 
@@ -196,6 +205,12 @@ def _is_clear_loser(result: Estimate, pairs: int) -> bool:
     if pairs < _FEW_PAIRS:
         return least_loss > _CLEAR_LOSS_FROM_FEW
     return least_loss > _CLEAR_LOSS
+
+
+def _is_known_to_trail(result: Estimate, pairs: int, to_beat: float) -> bool:
+    if pairs < _FEW_PAIRS or result.error > _ROUGH_ERROR:
+        return False
+    return math.exp(result.log_ratio - _CLEAR_ERRORS * result.error - _CLEAR_LOSS) > to_beat
 
 
 def time_alone(timer: Timer, effort: TimingEffort) -> float:

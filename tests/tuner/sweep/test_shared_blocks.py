@@ -1,0 +1,21 @@
+import pytest
+
+from tests.standins.rig import on
+from tuner.measure.service import Measurer
+from tuner.measure.timing.confirm import BLOCKS
+
+
+@pytest.mark.parametrize("fits", [1, 2])
+def test_finalists_share_a_process_after_their_first_block_and_keep_their_own_times(rig, cli, monkeypatch, fits):
+    sharing, block = [], Measurer.block
+
+    def recording(*words, others=(), **options):
+        sharing.append(len(others))
+        return block(*words, others=others, **options)
+
+    monkeypatch.setattr(Measurer, "block", recording)
+    rig.script(on("-a", time=0.5), on("-b", time=0.25), on("-c", time=0.8), fits=fits)
+    assert cli(*rig.sweep("--tuneBuildRoutes=-a=* -b=* -c=*")).code == 0
+    assert sharing == [0, 0, 0] + [2] * (BLOCKS - 1)
+    speedups = [finalist["speedup"] for finalist in rig.rows("result")[-1]["finalists"]]
+    assert speedups == pytest.approx([4, 2, 1.25])
