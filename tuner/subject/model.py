@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from routes.expression import read_terms
 from tuner.backends.reference import reference_runner
 from tuner.core.errors import EngineError, TunerError
+from tuner.core.pace import Pace
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.gate import make_gate
 from tuner.data.accuracy.result import Accuracy
@@ -110,7 +111,7 @@ class Model(SingleGraph):
             self.workspace.begin("calibrating")
             self._precision_folder.mkdir()
             seconds = _SPLITTING_SHARE * (self.workspace.ends_at - time.time())
-            samples = partial(self._calibration_inputs, plan)
+            samples = partial(self._paced_calibration_inputs, plan)
             with ExitStack() as engines:
                 precision.prepare(
                     samples, self._precision_folder, self._judge(plan), seconds, self._target(plan, engines)
@@ -184,6 +185,16 @@ class Model(SingleGraph):
                 raise EngineError(str(error)) from None
 
         return Target(plan.profiles, open_runner)
+
+    def _paced_calibration_inputs(self, plan: SamplePlan) -> Iterator[Tensors]:
+        """So that a time limit which ends calibration can say how long it needs."""
+        pace = Pace(sum(not sample.held_out for sample in plan.samples))
+        try:
+            for done, inputs in enumerate(self._calibration_inputs(plan)):
+                self.workspace.begin_limited(f"calibrating on the samples{pace.remark(done)}")
+                yield inputs
+        finally:
+            self.workspace.begin("calibrating")
 
     def _calibration_inputs(self, plan: SamplePlan) -> Iterator[Tensors]:
         for index, sample in enumerate(plan.samples):

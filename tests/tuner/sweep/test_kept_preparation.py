@@ -2,12 +2,16 @@ import shutil
 import stat
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.standins.rig import on, write_doubler
+from tests.standins.rig import QUICK, on, write_doubler
+from tests.tuner.backends.ort import models
 from tuner.core.errors import OutOfTimeError
 from tuner.measure.job_queue import JobQueue
+from tuner.measure.service import Measurer
 from tuner.store.folder import PREPARED
+from tuner.store.reading import read_cache
 
 TWO = "--tuneBuildRoutes=-a=*"
 
@@ -47,6 +51,29 @@ def test_continue_alone_takes_up_a_sweep_that_has_no_cache_and_then_clears_up(cl
     summary = cli("run", "--continue", "--iterations=6", "--json").json
     assert (summary["verdict"], len(preparations)) == ("faster", 1)
     assert Path("e.onnx").is_file() and not kept.exists()
+
+
+def test_a_search_of_precisions_keeps_its_calibration_and_hints(cli, preparations, tmp_path, monkeypatch):
+    def interrupt(_, prepared):
+        if any(region.losses for region in prepared.regions):
+            raise KeyboardInterrupt
+
+    monkeypatch.chdir(tmp_path)
+    models.chain(tmp_path / "m.onnx", (32,) * 4)
+    [sample, *_] = models.samples(tmp_path / "m.onnx")
+    Path("samples").mkdir()
+    for number in range(12):
+        np.savez(f"samples/{number}.npz", x=np.roll(sample["x"], number))
+    flags = "--backend=onnxruntime", "--int8", "--accuracyAlgorithm=cos", "--accuracyThreshold=2e-4", "--maxTrials=5"
+    with monkeypatch.context() as patch:
+        patch.setattr("tuner.sweep.search_loop.store_losses", interrupt)
+        cli("run", "--model=m.onnx", "--loadInputs=samples", "--tuningTimeOut=500", *flags, *QUICK)
+    assert not any("loss" in hint for hint in read_cache(tmp_path / "m.tuning.jsonl").hints.values())
+
+    monkeypatch.setattr(Measurer, "measure_hints", lambda *_: True)
+    assert cli("run", "--continue").code == 0
+    hints = read_cache(tmp_path / "m.tuning.jsonl").hints
+    assert len(preparations) == 1 and any("loss" in hint for hint in hints.values())
 
 
 def copy(rig, kept):
