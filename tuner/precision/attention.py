@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tuner.core.tensors import Profile, Shape, Tensors
-from tuner.graph.editor import operand, sole_reader, standard_type
+from tuner.graph.editor import attribute, operand, standard_type
 from tuner.precision.plan import Measured
 
 _INT8_HEAD_SIZES = (16, 32, 64)
@@ -21,8 +21,10 @@ _MIN_FP8_KEYS = 32
 _RANK = 4
 """Batch, heads, positions and features."""
 _SCALING = ("Div", "Mul")
-_BEFORE_SOFTMAX = (*_SCALING, "Add", "Cast", "Max", "Reshape", "Sub", "Where")
+_BEFORE_SOFTMAX = (*_SCALING, "Add", "Cast", "Flatten", "Max", "Reshape", "Sub", "Where")
 _AFTER_SOFTMAX = ("Cast", "Dropout", "Identity", "Reshape", "Where")
+_UPGRADED_SOFTMAX = ["Flatten", "Softmax", "Reshape"]
+"""What ONNX's converter makes of a Softmax from before opset 13."""
 _MAX_STEPS = 8
 """Between a product and the softmax. Exporters' longest spellings scale, reshape, mask twice and reshape again."""
 _MERGING_HEADS = ("Cast", "Reshape", "Transpose")
@@ -47,21 +49,52 @@ class Attention:
     def is_plain(self) -> bool:
         """Whether it at most scales the scores and adds one mask. No other spelling is known to fuse in 8 bits."""
         kinds = [node.op_type for node in self.steps]
-        if kinds and kinds[0] in _SCALING:
+        if kinds[0] in _SCALING:
+            del kinds[0]
+        if kinds[0] == "Add":
             del kinds[0]
         # A fused kernel never writes its scores out.
-        is_unread = all(sole_reader(node.outputs[0]) for node in (self.scores, *self.steps))
-        return is_unread and kinds in (["Softmax"], ["Add", "Softmax"])
+        for node in (self.scores, *self.steps):
+            if len(readers(node.outputs[0])) != 1 or node.outputs[0].is_graph_output():
+                return False
+        if kinds == _UPGRADED_SOFTMAX:
+            return attribute(self.steps[-len(kinds)], "axis") in (_RANK - 1, -1)
+        return kinds == ["Softmax"]
 
     @property
     def result(self) -> ir.Value:
         """With its heads merged again."""
         value = self.mix.outputs[0]
         while True:
-            readers = [node for node in value.consumers() if node.op_type != "Shape"]
-            if len(readers) != 1 or standard_type(readers[0]) not in _MERGING_HEADS or value.is_graph_output():
+            found = readers(value)
+            if len(found) != 1 or standard_type(found[0]) not in _MERGING_HEADS or value.is_graph_output():
                 return value
-            value = readers[0].outputs[0]
+            value = found[0].outputs[0]
+
+    @property
+    def unsplit_value(self) -> ir.Value | None:
+        """The value before it is split into heads, where those are merged in the same order and read nowhere else."""
+        swap = operand(self.mix, 1).producer()
+        split = operand(swap, 0).producer() if swap and _swaps_heads(swap) else None
+        merge = self.result.producer()
+        if not (swap and split and merge and standard_type(split) == standard_type(merge) == "Reshape"):
+            return None
+        swap_back = operand(merge, 0).producer()
+        if not (swap_back and _swaps_heads(swap_back) and operand(swap_back, 0).producer() is self.mix):
+            return None
+        for value in (operand(split, 0), *split.outputs, *swap.outputs):
+            if len(readers(value)) != 1 or value.is_graph_output():
+                return None
+        return operand(split, 0)
+
+
+def _swaps_heads(node: ir.Node) -> bool:
+    return standard_type(node) == "Transpose" and tuple(attribute(node, "perm", ())) == (0, 2, 1, 3)
+
+
+def readers(value: ir.Value) -> list[ir.Node]:
+    """Of its values, and not just of its shape."""
+    return [node for node in value.consumers() if node.op_type != "Shape"]
 
 
 def find_attentions(graph: ir.Graph, data: Container[ir.Value]) -> list[Attention]:
@@ -94,10 +127,10 @@ def _follow(start: ir.Node, kinds: Sequence[str]) -> tuple[list[ir.Node], ir.Nod
     passed: list[ir.Node] = []
     node = start
     while len(passed) <= _MAX_STEPS:
-        readers = [reader for reader in node.outputs[0].consumers() if reader.op_type not in ("IsNaN", "Shape")]
-        if len(readers) != 1:
+        found = [reader for reader in readers(node.outputs[0]) if reader.op_type != "IsNaN"]
+        if len(found) != 1:
             break
-        node = readers[0]
+        node = found[0]
         if standard_type(node) not in kinds:
             return passed, node
         passed.append(node)

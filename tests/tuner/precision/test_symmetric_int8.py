@@ -9,7 +9,7 @@ from tests.tuner.precision.steps import evaluated, parsed
 from tuner.backends.reference import reference_runner
 from tuner.core.tensors import Bounds
 from tuner.precision.attention import stretch
-from tuner.precision.region import KEEP
+from tuner.precision.region import ATTENTION, KEEP
 
 WIDTH = 64
 GAINS = np.where(np.arange(WIDTH) % 29, 1.0, 40.0)
@@ -101,3 +101,31 @@ def test_a_product_that_is_only_cast_is_credited_with_what_fp16_saves(tmp_path):
     model = parsed(tmp_path, "g (float[1,64] x) => (float[1,64] y) { y = MatMul(x, w) }", w=(64, 64))
     (region,) = networks.Converter(model, ["fp16", "int8"], networks.samples(model)).calibrated.regions
     assert region.times["int8"] == region.times["fp16"] != region.times[KEEP]
+
+
+def test_attentions_result_is_smoothed_in_the_value(tmp_path):
+    model = networks.encoder(tmp_path / "m.onnx", length=32, outlier=40)
+    unseen, *samples = networks.samples(model, count=9)
+    converter = networks.Converter(model, ["int8"], samples)
+    route = {converter.region_of(f"/layer.0/{role}/MatMul"): "int8" for role in ("value", "output")}
+    converted = converter.write(route)
+    assert loss(model, reference_runner(converted), unseen) < 0.005
+    # The one that is left is before the value's own product.
+    assert added_multiplications(converted) == 1
+
+
+def test_attention_from_before_opset_13_can_be_quantised(tmp_path):
+    text = """g (float[1,32,64] x) => (float[1,32,64] y) {
+        split = Constant<value = int64[4] {1, 32, 2, 32}>()  merged = Shape(x)
+        p = MatMul(x, w)  h = Reshape(p, split)  q = Transpose<perm = [0, 2, 1, 3]>(h)
+        k = Transpose<perm = [0, 2, 3, 1]>(h)  s = MatMul(q, k)
+        f = Flatten<axis = 3>(s)  e = Softmax<axis = -1>(f)  shape = Shape(s)  a = Reshape(e, shape)
+        m = MatMul(a, q)  t = Transpose<perm = [0, 2, 1, 3]>(m)  r = Reshape(t, merged)  y = MatMul(r, w) }"""
+    model = parsed(tmp_path, text, w=(64, 64))
+    converter = networks.Converter(model, ["int8"], networks.samples(model))
+    counts = []
+    for value in ATTENTION.values:
+        graph = onnx.load(converter.write(converter.in_turn(["int8"]) | {ATTENTION.name: value})).graph
+        counts.append(sum(node.op_type == "QuantizeLinear" for node in graph.node))
+    # The query and the value are one tensor here.
+    assert counts == [2, 5]

@@ -10,7 +10,7 @@ from routes.knobs import Knob
 from tuner.backends.precision import Scheme
 from tuner.graph.constants import Array
 from tuner.graph.editor import attribute, operand, sole_reader, standard_type
-from tuner.precision.attention import Attention, find_attentions, fuses, shaped_tensors
+from tuner.precision.attention import Attention, find_attentions, fuses, readers, shaped_tensors
 from tuner.precision.calibration import Calibration
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
@@ -75,7 +75,7 @@ class Explicit(InHalf):
             peaks[node, index] = max(high, -low)
         smoothed = smoothing.Smoothing()
         if self._smooths:
-            # A quantised attention kernel must write straight into the next Q.
+            # Smoothing those would divide a value whose grid was chosen for it as it is.
             smoothed = smoothing.smooth(network, quantised, spared={attention.result for attention in attentions})
         for node, peak in smoothed.peaks.items():
             peaks[node, 0] = min(peak, peaks[node, 0])
@@ -120,8 +120,8 @@ class Explicit(InHalf):
         for attention in _plain_attentions(network):
             if attention.scores not in attached or attached[attention.scores].heavy not in quantised:
                 continue
-            readers = [node for node in attention.result.consumers() if node.op_type != "Shape"]
-            if len(readers) != 1 or readers[0] not in quantised or attention.result.is_graph_output():
+            following = readers(attention.result)
+            if len(following) != 1 or following[0] not in quantised or attention.result.is_graph_output():
                 continue
             is_seen = not unexercised(network, *(operand(node, index) for node, index in attention.operands))
             if is_seen and self._fuses(network, attention):

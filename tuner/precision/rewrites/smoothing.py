@@ -16,6 +16,7 @@ import onnx_ir as ir
 
 from tuner.graph.constants import Array
 from tuner.graph.editor import attribute, operand, sole_reader, standard_type
+from tuner.precision.attention import Attention, find_attentions
 from tuner.precision.calibration import Calibration, Runs
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
@@ -79,17 +80,22 @@ def watch(operators: Iterable[Operator], calibration: Calibration) -> None:
 def smooth(network: Network, quantised: Collection[ir.Node], spared: Container[ir.Value]) -> Smoothing:
     """Edits the layers before these heavy nodes. The tensors in `spared` stay as they are."""
     smoothing = Smoothing()
+    attentions = {attention.result: attention for attention in find_attentions(network.model.graph, network.data)}
     for data, products in _by_input(network.operators[node] for node in quantised).items():
         evening = network.measured(data).evenings.get(_NAME)
         if not evening or not evening.divisors or data in spared:
             continue
         divisors = np.array(evening.divisors, np.float32)
         nodes = [operator.node for operator in products]
+        source = _before_attention(network, attentions[data], len(divisors)) if data in attentions else data
+        operands = None
+        if source and _only_feeds(data, nodes):
+            operands = _scaling_operands(network, source, len(divisors), quantised)
+        if operands is None and data in attentions:
+            # The attention kernel can write int8 itself, but a multiplication in between would need one more kernel.
+            continue
         smoothing.row_factors.update(dict.fromkeys(nodes, divisors))
         smoothing.peaks.update(dict.fromkeys(nodes, evening.peak))
-        operands = None
-        if _only_feeds(data, nodes):
-            operands = _scaling_operands(network, data, len(divisors), quantised)
         if operands is None:
             smoothing.unfolded.update(nodes)
             continue
@@ -114,6 +120,14 @@ def _only_feeds(value: ir.Value, products: Container[ir.Node]) -> bool:
     if value.is_graph_output():
         return False
     return all(use.node.op_type == "Shape" or (use.node in products and use.idx == 0) for use in value.uses())
+
+
+def _before_attention(network: Network, attention: Attention, channels: int) -> ir.Value | None:
+    """Each channel of attention's result is a weighted mean of that channel of its value."""
+    shape = network.measured(operand(attention.mix, 1)).shape
+    if len(shape) != 4 or shape[1] * shape[3] != channels:
+        return None
+    return attention.unsplit_value
 
 
 def _scaling_operands(

@@ -41,7 +41,7 @@ def _bias_of(net, mask):
 
 
 def encoder(path, layers=1, heads=2, head_size=32, length="length", is_masked=True, outlier=1.0):
-    """As BERT. `outlier` is the gain of a few channels of each normalisation, as trained models have them."""
+    """As BERT. `outlier` is the gain of a few channels of each normalisation and value, as in trained models."""
     net, width = Net(), heads * head_size
     gains = np.ones(width)
     gains[::29] = outlier
@@ -49,9 +49,11 @@ def encoder(path, layers=1, heads=2, head_size=32, length="length", is_masked=Tr
     def normalise(x):
         return net.node("LayerNormalization", x, net.constant(gains), net.weight(width))
 
-    def reading_norm(x, name, outputs):
+    def reading_outliers(x, name, outputs):
         # Training leaves small weights on the channels that are large.
         weight = net.random.normal(size=(width, outputs)) / np.sqrt(width) / gains[:, None]
+        if name.endswith("value"):
+            weight *= gains
         product = net.node("MatMul", x, net.constant(weight), name=f"{name}/MatMul")
         return net.node("Add", net.weight(outputs), product, name=f"{name}/Add")
 
@@ -59,12 +61,12 @@ def encoder(path, layers=1, heads=2, head_size=32, length="length", is_masked=Tr
     x = normalise("x")
     for layer in range(layers):
         name = f"/layer.{layer}"
-        query, key, value = (reading_norm(x, f"{name}/{role}", width) for role in ("query", "key", "value"))
+        query, key, value = (reading_outliers(x, f"{name}/{role}", width) for role in ("query", "key", "value"))
         query, value = _heads(net, query, heads, head_size), _heads(net, value, heads, head_size)
         key = _heads(net, key, heads, head_size, (0, 2, 3, 1))
         mixed = _attend(net, name, query, key, value, bias, heads, head_size)
-        x = normalise(net.node("Add", _dense(net, mixed, f"{name}/output", width, width), x))
-        wide = reading_norm(x, f"{name}/up", 4 * width)
+        x = normalise(net.node("Add", reading_outliers(mixed, f"{name}/output", width), x))
+        wide = reading_outliers(x, f"{name}/up", 4 * width)
         gate = net.node("Add", net.node("Erf", net.node("Div", wide, net.constant(np.sqrt(2)))), net.constant(1))
         gelu = net.node("Mul", net.node("Mul", wide, gate), net.constant(0.5))
         x = normalise(net.node("Add", _dense(net, gelu, f"{name}/down", 4 * width, width), x))

@@ -137,7 +137,8 @@ def test_smoothing_and_the_edges_between_half_regions_add_no_layer(converters, t
     converter = converters["encoder"]
     plain = networks.encoder(tmp_path / "m.onnx", length=32, head_size=64)
     unsmoothed = compile_model(networks.converted(plain, ["int8"], networks.samples(plain, count=2)))
-    assert len(compiled(converter, converter.in_turn(["int8"])).layers) == len(unsmoothed.layers)
+    smoothed = compiled(converter, converter.in_turn(["int8"]))
+    assert len(smoothed.layers) == len(unsmoothed.layers) and not smoothed.conversions
     assert not compiled(converter, converter.in_turn(["fp16", "w8"])).conversions
 
 
