@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 EXPORTERS = {"TorchScript": False, "torch.export": True}
-WIDTH, SIDE, SAMPLES = 192, 64, 4
+WIDTH, SIDE, SAMPLES = 192, 64, 8
 EPSILON = 1e-2
 
 

@@ -38,7 +38,7 @@ class Case:
     epsilon: float
     flags: tuple[str, ...] = ("--tunePrecision",)
     traffic: str = "all"
-    """Or `token`: one token of each sample; `decode`: the samples of one token; `short`: the four shortest."""
+    """Or `token`: one token of each sample; `decode`: the samples of one token; `short`: the eight shortest."""
     has_neighbour: bool = False
     """Another program takes one core for 4 ms in every 24."""
 
@@ -88,7 +88,7 @@ def load(folder: Path, traffic: str) -> list[dict]:
         return [{name: array[:, at : at + 1] for name, array in each.items()} for at, each in enumerate(samples, 1)]
     if traffic == "decode":
         return [each for each in samples if each["input_ids"].shape[1] == 1]
-    return sorted(samples, key=lambda each: each["input"].size)[:4] if traffic == "short" else samples
+    return sorted(samples, key=lambda each: each["input"].size)[:8] if traffic == "short" else samples
 
 
 def tuner(*words: object) -> str:

@@ -309,3 +309,8 @@ def test_a_tensorrt_plan_gives_its_models_outputs(gpu):
     inputs = dict(np.load("v1r1/dense-samples/1.npz"))
     expected = tuner.load_engine("v1r1/finished.onnx")(inputs)["y"]
     np.testing.assert_allclose(tuner.load_engine("v1r1/tensorrt.plan")(inputs)["y"], expected, atol=1e-5)
+
+
+def test_files_from_before_the_bound_judge_their_samples_alone():
+    assert read_cache(Path("v1r1/finished.jsonl")).settings.accuracy_confidence == 0
+    assert read_route(Path("v1r1/dense-int8.yaml")).settings.accuracy_confidence == 0
