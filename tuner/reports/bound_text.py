@@ -14,6 +14,8 @@ from tuner.store.history import Entry, History
 
 _WORTH_MORE_SAMPLES = 1.02
 """The lead over the winner at which a route is worth a mention, as the search's figures flatter."""
+_WIDE = 1.1
+"""Times the loss that was seen. A bound that is any closer has little left to gain."""
 NO_BOUND = "None was sought: the route was judged on the samples alone, and fresh inputs may exceed ε."
 
 
@@ -42,27 +44,38 @@ def sweep_promise(history: History, winner: Entry) -> str | None:
     """With what more samples would buy. None where the sweep trades no accuracy."""
     bound = history.bound(winner)
     if bound:
-        return f"{promise(history.gate, bound)} {_more_samples(history, winner)}"
+        gains = [_narrower(history, winner, bound), _better_route(history, winner)]
+        more = ", and ".join(filter(None, gains)) or "would admit no better route among those tried"
+        return f"{promise(history.gate, bound)} More samples {more}."
     if history.settings.bounds_loss:
-        return f"None is needed, as this route loses no accuracy. {_more_samples(history, winner)}"
+        better = _better_route(history, winner)
+        return "None is needed, as this route loses no accuracy." + (f" More samples {better}." if better else "")
     if converts(winner.route) and history.header.reference is not None:
         return NO_BOUND
     return None
 
 
-def _more_samples(history: History, winner: Entry) -> str:
+def _narrower(history: History, winner: Entry, bound: Bound) -> str | None:
+    worst = tightest(history.gate, bound.limits)
+    seen = (history.loss(winner) or {}).get(worst.name) if worst else None
+    if worst is None or seen is None or worst.loss_or_nan <= _WIDE * seen:
+        return None
+    return f"would bring the bound nearer the {seen:.3g} that was seen"
+
+
+def _better_route(history: History, winner: Entry) -> str | None:
     held_back = []
     for entry in history.entries.values():
         is_better = entry.ratio * _WORTH_MORE_SAMPLES < winner.ratio
         if is_better and history.passes_on_samples(entry) and not history.passes(entry):
             held_back.append(entry)
     if not held_back:
-        return "More samples would admit no better route among those tried."
+        return None
     best = min(held_back, key=lambda entry: entry.ratio)
     better = "smaller" if history.settings.goal.of_size else "faster"
     return (
-        f"More samples might admit trial {best.trial.iter}, which passes on these and is about "
-        f"{winner.ratio / best.ratio:.2f}× {better}."
+        f"might admit trial {best.trial.iter}, which passes on these and is about "
+        f"{winner.ratio / best.ratio:.2f}× {better}"
     )
 
 

@@ -106,16 +106,16 @@ def test_the_bound_decides_in_the_sweep_the_report_and_the_check(sweep, cli):
     between = (loss + bound) / 2
     saved = yaml.safe_load(Path("route.yaml").read_text())
     saved["settings"]["accuracyThreshold"] = between
-    Path("route.yaml").write_text(yaml.safe_dump(saved))
-    tighter = cli("check", "route.yaml")
+    Path("tighter.yaml").write_text(yaml.safe_dump(saved))
+    tighter = cli("check", "tighter.yaml")
     assert tighter.code == 1 and "on fresh inputs" in tighter.out
     picked = cli("report", "model.tuning.jsonl", f"--accuracyThreshold={between}", "--json").json
     again = sweep("--loadInputs=in", f"--accuracyThreshold={between}", "--continue", "--json")
     assert again.code == 0, again.err
     safe = again.json
     assert list(safe["changes"].values()) == list(picked["changes"].values()) == ["w8"]
-    assert "More samples might admit" in safe["promise"]
+    assert "might admit trial" in safe["promise"]
 
     refused = cli("run", "--continue", "--accuracyAlgorithm=l0")
-    assert refused.code == 2 and "62 samples" in refused.err
+    assert refused.code == 2 and "60 samples" in refused.err
     assert read_cache(Path("model.tuning.jsonl")).settings.accuracy_algorithm == "cos"

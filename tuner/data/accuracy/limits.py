@@ -12,7 +12,9 @@ from typing import NamedTuple
 BEYOND = 0.05
 """The share of fresh inputs that may exceed ε, where ε limits the worst loss or the 95th percentile."""
 LEAST_SAMPLES = 5
-"""With fewer, the spread is so uncertain that a limit is many times the largest loss."""
+"""For a mean or a rate. Fewer say too little of the rare large losses that make it up."""
+LEAST_FOR_TOLERANCE = 3
+"""The limit is then three or four times the usual loss. From two, it would be a hundred times."""
 _SKEWED_Z = 2.326
 """Asking a normal law for 99% of log losses gives 95% of them where they are as skewed as a Gumbel law's (1.14).
 
@@ -52,7 +54,7 @@ def tolerance_limit(losses: Sequence[float], confidence: float, *, is_smooth: bo
     count = len(losses)
     if count >= samples_with_no_assumption(confidence):
         return sorted(losses)[count - 1 - _losses_to_pass_over(count, confidence)]
-    if count < LEAST_SAMPLES or not is_smooth:
+    if count < LEAST_FOR_TOLERANCE or not is_smooth:
         return math.inf
     largest = max(losses)
     if not 0 < largest < math.inf:
@@ -66,7 +68,7 @@ def tolerance_forecast(losses: Sequence[float], count: int, confidence: float) -
     no_assumption = samples_with_no_assumption(confidence)
     if count >= no_assumption and len(losses) >= _ENOUGH_TO_SEE_THE_TAIL:
         return None
-    if count < LEAST_SAMPLES or not 0 < max(losses) < math.inf:
+    if count < LEAST_FOR_TOLERANCE or not 0 < max(losses) < math.inf:
         return None
     logs = _logs(losses)
     freedom = len(logs) - 1

@@ -17,7 +17,7 @@ from tuner.data.accuracy.function import load_function
 from tuner.data.accuracy.gate import make_gate
 from tuner.data.accuracy.held_out import MAX_ANSWERS_IN_A_SAMPLE, distinct_answers, is_smooth
 from tuner.data.accuracy.judged import CUSTOM, Judged
-from tuner.data.accuracy.limits import LEAST_SAMPLES, answers_needed, samples_with_no_assumption
+from tuner.data.accuracy.limits import LEAST_FOR_TOLERANCE, LEAST_SAMPLES, answers_needed, samples_with_no_assumption
 from tuner.data.accuracy.slips import flawless
 from tuner.data.accuracy.table import MEAN, usual_over
 from tuner.data.accuracy.task_losses import Pair
@@ -43,7 +43,6 @@ class Need:
     """None where no number would do."""
     answers: int = 0
     """Only for a rate."""
-    answers_per_sample: float = 0.0
 
 
 class Needs:
@@ -63,11 +62,6 @@ class Needs:
             if is_rate(rule) and rule.over == MEAN and self._has_references and samples:
                 self._answers[rule] = self._count_answers(rule)
 
-    @property
-    def answers_per_sample(self) -> float:
-        """0 where no rule is a rate."""
-        return min((statistics.fmean(counts.values()) for counts in self._answers.values()), default=0.0)
-
     def unmet(self, tested: Sequence[int]) -> Need | None:
         """The largest need that these held-out samples do not meet."""
         needs = [need for rule in self._rules if (need := self._unmet(rule, tested))]
@@ -82,12 +76,12 @@ class Needs:
                 return self._unmet_rate(rule, tested)
             least = LEAST_SAMPLES  # only a build can tell how many answers they hold
         elif self._is_smooth(rule):
-            least = LEAST_SAMPLES
+            least = LEAST_SAMPLES if rule.over == MEAN else LEAST_FOR_TOLERANCE
         else:
             least = samples_with_no_assumption(confidence)
         if len(tested) >= least:
             return None
-        return Need(words, least, answers_per_sample=self.answers_per_sample)
+        return Need(words, least)
 
     def _unmet_rate(self, rule: Judged, tested: Sequence[int]) -> Need | None:
         counts = self._answers[rule]
@@ -100,7 +94,7 @@ class Needs:
             return Need(self._in_words(rule), None)
         with_answers = statistics.fmean(count > 0 for count in counts.values())
         samples = math.ceil(max(needed / usual, LEAST_SAMPLES / with_answers))
-        return Need(self._in_words(rule), samples, needed, self.answers_per_sample)
+        return Need(self._in_words(rule), samples, needed)
 
     def _is_smooth(self, rule: Judged) -> bool:
         if rule.algorithm == CUSTOM:

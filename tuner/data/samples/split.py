@@ -15,6 +15,7 @@ import numpy as np
 from tuner.core.errors import TunerError
 from tuner.core.shapes import format_shape
 from tuner.data.accuracy.held_out import HeldOut
+from tuner.data.accuracy.limits import LEAST_SAMPLES
 from tuner.data.elements import bytes_of, family
 from tuner.data.options import DataOptions
 from tuner.data.samples.needs import Need, Needs, more_samples
@@ -23,8 +24,8 @@ from tuner.data.samples.store import read_inputs
 
 _ONE_SEARCHED_IN = 3
 """The bound gains more from a sample than the search does, which compares all its routes on the same ones."""
-_LEAST_SEARCHED, _LEAST_SEARCHED_ANSWERS = 3, 8
-"""The search has three samples, or fewer where they hold as many answers as eight single ones would."""
+_ENOUGH_SEARCHED = 3
+"""Where samples are few, the search gets so many only once five are held out."""
 _LEAST_RUNS = 12
 _MAX_DESCRIBED_INPUTS = 2
 _OR_NO_BOUND = "or --accuracyConfidence 0 to judge routes on these samples alone"
@@ -89,19 +90,13 @@ def scattered(samples: Sequence[int], count: int) -> list[int]:
 
 
 def _count_to_hold_out(samples: Sequence[int], needs: Needs) -> int:
-    """Two thirds, or as many more as the rule takes and the search can spare."""
-    usual = max(0, len(samples) - max(_LEAST_SEARCHED, len(samples) // _ONE_SEARCHED_IN))
-    most = len(samples) - _least_searched(needs.answers_per_sample)
-    for count in range(usual, most + 1):
+    """Two thirds, or as many more as the rule takes."""
+    searched = max(1, len(samples) // _ONE_SEARCHED_IN, min(_ENOUGH_SEARCHED, len(samples) - LEAST_SAMPLES))
+    most = max(0, len(samples) - 1)
+    for count in range(max(0, len(samples) - searched), most):
         if needs.unmet(scattered(samples, count)) is None:
             return count
-    return max(usual, most)
-
-
-def _least_searched(answers_per_sample: float) -> int:
-    if answers_per_sample > 0:
-        return min(_LEAST_SEARCHED, math.ceil(_LEAST_SEARCHED_ANSWERS / answers_per_sample))
-    return _LEAST_SEARCHED
+    return most
 
 
 def _too_few(need: Need, settings: DataOptions, samples: Sequence[int], repeats: int) -> TunerError:
@@ -114,7 +109,7 @@ def _too_few(need: Need, settings: DataOptions, samples: Sequence[int], repeats:
             f"No number of samples can show that {need.rule} holds on fresh inputs. Give a larger "
             f"--accuracyThreshold, {_OR_NO_BOUND}."
         )
-    total = need.samples + _least_searched(need.answers_per_sample)
+    total = need.samples + 1  # the search needs one too
     if settings.held_out_samples is not None and total <= len(samples):
         return TunerError(
             f"Showing {sure} that {need.rule} holds on fresh inputs takes about {need.samples:,} held-out samples, "

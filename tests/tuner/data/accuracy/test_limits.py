@@ -17,13 +17,13 @@ def drawn(population, count):
     return np.random.default_rng(count).choice(population, (DRAWS, count)).tolist()
 
 
-@pytest.mark.parametrize("count", [5, 11, 43, 59, 150])
+@pytest.mark.parametrize("count", [3, 5, 11, 43, 59, 150])
 def test_the_tolerance_limit_covers_losses_whose_logarithms_are_skewed(count):
     population = np.exp(0.063 * np.random.default_rng(0).gamma(5, size=50_000))  # a spread of 0.14, a skew of 0.9
     found = [limits.tolerance_limit(losses, 0.95, is_smooth=True) for losses in drawn(population, count)]
     true = np.quantile(population, 0.95)
     assert np.mean(np.less(found, true)) <= MOST_MISSES
-    assert np.median(found) < 1.7 * true
+    assert np.median(found) < (3 if count < 5 else 1.7) * true
 
 
 def test_a_loss_that_counts_has_no_limit_until_the_largest_is_one():

@@ -58,6 +58,7 @@ def test_both_sides_see_all_of_a_sorted_set_and_neighbours_stay_together(total):
 @pytest.mark.parametrize(
     ("shape", "flags", "held_out"),
     [
+        ((4, 1), COS, 3),
         ((8, 1), COS, 5),
         ((16, 1), {"accuracyAlgorithm": "kl", "accuracyThreshold": 0.01}, 11),
         ((20, 8), TOP1, 19),
@@ -74,14 +75,14 @@ def test_as_many_are_held_out_as_the_rule_takes(split, shape, flags, held_out):
 @pytest.mark.parametrize(
     ("samples", "flags", "words"),
     [
-        (normal(7, 1, 16), COS, "takes 8 samples, and there are 7"),
-        (np.tile(normal(4, 1, 16), (3, 1, 1)), COS, "there are 4, not counting 8 that repeat another"),
-        (normal(4, 1, 16), TOP1, "149 independent answers .* about 152 samples"),
+        (normal(3, 1, 16), COS, "takes 4 samples, and there are 3"),
+        (np.tile(normal(3, 1, 16), (3, 1, 1)), COS, "there are 3, not counting 6 that repeat another"),
+        (normal(4, 1, 16), TOP1, "149 independent answers .* about 150 samples"),
         (normal(4, 1000, 16), TOP1, "about 6 samples"),
-        (normal(30, 1, 16).repeat(8, axis=1), TOP1, "about 152 samples"),
-        (normal(20, 8, 16), TOP1 | {"accuracyOver": "worst"}, "takes 62 samples"),
+        (normal(30, 1, 16).repeat(8, axis=1), TOP1, "about 150 samples"),
+        (normal(20, 8, 16), TOP1 | {"accuracyOver": "worst"}, "takes 60 samples"),
         (normal(20, 8, 16), TOP1 | {"accuracyThreshold": 0}, "No number of samples"),
-        (normal(20, 1, 16), {"accuracyFunction": "losses.py:counting", "accuracyThreshold": 0.1}, "takes 62 samples"),
+        (normal(20, 1, 16), {"accuracyFunction": "losses.py:counting", "accuracyThreshold": 0.1}, "takes 60 samples"),
         (normal(40, 8, 16), TOP1 | {"heldOutSamples": 6}, "about 19 held-out samples, and this sweep holds out 6"),
     ],
 )
