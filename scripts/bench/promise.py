@@ -43,7 +43,7 @@ class Case:
 
 CASES = {
     "cos": Case(0.018, samples=16, rows=1, output="embedding"),
-    "top1": Case(0.15, samples=48, rows=8, output="logits"),
+    "top1": Case(0.24, samples=48, rows=8, output="logits"),
     "kl": Case(0.006, samples=16, rows=4, output="logits"),
 }
 

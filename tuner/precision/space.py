@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from routes.expression import matching_knobs
@@ -110,6 +110,10 @@ class PrecisionSpace:
 
     def typical_models(self, prepared: Path, folder: Path, kept: Path | None = None) -> list[Path]:
         """The model with every region converted, or nothing where that cannot be had."""
+        # Stored routes allow every format, and must not bring in knobs that the sweep did not begin with.
+        asked = replace(self._request, stored_knobs=())
+        if not (asked.takes_any_format or asked.names_format(_TYPICAL)):
+            return []
         route = {}
         for region in self._regions:
             if region.is_listed and _TYPICAL in region.formats:

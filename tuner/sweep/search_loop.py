@@ -16,6 +16,7 @@ from tuner.store.history import Entry
 from tuner.sweep.hints import current_hints, store_hints, store_losses
 from tuner.sweep.progress_lines import TrialLines
 from tuner.sweep.recipes import Recipes, best_route
+from tuner.sweep.rules.fallback import BUILDS_FOR_FALLBACK, SAFE_SHARE, lacks_fallback
 from tuner.sweep.rules.minimal_route import builds_to_trim, searched_entries
 from tuner.sweep.search_clock import SearchClock
 from tuner.sweep.space import is_single
@@ -45,6 +46,7 @@ class SearchLoop:
         self._waiting = deque(owed)
         self._out: dict[int, Route] = {}
         self._patience = FAILURES_BEFORE_HEALTH_CHECK
+        self._fallbacks_left = BUILDS_FOR_FALLBACK
 
     def run(self) -> None:
         """Until the search has no more to ask, or its builds or time are spent."""
@@ -120,6 +122,10 @@ class SearchLoop:
             self._search = self._replayed(self._builds.for_search)
         if not self._clock.has_time_for_a_trial(is_recipe=False):
             return None
+        if self._clock.builds_to_go() - len(self._out) <= self._fallbacks_left:
+            safer = self._next_fallback()
+            if safer is not None:
+                return safer
         seconds = self._clock.seconds_left()
         if math.isfinite(seconds):
             # The clock has granted this trial, whatever the search makes of the costs.
@@ -130,6 +136,22 @@ class SearchLoop:
         if route is None and self._has_spare_build():
             self._search.budget = len(self._history.entries) + 1
             route = self._search.ask()
+        return route
+
+    def _next_fallback(self) -> Route | None:
+        """What the search would build last under a tighter ε, unless a route that safe is at hand."""
+        history = self._history
+        if not (self._fallbacks_left and history.settings.bounds_loss and self._builds.search_chooses):
+            return None
+        if len(history.entries) + len(self._out) >= self._builds.total:
+            return None
+        results = [(history.speedup(entry) or 0.0, history.search_result(entry)[2]) for entry in history.told.values()]
+        if not lacks_fallback(results):
+            return None
+        self._fallbacks_left -= 1
+        route = self._replayed(len(history.entries) + 1, SAFE_SHARE).ask()
+        if route is None or history.baseline.with_changes(route) in self._out.values():
+            return None
         return route
 
     def _next_recipe(self) -> Route | None:
@@ -222,14 +244,17 @@ class SearchLoop:
         if self._builds.search_chooses or has_regions:
             store_hints(self._history, self._sweep.measurer.prepared)
 
-    def _replayed(self, budget: int | None) -> Search:
-        """A new search that has been told all the results so far."""
+    def _replayed(self, budget: int | None, aim: float = 1.0) -> Search:
+        """A new search that has been told all the results so far. It keeps within this share of ε."""
         history = self._history
         name = history.header.searching_algorithm
         hints = current_hints(history)
+        for hint in hints.values():
+            if "loss" in hint:
+                hint["loss"] /= aim
         search = make_search(name, self._space_to_search(), budget, history.settings.seed, history.prior, hints=hints)
         for entry in searched_entries(history):
-            self._tell(search, entry)
+            self._tell(search, entry, aim)
         return search
 
     def _space_to_search(self) -> Space:
@@ -239,9 +264,11 @@ class SearchLoop:
             return space
         return replace(space, baseline=best_route(history))
 
-    def _tell(self, search: Search, entry: Entry) -> None:
+    def _tell(self, search: Search, entry: Entry, aim: float = 1.0) -> None:
         trial = entry.trial
         route, ratio, share = self._history.search_result(entry)
+        if share > self._history.size_share(trial):  # a size is exact, and needs no margin
+            share /= aim
         same_as = None
         if trial.twin is not None and trial.twin in self._history.by_iter:
             same_as = self._history.by_iter[trial.twin].route

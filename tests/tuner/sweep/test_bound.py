@@ -12,6 +12,7 @@ from tests.tuner.sweep.rules.results import add, history_of, names, verdict
 from tuner.data.accuracy.result import Accuracy, Bound, Checked
 from tuner.reports.bound_text import sweep_promise
 from tuner.store.reading import read_cache
+from tuner.sweep.rules.fallback import lacks_fallback
 from tuner.sweep.rules.finalists import replayed_shortlist
 from tuner.sweep.rules.standing import standing_result
 
@@ -74,6 +75,20 @@ def test_later_routes_do_not_undo_a_winners_test_but_a_tighter_epsilon_does(hist
     assert standing_result(history).winner == winner.trial.iter
     history.adjust(replace(history.settings, accuracy_threshold=0.008))
     assert standing_result(history) is None
+
+
+@pytest.mark.parametrize(
+    ("results", "lacks"),
+    [
+        ([(1, 0)], False),
+        ([(1, 0), (2, 3)], True),
+        ([(1.05, 0.1), (2, 0.95)], True),
+        ([(1.7, 0.6), (2, 0.95), (3, 4)], False),
+        ([(2, 0.2)], False),
+    ],
+)
+def test_a_fallback_must_be_safe_and_keep_most_of_the_gain(results, lacks):
+    assert lacks_fallback(results) is lacks
 
 
 @pytest.fixture

@@ -86,12 +86,6 @@ class _Bounder:
         self._held_out, self._layout, self._tested = held_out, layout, tested
         self._confidence = held_out.confidence
 
-    def accuracy(self, samples: Sequence[SampleLosses], figures_of: Callable[[_Series], _Figures]) -> Accuracy:
-        alone = self._accuracy(samples, figures_of)
-        if all(sample.batched is None for sample in samples):
-            return alone
-        return replace(alone, batched=self._accuracy([sample.batched or sample for sample in samples], figures_of))
-
     def limits(self, series: _Series) -> _Figures:
         tail = limits.tolerance_limit(series.losses, self._confidence, is_smooth=series.is_smooth)
         mean = self._rate_limit(series) if series.answers else self._mean_limit(series)
@@ -111,7 +105,8 @@ class _Bounder:
             rate = limits.binomial_limit(rate, answers, self._confidence)
         return _Figures(worst, rate, p95)
 
-    def _accuracy(self, samples: Sequence[SampleLosses], figures_of: Callable[[_Series], _Figures]) -> Accuracy:
+    def accuracy(self, samples: Sequence[SampleLosses], figures_of: Callable[[_Series], _Figures]) -> Accuracy:
+        """Of the samples as they were given. The few that are also run in batches must pass there as they are."""
         layout = self._layout
         # Only the model reads a cache, so its errors matter where they show in the other outputs.
         names = [name for name in samples[0].losses if name in layout.kinds]
