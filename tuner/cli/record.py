@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import shutil
 import signal
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from tuner.core.errors import TunerError
 from tuner.core.flag_kinds import Size
 from tuner.core.text import printable
 from tuner.data.recording import overview
-from tuner.data.recording.program import record
+from tuner.data.recording.program import record, remove_empty
 from tuner.data.recording.reader import read_models, read_requests
 
 _NOTHING_RECORDED = (
@@ -60,9 +59,7 @@ def _summarise(folder: Path, was_there: bool) -> list[str]:
     gaps = overview.describe_gaps(folder)
     if not requests:
         # The command can then be run again as it is.
-        shutil.rmtree(folder.resolve())
-        if was_there:
-            folder.resolve().mkdir()
+        remove_empty(folder.resolve(), keep_folder=was_there)
         return [_NOTHING_RECORDED, *gaps]
     megabytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
     return [

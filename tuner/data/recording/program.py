@@ -5,15 +5,28 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from tuner.core.errors import TunerError
-from tuner.data.recording.layout import FOLDER_VARIABLE, FORMAT, FORMAT_VERSION, HEADER, REQUESTS, TENSORS
+from tuner.data.recording.layout import (
+    FOLDER_VARIABLE,
+    FORMAT,
+    FORMAT_VERSION,
+    HEADER,
+    MODELS,
+    OWN_MODELS,
+    PROBLEMS,
+    REQUESTS,
+    TENSORS,
+    USAGE,
+)
 from tuner.data.recording.reader import Header
 
 _STARTUP = Path(__file__).with_name("startup")
+_HEX = "[0-9a-f]"
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
@@ -40,6 +53,22 @@ def create(folder: Path, max_bytes: int) -> None:
         (folder / name).mkdir(mode=0o700)
     (folder / HEADER).touch(mode=0o600)
     (folder / HEADER).write_bytes(msgspec.json.encode(Header(FORMAT, FORMAT_VERSION, max_bytes)) + b"\n")
+
+
+def remove_empty(folder: Path, *, keep_folder: bool) -> None:
+    """Undo a recording that holds no call. Whatever the program itself has written in the folder stays."""
+    own = [folder / name for name in (HEADER, MODELS, PROBLEMS, USAGE)]
+    own += (folder / REQUESTS).glob(f"{_HEX * 16}.jsonl")
+    own += (folder / TENSORS).glob(f"{_HEX * 32}.npy*")
+    own += (folder / OWN_MODELS).glob(f"model-{_HEX * 8}.onnx*")
+    for path in own:
+        path.unlink(missing_ok=True)
+    folders = [folder / name for name in (REQUESTS, TENSORS, OWN_MODELS)]
+    if not keep_folder:
+        folders.append(folder)
+    for path in folders:
+        with suppress(OSError):  # it is not empty, or was never made
+            path.rmdir()
 
 
 def _wait(program: "subprocess.Popen[bytes]") -> int:

@@ -104,6 +104,14 @@ def test_slips_are_named_and_nothing_is_lost(cli, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.parametrize("name", ["results.txt", "models/trained.onnx"])
+def test_what_the_program_wrote_in_the_folder_outlives_an_empty_recording(name, cli, tmp_path):
+    code = "import pathlib, sys; file = pathlib.Path(sys.argv[1]); file.parent.mkdir(exist_ok=True); file.touch()"
+    ran = cli("record", "--out", tmp_path, "--", sys.executable, "-c", code, tmp_path / name)
+    assert "Nothing was recorded" in ran.err
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == [tmp_path / name]
+
+
 class Calls:
     """Calls that no model stands behind."""
 
