@@ -22,7 +22,7 @@ _MAX_COORDINATES = 4
 _SUMS = ("Add", "Concat", "CumSum", "If", "Loop", "Scan", "Sub", "Sum", "Where")
 _SCALINGS = ("Div", "Einsum", "Gemm", "MatMul", "Mul", "Neg")
 _MOVES = ("Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile")
-_LINEAR_IN_ONE_INPUT = (*_SCALINGS, *_MOVES, "Transpose", "Unsqueeze")
+_LINEAR_IN_ONE_INPUT = (*_SCALINGS, *_MOVES, "CastLike", "Pad", "Transpose", "Unsqueeze")
 
 
 def angle_nodes(graph: ir.Graph, operators: Mapping[ir.Node, Operator]) -> set[ir.Node]:
@@ -42,17 +42,25 @@ def angle_nodes(graph: ir.Graph, operators: Mapping[ir.Node, Operator]) -> set[i
 
 def _is_layer(operator: Operator, features: set[ir.Value]) -> bool:
     """As opposed to positions times frequencies, even where the model has predicted those positions."""
-    values_read = operator.channels[0]
-    if operator.is_convolution:
-        values_read *= math.prod(operator.weight.shape[2:])
-    if values_read <= _MAX_COORDINATES:
+    if _reads_coordinates(operator):
         return False
     return operator.is_convolution or operator.data in features
 
 
+def _reads_coordinates(operator: Operator) -> bool:
+    values_read = operator.channels[0]
+    if operator.is_convolution:
+        values_read *= math.prod(operator.weight.shape[2:])
+    return values_read <= _MAX_COORDINATES
+
+
 def _features(flow: DataFlow, operators: Mapping[ir.Node, Operator], periodic: list[ir.Node]) -> set[ir.Value]:
-    """The tensors that lie after a sine, or after a heavy operator and then anything that is not linear."""
-    weighted = flow.downstream([node.outputs[0] for node in operators])
+    """The tensors that lie after a sine, or after a heavy operator and then anything that is not linear.
+
+    Positions times frequencies is no such operator: clipped or raised to a power, it still grows with the position.
+    """
+    wide = [node for node, operator in operators.items() if not _reads_coordinates(operator)]
+    weighted = flow.downstream([node.outputs[0] for node in wide])
     activations = [node.outputs[0] for node in periodic]
     for value in weighted:
         node = value.producer()

@@ -34,6 +34,8 @@ ANGLES = {
     "Conv": "u = Unsqueeze(t, last)  c = Conv(u, filters)  angle = Squeeze(c, last)",
     "casts and a concat": "m = MatMul(t, half)  d = Cast<to=11>(m)  f = Cast<to=1>(d)  angle = Concat<axis=1>(f, f)",
     "two products": "m = MatMul(t, row)  angle = MatMul(m, mix)",
+    "two products around Abs": "m = MatMul(t, row)  k = Abs(m)  angle = MatMul(k, mix)",
+    "three around CastLike": "m = MatMul(t, row)  n = MatMul(m, mix)  k = CastLike(n, t)  angle = MatMul(k, mix)",
     "Mul, after a layer's offset": "z = Sub(h, h)  s = Add(z, t)  angle = Mul(s, vector)",
     "a predicted position": "z = Sub(h, h)  r = Relu(z)  o = ReduceMax<axes=[1]>(r)  s = Add(o, t)  "
     "angle = MatMul(s, row)",
