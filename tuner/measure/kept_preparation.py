@@ -58,8 +58,18 @@ class KeptPreparation:
 
     @property
     def command(self) -> Plain | None:
-        """The stored form of the settings that began the work."""
+        """The stored form of the settings that began the work, until the sweep has a cache to hold them."""
         return self._read("command", Plain)
+
+    def forget_command(self) -> None:
+        self._write("command", {})
+
+    def is_newer_than_command(self, path: Path) -> bool:
+        """Whether something has been written, moved or linked there since the work began."""
+        if not path.exists():
+            return False
+        changed = max(path.stat().st_ctime_ns, path.lstat().st_ctime_ns)
+        return changed > (self.folder / "command.json").stat().st_mtime_ns
 
     def begin(self, command: Plain) -> None:
         """Make the folder, unless ours is there."""

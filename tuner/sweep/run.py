@@ -13,6 +13,7 @@ from tuner.measure.service import Measurer, open_measurer
 from tuner.settings import Settings
 from tuner.settings.forms import Given, read_given
 from tuner.settings.gathering import check_combination, resolve_backend
+from tuner.settings.table import FLAGS
 from tuner.store.folder import CacheFolder
 from tuner.store.history import History
 from tuner.store.rows import Prior
@@ -106,7 +107,8 @@ class _Invocation:
                 raise
             except Exception:
                 # A command that is refused leaves nothing behind, and takes nothing away.
-                if not folder.cache.exists() and not was_kept:
+                has_no_cache = bool(self._kept.command) or not folder.cache.exists()
+                if has_no_cache and not was_kept:
                     self._kept.discard()
                 raise
             if _was_cut_short(history):
@@ -126,6 +128,7 @@ class _Invocation:
             space = resume_sweep(settings, history, measurer, progress)
         else:
             history, space = start_sweep(settings, folder, earlier, self._prior, measurer, progress)
+            self._kept.forget_command()
             settings = measurer.settings
         delivery.begin(history)
         self._trials = Trials(settings, history, folder, delivery, measurer, progress)
@@ -135,16 +138,29 @@ class _Invocation:
 
     def _recall_command(self) -> None:
         """A sweep that ended while it was preparing has no cache to give its settings."""
-        if not self._asked.resume or kind_of(self._asked) or self._foreign or self._folder.cache.exists():
-            return
         command = self._kept.command
-        if command:
-            self._given = read_given(command, Path) | self._given
-            self._asked = Settings(**self._given)
+        if not (command and self._asked.resume) or kind_of(self._asked) or self._foreign:
+            return
+        if self._folder.cache.exists():
+            raise TunerError(
+                f"The last sweep ended while it was preparing, and {self._folder.cache} still holds an older one. "
+                "Run the last command again. To go on with the older sweep, give its whole command with --continue."
+            )
+        recalled = read_given(command, Path)
+        for name in ("save_engine", "save_model", "save_route"):
+            path, flag = recalled.get(name), f"--{FLAGS[name].name}"
+            if path and name not in self._given and self._kept.is_newer_than_command(path):
+                raise TunerError(
+                    f"The stored {flag} would replace {path}, which has changed since this sweep began. "
+                    f"Give {flag} yourself, with the path that you mean."
+                )
+        self._given = recalled | self._given
+        self._asked = Settings(**self._given)
 
     def _say_what_is_kept(self) -> None:
         size = self._kept.size()
-        if size:
+        has_older_cache = self._kept.command and self._folder.cache.exists()
+        if size and not has_older_cache:
             self._progress.say(
                 f"What has been prepared from the model and the samples ({megabytes(size)}) is kept for --continue "
                 f"in {self._kept.folder}."

@@ -30,13 +30,13 @@ def preparations(monkeypatch):
     return jobs
 
 
+def run_out(*_):
+    raise OutOfTimeError("late")
+
+
 @pytest.fixture
 def kept(rig, cli, preparations, monkeypatch):
     """The folder of a sweep whose time ran out between preparing and writing its cache."""
-
-    def run_out(*_):
-        raise OutOfTimeError("late")
-
     rig.script(on("-a", time=0.5))
     with monkeypatch.context() as patch:
         patch.setattr("tuner.sweep.new_sweep.check_size", run_out)
@@ -74,6 +74,29 @@ def test_a_search_of_precisions_keeps_its_calibration_and_hints(cli, preparation
     assert cli("run", "--continue").code == 0
     hints = read_cache(tmp_path / "m.tuning.jsonl").hints
     assert len(preparations) == 1 and any("loss" in hint for hint in hints.values())
+
+
+def test_continue_alone_spares_an_engine_that_another_sweep_has_saved_since(rig, cli, kept):
+    assert cli("run", f"--model={rig.model}", "--setBuildRoute=-b=on", "--saveEngine=e.onnx", *QUICK).code == 0
+    theirs = Path("e.onnx").read_bytes()
+    ran = cli("run", "--continue")
+    assert (ran.code, "Give --saveEngine yourself" in ran.err) == (2, True)
+    assert cli("run", "--continue", "--saveEngine=mine.onnx").code == 0
+    assert Path("e.onnx").read_bytes() == theirs
+
+
+def test_continue_alone_does_not_take_an_older_sweep_for_the_one_that_was_cut_short(rig, cli, monkeypatch):
+    rig.script(on("-a", time=0.5, error=0.01))
+    older = rig.sweep(TWO, "--accuracyAlgorithm=lInf", "--accuracyThreshold=1")
+    assert cli(*older).code == 0
+    assert cli(*rig.sweep("--tuneBuildRoutes=-nothing=*")).code == 2
+    assert cli("run", "--continue").code == 0
+    with monkeypatch.context() as patch:
+        patch.setattr("tuner.sweep.new_sweep.check_size", run_out)
+        assert "late" in cli(*rig.sweep(TWO, "--accuracyThreshold=1e-6", "--tuningTimeOut=500")).err
+    ran = cli("run", "--continue")
+    assert (ran.code, "still holds an older one" in ran.err) == (2, True)
+    assert cli(*older, "--continue").code == cli("run", "--continue").code == 0
 
 
 def copy(rig, kept):
