@@ -48,7 +48,7 @@ def cache_path(settings: Settings) -> Path:
         name = subject.stem if isinstance(subject, Path) else subject_name(settings)
         return Path(name + SUFFIX).resolve()
     if not settings.resume:
-        raise TunerError("Say what to tune: --model FILE, --workload NAME or --config FILE.")
+        raise TunerError("Say what to tune: --model FILE, --recording DIR, --workload NAME or --config FILE.")
     found = list(Path.cwd().glob("*" + SUFFIX))
     if not found:  # a sweep that ended while it was preparing has no cache yet
         found = [kept.parent.with_suffix("") for kept in Path.cwd().glob(f"*{SUFFIX}.engines/{PREPARED}")]

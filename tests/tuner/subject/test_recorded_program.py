@@ -7,12 +7,13 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
 from tests.conftest import ROOT
 from tests.standins.trt_setup import environment, plan_header, run_tuner
-from tests.tuner.data.recording.programs import TRANSCRIBE, run_program, save
+from tests.tuner.data.recording.programs import TRANSCRIBE, record_program, run_program, save
 from tests.tuner.data.recording.test_recorder import Calls, tensor
 from tuner.backends import traits_of
 from tuner.core.errors import TunerError
@@ -206,3 +207,28 @@ def test_tensorrt_gets_each_models_profile_from_the_recording(stored):
     [encoder], [decoder] = (plan_header(stored / f"tuned/{name}.plan")["profiles"] for name in ("encoder", "decoder"))
     assert (encoder["sound"][0], encoder["sound"][2]) == ([1, 3, 32], [1, 6, 32])
     assert (decoder["past"][0], decoder["past"][2]) == ([1, 0, 32], [1, 50, 32])
+
+
+PIPELINE = """
+import sys, numpy as np, onnxruntime as ort
+text, unet, spare = (ort.InferenceSession(f"{sys.argv[1]}/{name}/model.onnx") for name in ("text", "unet", "spare"))
+[prompt] = text.run(None, {"x": np.ones((1, 32), np.float32)})
+for seed in range(8):
+    unet.run(None, {"x": prompt + np.random.default_rng(seed).standard_normal((1, 32), np.float32)})
+"""
+
+
+def test_a_rarely_called_model_is_not_converted_and_an_uncalled_one_is_copied(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for seed, name in enumerate(("text", "unet", "spare")):
+        graph = "g (float[1,32] x) => (float[1,32] y) { y = MatMul(x, w) }"
+        path = save(tmp_path / f"model/{name}/model.onnx", graph, w=tensor(seed, (32, 32)))
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location="model.onnx_data")
+    record_program(PIPELINE, tmp_path / "calls", "model")
+    searched = Prepared(tmp_path, tune_precision=True).preparation.knob_list.searched
+    assert [name.split("/")[0] for name in searched if name.startswith("-precision:")] == ["-precision:unet"]
+
+    ran = cli("run", "--recording=calls", "--backend=onnxruntime", "--setBuildRoute=", *QUICK, "--saveEngine=tuned")
+    assert ran.code == 0, ran.err
+    shutil.rmtree(tmp_path / "model")
+    run_program(PIPELINE, "tuned")

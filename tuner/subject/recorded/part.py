@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -110,14 +111,19 @@ class Part(Model):
         """The program has."""
 
     def layers(self, engine: Path, plan: SamplePlan, runs: int) -> list[Layer]:
-        """Of its commonest call, with the times of as many such calls as the mean request makes."""
+        """With the times that the mean request spends in them. A first call may run other layers than later ones."""
         typical = self._description.typical
-        own = [number for number, call in enumerate(typical) if call.model == self._number]
-        commonest = max(own, key=lambda number: typical[number].count)
-        inputs = as_taken(typical_inputs(self._program_folder, commonest), self.facts.input_types)
+        by_phase = defaultdict(list)
+        for number, call in enumerate(typical):
+            if call.model == self._number:
+                by_phase[call.is_later].append(number)
         layers = []
-        for layer in self.backend.profile(engine, self.original_graph(), inputs, runs):
-            layers.append(replace(layer, time_ms=layer.time_ms and layer.time_ms * self.facts.calls))
+        for numbers in by_phase.values():
+            count = sum(typical[number].count for number in numbers)
+            commonest = max(numbers, key=lambda number: typical[number].count)
+            inputs = as_taken(typical_inputs(self._program_folder, commonest), self.facts.input_types)
+            for layer in self.backend.profile(engine, self.original_graph(), inputs, runs):
+                layers.append(replace(layer, time_ms=layer.time_ms and layer.time_ms * count))
         return layers
 
     def _in_program(self, region: Region) -> Region:
