@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
 import io
 import os
@@ -209,7 +210,13 @@ def _is_blank(array: NDArray[Any]) -> bool:
 def _describe(array: NDArray[Any]) -> dict[str, Any]:
     if array.dtype.kind in "OUS":
         return {"dtype": "text", "shape": array.shape}
-    return {"dtype": array.dtype.name, "shape": array.shape}
+    return {"dtype": _type_name(array.dtype), "shape": array.shape}
+
+
+@functools.lru_cache(maxsize=None)  # noqa: UP033
+def _type_name(dtype: np.dtype[Any]) -> str:
+    """NumPy works it out anew each time, which takes as long as a small tensor's checksum."""
+    return dtype.name
 
 
 def _encode(array: NDArray[Any], files: dict[str, bytes]) -> dict[str, Any]:

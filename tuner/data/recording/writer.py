@@ -13,7 +13,7 @@ import os
 import re
 import struct
 from collections.abc import Iterator, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -147,7 +147,7 @@ class Writer:
             try:
                 yield usage
             finally:
-                os.pwrite(descriptor, _USAGE_FORMAT.pack(*astuple(usage)), 0)
+                os.pwrite(descriptor, _USAGE_FORMAT.pack(usage.size, usage.requests, usage.cutoff), 0)
         finally:
             os.close(descriptor)
 
