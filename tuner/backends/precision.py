@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from pathlib import Path
 
 
 class Scheme(Enum):
@@ -45,3 +46,7 @@ class PrecisionTraits:
     """Called only where formats are listed, since it may start the device. Raises TunerError."""
     is_reference: bool = True
     """Whether the reference runtime runs its graphs as they are, and every model that it runs."""
+    has_wide_sums: Callable[[], bool] = lambda: False
+    """Whether this device multiplies exactly by int8 weights that use all eight bits."""
+    guard_model: Callable[[Path], None] | None = None
+    """Edits a converted model that has such weights, so that it is right on the devices that do not."""

@@ -1,6 +1,7 @@
 """The table of precision formats."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from onnx_ir import DataType
 
@@ -78,7 +79,7 @@ def supported_formats(traits: PrecisionTraits) -> Formats:
         runnable = []
         for rewrite in rewrites:
             if rewrite.element.name in traits.schemes.get(rewrite.scheme, ()):
-                runnable.append(rewrite)
+                runnable.append(replace(rewrite, has_wide_sums=traits.has_wide_sums()))
         if runnable:
             supported[name] = tuple(runnable)
     return supported

@@ -76,7 +76,12 @@ class SingleGraph(ABC):
         return Hinted(tuple(searched))
 
     def graphs(self, route: Mapping[str, str], folder: Path) -> list[Path]:
-        return [self.graph(route, folder)]
+        graph = self.graph(route, folder)
+        # A back end guards its engines itself, but this file may be opened anywhere as it is.
+        guard = self.backend.precision.guard_model
+        if guard and graph.parent == folder:
+            guard(graph)
+        return [graph]
 
     def build(self, route: Mapping[str, str], plan: SamplePlan, folder: Path, *, fixed_noise: bool = False) -> Built:
         model = self.graph(route, self.workspace.new_folder())

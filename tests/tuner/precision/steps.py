@@ -1,6 +1,7 @@
 """The two back ends' traits, and the steps of a conversion with no settings in between."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -20,6 +21,8 @@ from tuner.precision.model_regions import ModelRegions
 from tuner.settings.table import Settings
 
 ORT, TRT = (module.precision_traits(Settings()) for module in (onnxruntime, tensorrt))
+ORT = replace(ORT, has_wide_sums=lambda: False)
+"""So that a test converts in the same way on every CPU."""
 
 
 def listing(model, traits=ORT):

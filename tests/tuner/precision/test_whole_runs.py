@@ -86,7 +86,7 @@ def test_the_saved_model_is_standard_onnx_and_computes_what_the_engine_does(run,
     assert ran.code == 0
     onnx.checker.check_model("int8.onnx", full_check=True)
     assert {node.domain for node in onnx.load("int8.onnx").graph.node} == {""}
-    assert models.operators("int8.onnx").count("MatMulInteger") == 6
+    assert models.operators("int8.onnx").count("Cast") == 6
     saved, engine = (tuner.load_engine(name)(samples[0])["y"] for name in ("int8.onnx", "e.onnx"))
     np.testing.assert_array_equal(saved, engine)
 

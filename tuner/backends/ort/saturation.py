@@ -8,6 +8,7 @@ than 128. The same weights as uint8 take a kernel that is exact everywhere, but 
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,14 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from tuner.backends.ort.options import UNOPTIMISED
 from tuner.backends.ort.session import NEVER_RUN, open_session
-from tuner.graph.onnx_files import all_graphs, embed, is_external
+from tuner.graph.model import read_in_place
+from tuner.graph.onnx_files import all_graphs, embed, is_external, write_model
 from tuner.graph.outline import read_outline
 
 _MAX_PAIR_SUM = 128
 """255 × 128 is the last such product that fits in 16 bits."""
 _PREFIX = "tuner.saturation/"
-_IS_EXACT = f"{_PREFIX}is_exact"
+_IS_EXACT = "is_exact"
 
 
 @dataclass(frozen=True)
@@ -53,14 +55,14 @@ _DATA_ZERO_POINT = {"ConvInteger": 2, "MatMulInteger": 2, "QGemm": 2, "QLinearCo
 
 
 def nodes_at_risk(model: Path) -> set[int]:
-    """Their positions among the nodes of all the model's graphs. None is at risk in a model that has been guarded."""
+    """Their positions among the nodes of all the model's graphs. Those that have been guarded are not at risk."""
     graph = read_outline(model).graph
     nodes = _nodes(graph)
-    if any(_IS_EXACT in node.output for node in nodes):
-        return set()
     weights = _StoredWeights(graph, model.parent)
     positions = set()
     for position, node in enumerate(nodes):
+        if any(name.startswith(_PREFIX) for name in node.output):
+            continue
         if node.op_type in _DATA_ZERO_POINT and weights.is_int8(_input(node, _DATA_ZERO_POINT[node.op_type])):
             continue
         for weight in _WEIGHTS.get(node.op_type, ()):
@@ -74,19 +76,41 @@ def guard(model: ModelProto, positions: set[int]) -> None:
     if not positions:
         return
     nodes = _nodes(model.graph)
+    # A model that was guarded before has used up the first names.
+    own = _PREFIX
+    while any(own + _IS_EXACT in node.output for node in nodes):
+        own += "again/"
     for position in positions:
-        node, prefix = nodes[position], f"{_PREFIX}{position}/"
+        node, prefix = nodes[position], f"{own}{position}/"
         signed = _branch(node, [], f"{prefix}int8/")
         unsigned = _unsigned_branch(node, f"{prefix}uint8/")
-        choice = helper.make_node("If", [_IS_EXACT], node.output, node.name, then_branch=signed, else_branch=unsigned)
+        choice = helper.make_node(
+            "If", [own + _IS_EXACT], node.output, node.name, then_branch=signed, else_branch=unsigned
+        )
         node.CopyFrom(choice)
-    for probe_node in reversed(_probe()):
+    for probe_node in reversed(_probe(own)):
         model.graph.node.insert(0, probe_node)
+
+
+def guard_file(model: Path) -> None:
+    """In place, for a model that is alone in its folder with any file of its weights."""
+    positions = nodes_at_risk(model)
+    if not positions:
+        return
+    parsed = read_in_place(model)
+    guard(parsed, positions)
+    earlier = [model, *model.parent.glob("*.weights")]
+    with TemporaryDirectory(dir=model.parent) as folder:
+        write_model(parsed, model.parent, Path(folder, model.name))
+        for path in earlier:
+            path.unlink()
+        for path in Path(folder).iterdir():
+            path.rename(model.parent / path.name)
 
 
 @cache
 def this_cpu_saturates() -> bool:
-    graph = helper.make_graph(_probe(), "probe", [], [helper.make_empty_tensor_value_info(_IS_EXACT)])
+    graph = helper.make_graph(_probe(_PREFIX), "probe", [], [helper.make_empty_tensor_value_info(_PREFIX + _IS_EXACT)])
     probe = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
     (is_exact,) = open_session(probe.SerializeToString(), UNOPTIMISED | NEVER_RUN).run(None, {})
     return not is_exact
@@ -138,16 +162,16 @@ def _constant(name: str, values: np.ndarray) -> NodeProto:
     return helper.make_node("Constant", [], [name], name, value=numpy_helper.from_array(values))
 
 
-def _probe() -> list[NodeProto]:
+def _probe(prefix: str) -> list[NodeProto]:
     """The nodes that say whether this CPU multiplies the largest values exactly."""
-    left, right, product, least, exact = (_PREFIX + name for name in ("left", "right", "product", "least", "exact"))
+    left, right, product, least, exact = (prefix + name for name in ("left", "right", "product", "least", "exact"))
     return [
         _constant(left, np.full((4, 4), 255, np.uint8)),
         _constant(right, np.full((4, 4), 127, np.int8)),
         _constant(exact, np.array(4 * 255 * 127, np.int32)),
         helper.make_node("MatMulInteger", [left, right], [product], product),
         helper.make_node("ReduceMin", [product], [least], least, keepdims=0),
-        helper.make_node("Equal", [least, exact], [_IS_EXACT], _IS_EXACT),
+        helper.make_node("Equal", [least, exact], [prefix + _IS_EXACT], prefix + _IS_EXACT),
     ]
 
 

@@ -26,6 +26,8 @@ class Rewrite(ABC):
     opset: int
     """The first that has what it writes."""
     speed: Speed = field(default=Speed(), kw_only=True)
+    has_wide_sums: bool = field(default=False, kw_only=True)
+    """As in `PrecisionTraits`, from which `supported_formats` takes it."""
     scheme: ClassVar[Scheme]
     kind: ClassVar[type[Operator]] = Operator
     """It is offered operators of just this class."""

@@ -14,7 +14,16 @@ from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.rewrites.base import Rewrite, unexercised
 from tuner.precision.rewrites.light_nodes import Attachment, attach
-from tuner.precision.rewrites.scales import MAX_7_BITS, along, as_scale, channel_peaks, dequantised, quantise, rounded
+from tuner.precision.rewrites.scales import (
+    MAX_7_BITS,
+    along,
+    as_scale,
+    channel_peaks,
+    dequantised,
+    largest,
+    quantise,
+    rounded,
+)
 
 _KEEPS_RANGE = ("MaxPool", "Resize")
 _ALL_INPUTS = ("Add", "Concat", "Mul")
@@ -67,7 +76,9 @@ class QLinear(Rewrite):
             if attachment.heavy not in chosen:
                 continue
             if attachment.heavy is node:
-                _convert_weights(network, network.operators[node], grids[operand(node, 0).name].scale)
+                _convert_weights(
+                    network, network.operators[node], grids[operand(node, 0).name].scale, self.has_wide_sums
+                )
             dtype = network.operators[attachment.heavy].weight.dtype
             for index in attachment.inputs:
                 value = operand(node, index)
@@ -137,14 +148,17 @@ def grid(network: Network, value: ir.Value) -> Grid:
 
 
 def quantised_weights(
-    network: Network, node: ir.Node, weight: Array, bias: Array, data_scale: Array, means: list[float] | None
+    network: Network, operator: Operator, weight: Array, bias: Array, data_scale: Array, has_wide_sums: bool
 ) -> tuple[ir.Value, ir.Value]:
-    """A convolution's weight and bias. `means` are those of its input's channels."""
+    """For the operator's convolution, or for one that takes its place on the same input."""
+    node = operator.node
+    means = network.measured(operator.data).means
+    peak = largest(ir.DataType.INT8) if has_wide_sums else MAX_7_BITS
     bias = bias.astype(np.float64)
     # A channel whose weights are all but zero needs a coarser scale, or its bias would overflow int32.
-    scale = as_scale(np.maximum(channel_peaks(weight, 0) / MAX_7_BITS, np.abs(bias) / data_scale / _MAX_BIAS))
+    scale = as_scale(np.maximum(channel_peaks(weight, 0) / peak, np.abs(bias) / data_scale / _MAX_BIAS))
     steps = along(scale, 0, weight.ndim)
-    values = quantise(weight, steps, ir.DataType.INT8, MAX_7_BITS)
+    values = quantise(weight, steps, ir.DataType.INT8, peak)
     if means:
         # Rounding errors do not cancel over inputs that are mostly positive. The bias takes up their mean.
         bias -= _mean_results(values * steps - weight, means, attribute(node, "group", 1))
@@ -207,12 +221,11 @@ def _grids(network: Network, nodes: dict[ir.Node, Attachment]) -> dict[str | Non
     return grids
 
 
-def _convert_weights(network: Network, operator: Operator, data_scale: Array) -> None:
+def _convert_weights(network: Network, operator: Operator, data_scale: Array, has_wide_sums: bool) -> None:
     node = operator.node
     weight = np.asarray(operator.weight.read(), np.float32)
     bias = operator.bias.read() if operator.bias else np.zeros(len(weight))
-    means = network.measured(operator.data).means
-    new_weight, new_bias = quantised_weights(network, node, weight, bias, data_scale, means)
+    new_weight, new_bias = quantised_weights(network, operator, weight, bias, data_scale, has_wide_sums)
     node.resize_inputs(3)
     node.replace_input_with(1, new_weight)
     node.replace_input_with(2, new_bias)

@@ -54,10 +54,10 @@ class Subpixel(Rewrite):
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         for node in chosen:
-            network.replace(node.outputs[0], partial(_convert, network, network.operators[node]))
+            network.replace(node.outputs[0], partial(_convert, network, network.operators[node], self.has_wide_sums))
 
 
-def _convert(network: Network, operator: Operator) -> ir.Value:
+def _convert(network: Network, operator: Operator, has_wide_sums: bool) -> ir.Value:
     node = operator.node
     kernel = np.array(operator.weight.shape[2:])
     rank = len(kernel)
@@ -69,7 +69,7 @@ def _convert(network: Network, operator: Operator) -> ir.Value:
     more_padding = np.maximum(-(surplus // strides), 0)
     surplus += more_padding * strides
 
-    phases = _convolution(network, operator, strides, taps, more_padding)
+    phases = _convolution(network, operator, strides, taps, more_padding, has_wide_sums)
     result = _interleaved(network, node, phases, operator.channels[1], strides)
     integers = partial(network.constant, dtype=np.int64)
     ends = [-int(count) if count else _TO_THE_END for count in surplus]
@@ -77,7 +77,9 @@ def _convert(network: Network, operator: Operator) -> ir.Value:
     return narrowed(network, node, result, operator.weight.dtype)
 
 
-def _convolution(network: Network, operator: Operator, strides: Array, taps: Array, more_padding: Array) -> ir.Value:
+def _convolution(
+    network: Network, operator: Operator, strides: Array, taps: Array, more_padding: Array, has_wide_sums: bool
+) -> ir.Value:
     """In int8, with an output channel for each phase of each of the operator's own."""
     node = operator.node
     groups = attribute(node, "group", 1)
@@ -85,7 +87,7 @@ def _convolution(network: Network, operator: Operator, strides: Array, taps: Arr
     own_bias = operator.bias.read() if operator.bias else np.zeros(operator.channels[1])
     bias = np.repeat(own_bias, strides.prod())
     data_grid = grid(network, operator.data)
-    stored = quantised_weights(network, node, weight, bias, data_grid.scale, network.measured(operator.data).means)
+    stored = quantised_weights(network, operator, weight, bias, data_grid.scale, has_wide_sums)
     data = rounded(network, node, widened(network, node, operator.data, operator.weight.dtype), *data_grid)
     pads = (taps - 1).tolist() + (taps - 1 + more_padding).tolist()
     result = network.add(node, "Conv", data, *stored, group=groups, pads=pads)

@@ -125,10 +125,11 @@ def test_a_plain_session_and_the_snippet_give_the_bits_that_were_checked(engines
         np.testing.assert_array_equal(other_cpu.snippet(engines / f"{name}.onnx", inputs), checked, name)
 
 
-def test_the_gelu_approximation_is_in_the_file_and_our_own_int8_needs_no_guard(engines):
+def test_the_gelu_approximation_is_in_the_file_and_our_own_int8_is_guarded_only_with_vnni(engines):
     assert "FastGelu" in models.operators(engines / "depthwise_gelu.onnx")
     for path in engines.glob("*.onnx"):
-        assert path.name.startswith("stock") or "If" not in models.operators(path)
+        has_eighth_bit = "int8" in path.name and not saturation.this_cpu_saturates()
+        assert path.name.startswith("stock") or ("If" in models.operators(path)) == has_eighth_bit
 
 
 def test_engines_are_right_or_refused_on_an_avx2_cpu(engines, tmp_path):
