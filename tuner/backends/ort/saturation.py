@@ -22,6 +22,7 @@ from tuner.graph.outline import read_outline
 
 _MAX_PAIR_SUM = 128
 """255 × 128 is the last such product that fits in 16 bits."""
+_MOVES = ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _PREFIX = "tuner.saturation/"
 _IS_EXACT = "is_exact"
 
@@ -123,8 +124,12 @@ class _StoredWeights:
         self._folder = folder
         self._tensors = {tensor.name: tensor for each in all_graphs(graph) for tensor in each.initializer}
         self._quantisers: dict[str, NodeProto] = {}
+        self._moved: set[str] = set()
         for node in _nodes(graph):
-            if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+            if node.op_type in _MOVES and node.input[0] in self._tensors:
+                self._tensors[node.output[0]] = self._tensors[node.input[0]]
+                self._moved.add(node.output[0])
+            elif node.op_type == "Constant" and node.attribute[0].HasField("t"):
                 self._tensors[node.output[0]] = node.attribute[0].t
             elif node.op_type == "QuantizeLinear":
                 self._quantisers[node.output[0]] = node
@@ -132,7 +137,11 @@ class _StoredWeights:
     def can_saturate(self, name: str, is_matrix: bool) -> bool:
         if name in self._quantisers:
             return self._quantises_a_weight_to_int8(self._quantisers[name])
-        if not self.is_int8(name) or len(self._tensors[name].dims) < 2:
+        if not self.is_int8(name):
+            return False
+        if name in self._moved:
+            is_matrix = False  # its rows are not the stored ones
+        elif len(self._tensors[name].dims) < 2:
             return False
         tensor = TensorProto()
         tensor.CopyFrom(self._tensors[name])

@@ -173,6 +173,17 @@ def test_the_guard_costs_nothing_on_a_cpu_that_does_not_saturate(kind, build, tm
     assert models.operators(build(built.engine).engine) == models.operators(built.engine)
 
 
+@pytest.mark.parametrize("move", ["Identity", "Transpose"])
+def test_a_weight_is_guarded_behind_a_node_that_only_moves_it(move, build, tmp_path):
+    graph = f"g (uint8[8,8] x) => (int32[8,8] y) {{ v = {move}(w)  y = MatMulInteger(x, v) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 17]> {graph}')
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full((8, 8), 127, np.int8), "w"))
+    onnx.save(model, tmp_path / "m.onnx")
+    engine = build(tmp_path / "m.onnx").engine
+    assert "If" in models.operators(engine)
+    assert (other_cpu.plain(engine, {"x": np.full((8, 8), 255, np.uint8)}) == 8 * 255 * 127).all()
+
+
 def test_references_are_guarded_too_on_a_cpu_that_saturates(backend, build, tmp_path, monkeypatch):
     monkeypatch.setattr(saturation, "this_cpu_saturates", lambda: True)
     model = stock_int8("dynamic", tmp_path)
