@@ -171,7 +171,9 @@ class BlockRequest:
     turn_seconds: float | None = None
     """For a sustained load: how long each engine runs without a pause."""
     others: tuple[str, ...] = ()
-    """More engines, to time in turn after it on the first mix."""
+    """More engines, to time on the first mix."""
+    all_fit: bool = False
+    """They may all be loaded at once, and share the default's readings."""
 
 
 @dataclass(frozen=True)

@@ -321,6 +321,7 @@ class Measurer(JobQueue, Generic[S]):
         *,
         mixes: Sequence[Mix] = (),
         others: Sequence[EngineFiles] = (),
+        all_fit: bool = False,
         check: bool = False,
         only: Sequence[int] = (),
         seed: int = 0,
@@ -330,7 +331,7 @@ class Measurer(JobQueue, Generic[S]):
         timed = tuple(mixes or [self.mix])
         shared = replace(self._shared, plan=replace(self._shared.plan, only=tuple(only)))
         request = BlockRequest(shared, str(engine[0]), _path_of(against), pairs, timed, check, seed, turn_seconds)
-        request = replace(request, others=tuple(str(path) for path, _ in others))
+        request = replace(request, others=tuple(str(path) for path, _ in others), all_fit=all_fit)
         job = self._job("block:run", request, self._files_with(engine, against, *others), time_limit)
         outcome = self.run(self._with_control(job, against))
         self.executor.discard(outcome)

@@ -25,6 +25,7 @@ _LONG_CHECK_SECONDS = 1.0
 """About what a block takes anyway."""
 _SAMPLES_FOR_A_SECOND_LOOK = 16
 """Enough to show an engine that goes wrong in a new process, or on one run in five."""
+_SPARE_BYTES = 150 << 20
 
 
 class DisqualifiedError(Exception):
@@ -86,17 +87,26 @@ class Blocks:
         return timings
 
     def _time_together(self, entries: Sequence[Entry], number: int) -> bool:
-        """One after another, beside one session of the default. False where that failed, and nobody is blamed."""
+        """Beside one session of the default. False where that failed, and nobody is blamed."""
         trials = self._sweep.trials
         first, *others = map(trials.engine, entries)
         limit = trials.time_limit and trials.time_limit * len(entries)
         against = trials.engine(self._against)
-        result = self._sweep.measurer.block(first, against, self._pairs, limit, others=others, seed=number)
+        result = self._sweep.measurer.block(
+            first, against, self._pairs, limit, others=others, all_fit=self._all_fit(entries), seed=number
+        )
         if result.error:
             return False
         for entry, pairs in zip(entries, (result.pairs[0], *result.others), strict=True):
             self._timed_ahead[entry, number] = list(pairs)
         return True
+
+    def _all_fit(self, entries: Sequence[Entry]) -> bool:
+        """Whether they take about as much memory together as one more default would."""
+        if not self._sweep.settings.traits.on_cpu:
+            return False
+        together = sum(entry.trial.engine_bytes or 0 for entry in entries)
+        return together <= (self._against.trial.engine_bytes or 0) + _SPARE_BYTES
 
     def _samples_for_a_second_look(self, entry: Entry) -> list[int]:
         """Empty for all. A file that has passed a long check in this run need only show that it still works."""

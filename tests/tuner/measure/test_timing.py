@@ -1,5 +1,7 @@
 """The product's own timing code and default sample counts, on simulated engines."""
 
+import itertools
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +10,7 @@ from tests.standins.noisy_machine import BASE_MS, EFFORT, Machine, count_verdict
 from tuner.measure.objectives import OBJECTIVES
 from tuner.measure.timing.confirm import summarise
 from tuner.measure.timing.estimate import estimate
-from tuner.measure.timing.pairing import screen
+from tuner.measure.timing.pairing import PairedTimer, TimingEffort, screen, take_together
 from tuner.sweep.rules.winner import Finalist, confirm
 
 
@@ -57,6 +59,30 @@ def test_a_route_that_cannot_beat_the_best_is_timed_roughly_and_a_contender_as_b
 
     assert samples(0.5) < 0.7 * samples(None)
     assert samples(0.78) == samples(None)
+
+
+def test_readings_of_several_shapes_are_fewer_only_once_their_error_is_fine():
+    def pairs(noise, shapes):
+        chance, readings = random.Random(0), []
+
+        def timer(runs):
+            readings.append(runs)
+            return [100 * chance.lognormvariate(0, noise)]
+
+        screen(PairedTimer(timer, timer, 0, 0), TimingEffort(0, 20, 0), to_beat=1.0, shapes=shapes)
+        return len(readings) // 2 - 1
+
+    assert (pairs(0.002, shapes=6), pairs(0.002, shapes=1), pairs(0.05, shapes=6)) == (6, 20, 20)
+
+
+def test_engines_that_share_the_default_are_paired_with_its_reading_of_the_same_round():
+    calls = itertools.count(-3)
+
+    def timer(factor):
+        return lambda _: [factor * 10 * (2 + next(calls) // 3)]
+
+    half, quarter = take_together(timer(1), [timer(0.5), timer(0.25)], 7, warm_up_ms=0, seed=0)
+    assert [[own / default for default, own in pairs] for pairs in (half, quarter)] == [[0.5] * 7, [0.25] * 7]
 
 
 def test_timing_in_turn_cancels_a_steady_drift():

@@ -5,7 +5,7 @@ from tuner.measure.service import Measurer
 from tuner.measure.timing.confirm import BLOCKS
 
 
-@pytest.mark.parametrize("fits", [1, 2])
+@pytest.mark.parametrize("fits", [1, 2, 4])
 def test_finalists_share_a_process_after_their_first_block_and_keep_their_own_times(rig, cli, monkeypatch, fits):
     sharing, block = [], Measurer.block
 

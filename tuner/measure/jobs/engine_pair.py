@@ -3,7 +3,7 @@
 import hashlib
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +19,8 @@ from tuner.data.samples.plan import SamplePlan
 from tuner.measure.messages import Mix, OpenSubject
 from tuner.measure.objectives import Traffic
 from tuner.measure.timing.conditions import Conditions, widest
-from tuner.measure.timing.pairing import PairedTimer, Timer, time_alone
+from tuner.measure.timing.estimate import Pair
+from tuner.measure.timing.pairing import PairedTimer, Timer, take_together, time_alone
 
 T = TypeVar("T")
 _CANDIDATE = "candidate"
@@ -97,6 +98,20 @@ class EnginePair:
         timer = self._timer(_CANDIDATE, self._traffic(mix))
         timer(1)
         return time_alone(timer, self._settings.effort)
+
+    def together(self, others: Sequence[Path], mix: Mix, count: int, seed: int) -> list[list[Pair]] | None:
+        """The pairs of the candidate and of the others, all loaded at once. None where they do not fit."""
+        roles = {f"other {number}": path for number, path in enumerate(others)}
+        self._paths |= roles
+        traffic = self._traffic(mix)
+        timers = [self._timer(role, traffic) for role in (_DEFAULT, _CANDIDATE, *roles)]
+        for timer in timers:
+            timer(1)
+            if self._takes_turns:
+                self._takes_turns = False  # two may still fit
+                self.close()
+                return None
+        return take_together(timers[0], timers[1:], count, self._settings.warm_up, seed)
 
     def change_candidate(self, candidate: Path) -> None:
         """The default stays loaded."""

@@ -136,4 +136,4 @@ class _Trial:
         gate = self._plan.stops_at
         if to_beat is not None and gate and not gate.passes(accuracy.for_search):
             to_beat = 0.0
-        return screen(timer, self._opened.settings.effort, request.usual_ms, to_beat)
+        return screen(timer, self._opened.settings.effort, request.usual_ms, to_beat, len(request.shared.mix))

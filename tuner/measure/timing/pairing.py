@@ -4,7 +4,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tuner.measure.timing.estimate import Estimate, Pair, estimate
@@ -142,23 +142,45 @@ class PairedTimer:
         return [stopwatch.read() for _ in range(count)]
 
 
+def take_together(
+    default: Timer, candidates: Sequence[Timer], count: int, warm_up_ms: float, seed: int
+) -> list[list[Pair]]:
+    """Each candidate's pairs. All engines are read once in each shuffled round, so they share the default's reading."""
+    stopwatches = [Stopwatch(timer) for timer in (default, *candidates)]
+    for stopwatch in reversed(stopwatches):
+        stopwatch.warm_up(warm_up_ms)
+    order = random.Random(seed)
+    pairs: list[list[Pair]] = [[] for _ in candidates]
+    for _ in range(count):
+        readings = {stopwatch: stopwatch.read() for stopwatch in order.sample(stopwatches, len(stopwatches))}
+        default_ms, *others = (readings[stopwatch] for stopwatch in stopwatches)
+        for own, candidate_ms in zip(pairs, others, strict=True):
+            own.append((default_ms, candidate_ms))
+    return pairs
+
+
 def screen(
-    paired: PairedTimer, effort: TimingEffort, usual_ms: float | None = None, to_beat: float | None = None
+    paired: PairedTimer,
+    effort: TimingEffort,
+    usual_ms: float | None = None,
+    to_beat: float | None = None,
+    shapes: int = 1,
 ) -> Estimate:
     """A search's timing. It is repeated once if the machine was far slower than usual.
 
-    A route that is clearly slower than the ratio `to_beat` is timed only roughly. Every route is slower than 0.
+    Given `to_beat`, a route that is clearly slower than that ratio is timed only roughly; every route is slower than 0.
+    And once the error is fine, a pair counts once for each of the `shapes` that its readings run.
     """
-    first = _screen_once(paired, effort, to_beat)
+    first = _screen_once(paired, effort, to_beat, shapes)
     if usual_ms is None or first.default_ms < DISTURBED * usual_ms:
         return first
-    second = _screen_once(paired, effort, to_beat)
+    second = _screen_once(paired, effort, to_beat, shapes)
     if second.default_ms < first.default_ms:
         return second
     return first
 
 
-def _screen_once(paired: PairedTimer, effort: TimingEffort, to_beat: float | None) -> Estimate:
+def _screen_once(paired: PairedTimer, effort: TimingEffort, to_beat: float | None, shapes: int) -> Estimate:
     if paired.in_turn():
         return estimate(paired.take(effort.pairs))
     pairs: list[Pair] = []
@@ -170,7 +192,10 @@ def _screen_once(paired: PairedTimer, effort: TimingEffort, to_beat: float | Non
         seconds = max(time.monotonic() - started, paired.spent_seconds - spent_before)
         if _is_enough(result, len(pairs), seconds, effort) or _is_clear_loser(result, len(pairs)):
             return result
-        if to_beat is not None and _is_known_to_trail(result, len(pairs), to_beat):
+        if to_beat is None or len(pairs) < _FEW_PAIRS:
+            continue
+        is_fine = result.error <= _FINE_ERROR and _is_enough(result, shapes * len(pairs), seconds, effort)
+        if is_fine or _is_known_to_trail(result, to_beat):
             return result
 
 
@@ -207,8 +232,8 @@ def _is_clear_loser(result: Estimate, pairs: int) -> bool:
     return least_loss > _CLEAR_LOSS
 
 
-def _is_known_to_trail(result: Estimate, pairs: int, to_beat: float) -> bool:
-    if pairs < _FEW_PAIRS or result.error > _ROUGH_ERROR:
+def _is_known_to_trail(result: Estimate, to_beat: float) -> bool:
+    if result.error > _ROUGH_ERROR:
         return False
     return math.exp(result.log_ratio - _CLEAR_ERRORS * result.error - _CLEAR_LOSS) > to_beat
 
