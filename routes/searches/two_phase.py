@@ -30,6 +30,7 @@ class TwoPhaseSearch(PlannedSearch):
     ) -> None:
         super().__init__(space, budget, seed, prior, hints)
         self._savings = {setting: hint.saving or 0.0 for setting, hint in hints.items()}
+        self._ruled_out = {setting for setting, hint in hints.items() if (hint.loss or 0.0) > 1}
 
     @abstractmethod
     def _combine(self, anchor: Route, improving: list[tuple[str, str]]) -> Iterator[Route]:
@@ -71,13 +72,14 @@ class TwoPhaseSearch(PlannedSearch):
     def _scan(self, anchor: Route, kept_share: float) -> Generator[Route | None, None, _Scan]:
         """It stops early where `set_remaining` leaves no more than that share of the builds."""
 
-        def hinted_gain(flip: tuple[str, str]) -> float:
+        def promise(flip: tuple[str, str]) -> tuple[bool, float]:
             name, _ = flip
-            return self._savings.get(flip, 0.0) - self._savings.get((name, anchor[name]), 0.0)
+            gain = self._savings.get(flip, 0.0) - self._savings.get((name, anchor[name]), 0.0)
+            return gain > 0 and flip not in self._ruled_out, gain
 
         yield anchor
         scan: _Scan = {}
-        for flip in sorted(self._space.flips(anchor), key=hinted_gain, reverse=True):
+        for flip in sorted(self._space.flips(anchor), key=promise, reverse=True):
             route = anchor.with_changes(dict([flip]))
             must_give_way = len(scan) > 1 and self._spent > (1 - kept_share) * self._cap - 1
             if not (kept_share and must_give_way and self._is_new(route)):

@@ -4,6 +4,7 @@ import random
 import pytest
 
 from routes import make_search, parse
+from routes.knobs import Knob, Knobs
 from tests.routes.sweeps import KNOBS, sweep, switched, switches, winner
 
 MIXED = pytest.mark.parametrize("name", ["mixed", "mixed-fast"])
@@ -117,3 +118,10 @@ def test_mixed_fast_leaves_subsets_that_will_miss_epsilon_until_last():
 
     passed = [loss <= 1 for _, _, loss in sweep(make_search("mixed-fast", switches(4)), measure)]
     assert passed == [True] * 9 + [False] * 7
+
+
+def test_a_mixed_scan_starts_with_the_values_hinted_to_save_most_within_epsilon():
+    knobs = Knobs(Knob(name, ("off", "on"), "off") for name in ("-a", "-b", "-c"))
+    hints = {"-a=on": {"saving": 0.2}, "-b=on": {"saving": 0.1}, "-c=on": {"saving": 0.5, "loss": 3}}
+    search = make_search("mixed-fast", parse("-.*=*", knobs), hints=hints)
+    assert [list(search.ask().changes) for _ in range(4)] == [[], ["-a"], ["-b"], ["-c"]]

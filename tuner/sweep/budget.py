@@ -34,6 +34,7 @@ _USUAL_FINALISTS = 2
 _MAX_CONCLUDING_SHARE = 0.3
 """Of a time limit, for more than a verdict needs."""
 _WORTH_FEWER_SAMPLES = 1.25
+"""A judgement: four builds become five."""
 _MIN_LONGER = 1.25
 """A limit that has proved too short is raised by at least this factor, whatever the estimate."""
 
@@ -43,7 +44,7 @@ class Builds:
     """How a sweep's builds are shared out."""
 
     search_chooses: bool
-    """The search picks its own routes, and its winner is trimmed. A list is built as it is, with nothing added."""
+    """The search picks its own routes, and its winner is trimmed. A list gets only the recipes added."""
     limit: int | None
     """--maxTrials, or the search's own budget."""
     total: int

@@ -36,6 +36,7 @@ class SearchLoop:
         self._sweep = sweep
         self._history = sweep.history
         self._builds = sweep.budget.builds
+        self._scans_and_combines = sweep.history.header.searching_algorithm.startswith("mixed")
         self._executor = sweep.measurer.executor
         self._clock = SearchClock(sweep)
         self._lines = TrialLines(sweep)
@@ -172,7 +173,7 @@ class SearchLoop:
         if not self._clock.has_time_for_a_trial(is_recipe=True):
             return None
         route = self._recipes.next_after_hints(all_builds)
-        if route is None and self._builds.search_chooses:
+        if route is None and (self._builds.search_chooses or self._scans_and_combines):
             self._measure_hints(self._recipes.formats_left_open())
         return route
 
@@ -260,7 +261,7 @@ class SearchLoop:
     def _space_to_search(self) -> Space:
         """A search that tries values one at a time and then combines them starts from the best recipe."""
         space, history = self._sweep.space, self._history
-        if not history.header.searching_algorithm.startswith("mixed"):
+        if not self._scans_and_combines:
             return space
         return replace(space, baseline=best_route(history))
 

@@ -152,7 +152,7 @@ def test_an_older_cache_warm_starts_a_new_sweep(cli):
 
 def test_the_first_releases_sweep_goes_on_and_its_precision_route_is_measured_again(cli):
     as_if_made_here("v1/sweep.jsonl")
-    summary, appended = go_on(cli, "v1/sweep.jsonl")
+    summary, appended = go_on(cli, "v1/sweep.jsonl", "--maxTrials=-1")
     default, converted = trials(appended)[:2]
     assert "=keep" in default["build_route"] and "matmul_16x16:0=int8" in converted["build_route"]
     assert read_cache(Path("v1/sweep.jsonl")).result.winner >= default["iter"]
@@ -168,7 +168,7 @@ def test_a_finished_precision_sweep_goes_on_with_every_converted_route_measured_
     go_on(cli, cache, "--maxTrials=6")
     now = read_cache(Path(cache))
     assert all(now.entries[now.baseline.with_changes(changes)].trial.iter >= len(earlier) for changes in earlier)
-    assert any("loss" in hint for hint in now.hints.values())
+    assert any("saving" in hint for hint in now.hints.values())
     assert read_route(Path("v1r1/finished.yaml")).rules.are_current
 
 
