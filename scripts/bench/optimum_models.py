@@ -217,7 +217,37 @@ def whisper(folder: Path) -> None:
         save(decoder_folder / split, calls)
 
 
-MODELS = {each.__name__: each for each in (minilm, resnet50, detr, smollm2, whisper, dinov2)}
+def t5(folder: Path) -> None:
+    """The encoder alone, as it is used to embed a prompt."""
+    import torch
+    from transformers import AutoTokenizer, T5EncoderModel
+
+    repository = "google/flan-t5-small"
+    tokenizer, encoder = AutoTokenizer.from_pretrained(repository), T5EncoderModel.from_pretrained(repository)
+    samples = []
+    for text in manual_passages(words=80)[:96]:
+        samples.append(dict(tokenizer(text, truncation=True, max_length=96, return_tensors="np")))
+    names = list(samples[0])
+    axes = {name: {0: "batch", 1: "tokens"} for name in (*names, "last_hidden_state")}
+    example = tuple(map(torch.from_numpy, samples[0].values()))
+    naming = {"input_names": names, "output_names": ["last_hidden_state"], "dynamic_axes": axes}
+    torch.onnx.export(encoder.eval(), example, folder / "model.onnx", dynamo=False, **naming)
+    save(folder / "samples", samples[:32])
+    save(folder / "unseen", samples[32:])
+
+
+def wav2vec2(folder: Path) -> None:
+    """Each sample is the first second and a half of a spoken passage."""
+    export("facebook/wav2vec2-base-960h", "automatic-speech-recognition", folder)
+    samples = []
+    for text in manual_passages(words=80)[:40]:
+        audio = speak(" ".join(text.split()[:12]))[: 3 * SPEECH_RATE // 2]
+        samples.append({"input_values": ((audio - audio.mean()) / audio.std())[None].astype(np.float32)})
+    save(folder / "samples", samples[:16])
+    save(folder / "unseen", samples[16:])
+
+
+MODELS = {each.__name__: each for each in (minilm, resnet50, detr, smollm2, whisper, dinov2, t5, wav2vec2)}
 MODELS["distilgpt2-steps"] = distilgpt2_steps
 
 
