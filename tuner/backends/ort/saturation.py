@@ -16,8 +16,9 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from tuner.backends.ort.options import UNOPTIMISED
 from tuner.backends.ort.session import NEVER_RUN, open_session
+from tuner.graph.functions import inlined
 from tuner.graph.model import read_in_place
-from tuner.graph.onnx_files import all_graphs, embed, is_external, write_model
+from tuner.graph.onnx_files import all_graphs, embed, is_external, model_nodes, write_model
 from tuner.graph.outline import read_outline
 
 _MAX_PAIR_SUM = 128
@@ -56,8 +57,11 @@ _DATA_ZERO_POINT = {"ConvInteger": 2, "MatMulInteger": 2, "QGemm": 2, "QLinearCo
 
 
 def nodes_at_risk(model: Path) -> set[int]:
-    """Their positions among the nodes of all the model's graphs. Those that have been guarded are not at risk."""
-    graph = read_outline(model).graph
+    """Their positions among the nodes of all graphs, once its functions are inlined. A guarded one is safe."""
+    outline = read_outline(model)
+    if not any(node.op_type in _WEIGHTS for node in model_nodes(outline)):
+        return set()
+    graph = inlined(outline).graph
     nodes = _nodes(graph)
     weights = _StoredWeights(graph, model.parent)
     positions = set()
@@ -76,6 +80,8 @@ def guard(model: ModelProto, positions: set[int]) -> None:
     """Give each of the nodes that `nodes_at_risk` found a second form, for the CPUs that saturate."""
     if not positions:
         return
+    if model.functions:  # each call may pass other weights, so each needs nodes of its own
+        model.CopyFrom(inlined(model))
     nodes = _nodes(model.graph)
     # A model that was guarded before has used up the first names.
     own = _PREFIX

@@ -184,6 +184,39 @@ def test_a_weight_is_guarded_behind_a_node_that_only_moves_it(move, build, tmp_p
     assert (other_cpu.plain(engine, {"x": np.full((8, 8), 255, np.uint8)}) == 8 * 255 * 127).all()
 
 
+@pytest.mark.parametrize(
+    ("imports", "body"),
+    [
+        ('"" : 17', "p = MatMulInteger(a, b)  c = Cast<to=1>(p)"),
+        ('"" : 13', "p = MatMulInteger(a, b)  c = Cast<to=1>(p)"),
+        (
+            '"" : 17, "com.microsoft" : 1',
+            "s = Constant<value = float {1}>()  c = com.microsoft.MatMulIntegerToFloat(a, b, s, s)",
+        ),
+    ],
+    ids=["plain", "another opset", "a domain of its own"],
+)
+def test_a_weight_is_guarded_inside_a_local_function(imports, body, build, tmp_path):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["" : 17, "own" : 1]>
+        g (uint8[2,256] x) => (float[2,256] y) {{ p = own.Product(x, w)  q = own.Product(x, w)  y = Add(p, q) }}
+        <domain: "own", opset_import: [{imports}]>
+        Product (a, b) => (c) {{ {body} }}
+    """)
+    for node in model.functions[0].node:
+        node.name = node.op_type
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full((256, 256), 127, np.int8), "w"))
+    path = tmp_path / "m.onnx"
+    onnx.save(model, path)
+    inputs, exact = {"x": np.full((2, 256), 255, np.uint8)}, 2 * 256 * 255 * 127
+
+    engine = build(path).engine
+
+    assert "If" in models.operators(engine) and not saturation.nodes_at_risk(engine)
+    assert (other_cpu.plain(engine, inputs) == exact).all()
+    assert (reference_runner(path)(inputs)["y"] == exact).all()
+
+
 def test_references_are_guarded_too_on_a_cpu_that_saturates(backend, build, tmp_path, monkeypatch):
     monkeypatch.setattr(saturation, "this_cpu_saturates", lambda: True)
     model = stock_int8("dynamic", tmp_path)
