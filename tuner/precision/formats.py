@@ -46,7 +46,7 @@ FORMATS: Formats = {
     "w8": (
         Weights(DataType.INT8, opset=19, speed=Speed(GPU, 0.6)),
         MatMulNBits(DataType.INT8, opset=7, block=32, speed=Speed(CPU, 1.6)),
-        Lookup(DataType.INT8, opset=11, block=32, speed=_UNPACKING),
+        Lookup(DataType.INT8, opset=11, block=128, speed=_UNPACKING),
     ),
     "w8_fast": (MatMulNBits(DataType.INT8, opset=7, block=128, care=HASTY, speed=Speed(CPU, 1.5)),),
     "w4": (

@@ -22,7 +22,7 @@ class Lookup(Rewrite):
     """A `Gather` of the rounded rows, which are then scaled back."""
 
     block: int | None = None
-    """The weights that share a scale. With None, there is a scale for each row."""
+    """The most weights that share a scale. With None, there is a scale for each row."""
     scheme = Scheme.LOOKUP
     kind = Table
 
@@ -56,4 +56,6 @@ class Lookup(Rewrite):
         return packed.join(slices)
 
     def _block_of(self, table: Operator) -> int:
-        return self.block or table.channels[1]
+        if self.block is None:
+            return table.channels[1]
+        return packed.smallest_block(table.channels[1], self.element.bitwidth, self.block)

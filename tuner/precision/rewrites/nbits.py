@@ -14,8 +14,6 @@ from tuner.precision.rewrites import packed
 from tuner.precision.rewrites.evened import EvenedProduct, Rounded
 from tuner.precision.rewrites.rounding_error import Grid
 
-_BLOCKS = (32, 64, 128)
-
 
 @dataclass(frozen=True)
 class MatMulNBits(EvenedProduct):
@@ -59,6 +57,4 @@ class MatMulNBits(EvenedProduct):
         return packed.looked_up(network, table, matrix, self.element.bitwidth)
 
     def _block_of(self, operator: Operator) -> int:
-        inputs = operator.channels[0]
-        allowed = [block for block in _BLOCKS if block <= self.block]
-        return min(allowed, key=lambda block: packed.bits_per_weight(inputs, self.element.bitwidth, block))
+        return packed.smallest_block(operator.channels[0], self.element.bitwidth, self.block)

@@ -12,6 +12,7 @@ from tuner.precision.operators import Operator
 from tuner.precision.rewrites.evened import Rounded
 
 _SCALE_BITS = 32
+_BLOCKS = (32, 64, 128)
 
 
 def pack(rows: Array, bits: int, block: int) -> Rounded:
@@ -40,6 +41,12 @@ def bits_per_weight(width: int, bits: int, block: int) -> float:
     """With the scales, and with the zeros that fill a row's last block."""
     blocks = -(-width // block)
     return blocks * (block * bits + _SCALE_BITS) / width
+
+
+def smallest_block(width: int, bits: int, longest: int) -> int:
+    """The one that takes fewest bytes."""
+    allowed = [block for block in _BLOCKS if block <= longest]
+    return min(allowed, key=partial(bits_per_weight, width, bits))
 
 
 def looked_up(network: Network, table: Operator, packed: Rounded, bits: int) -> ir.Value:
