@@ -55,7 +55,7 @@ def main() -> None:
     paths |= {str(path): path for path in given.engines}
     sessions = {name: onnxruntime.InferenceSession(path) for name, path in paths.items()}
     reference = sessions["float32"]
-    tokenizer = Tokenizer.from_file(str(given.folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(given.folder / "tokenizer.json")).compile()
     tokens = np.array(tokenizer.encode(" ".join(manual_passages(words=80)[FIRST_UNSEEN_PASSAGE:])).ids, np.int64)
 
     print("| Context | Model | Step | Speed-up | Against genai | Perplexity |", "|---" * 6 + "|", sep="\n")

@@ -136,17 +136,16 @@ def smollm2(folder: Path) -> None:
 def distilgpt2_steps(folder: Path) -> None:
     """The decoder of `task_models.py`, which must be there, with enough decode steps to bound top1 at 0.03."""
     import onnxruntime
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer
 
     (folder / "model.onnx").unlink(missing_ok=True)
     (folder / "model.onnx").hardlink_to(folder.with_name("distilgpt2") / "model.onnx")
-    tokenizer = Tokenizer.from_file(hf_hub_download(DECODER, "tokenizer.json"))
+    tokenizer = AutoTokenizer.from_pretrained(DECODER)
     session = onnxruntime.InferenceSession(folder / "model.onnx")
 
     def calls(texts: list[str]) -> Iterator[Sample]:
         for text in texts:
-            ids = np.array([tokenizer.encode(text).ids[:40]], np.int64)
+            ids = np.array([tokenizer(text).input_ids[:40]], np.int64)
             present = session.run(None, decoder_call(session, ids, 0, ids.shape[1]))[1:]
             for at in range(8, ids.shape[1]):
                 yield decoder_call(session, ids, at, at + 1, present)
