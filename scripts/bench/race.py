@@ -127,7 +127,8 @@ def stock_losses(case: Case, folder: Path, scorer: Scorer, kept: Path) -> dict[s
     for name in [name for name in RECIPES if name not in found]:
         # In a process of its own, which gives back the memory.
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            failure = pool.submit(make_stock, name, folder / "model.onnx", calibration, kept / f"{name}.onnx").result()
+            making = pool.submit(make_stock, name, folder / "model.onnx", calibration, kept / f"{name}.onnx")
+            failure = "its process died" if making.exception() else making.result()
         found[name] = failure or scorer.losses(open_session(kept / f"{name}.onnx"), stop_once_failed=True)
         record.write_text(json.dumps(found))
     return found
