@@ -1,5 +1,6 @@
 """TensorRT's own knobs, live or bundled, the `-builder:` knobs, and which of them are worth a search."""
 
+import json
 import mmap
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -82,6 +83,11 @@ _SUBJECTS = {
     "topk": (b"TopK", b"ArgMax", b"ArgMin", b"Hardmax", b"NonMaxSuppression"),
 }
 
+_LIVELY_ODDS = 4.0
+"""For a value that changed a plan in TensorRT-RTX. TensorRT has more tactics, so the others keep their usual odds."""
+# The operators for which `lively-knobs.json` lists those values, each with its kin.
+_KIN = {"Conv": (b"Conv",), "MatMul": (b"MatMul", b"Gemm", b"Einsum", b"Attention")}
+
 
 def bundled_knobs() -> Knobs:
     return Knobs.from_json(resources.files(__package__).joinpath("knobs-11.3.json").read_text(encoding="utf-8"))
@@ -147,11 +153,26 @@ def list_knobs(settings: BackendOptions, native: Knobs, lacking: Collection[str]
         # Other variants are conversions of the first, and have its zeros.
         left_out.update(() if may_have_sparse_weights(models[0]) else [SPARSITY.name])
     listed = replace(default_space(Knobs(knob for name, knob in knobs.items() if name not in left_out)), knobs=knobs)
+    listed = replace(listed, odds=_odds(native, models))
     if LEVEL.name not in knobs:
         return listed
     usual = _LEVEL_COSTS[knobs[LEVEL.name].default]
     costs = {level: cost / usual for level, cost in _LEVEL_COSTS.items()}
     return replace(listed, build_costs={LEVEL.name: costs})
+
+
+def _odds(native: Knobs, models: Sequence[Path]) -> dict[str, float]:
+    """Where to look first, by the operators that the models have. `scripts/bench/tensorrt_knobs.py` writes the list."""
+    lively = json.loads(resources.files(__package__).joinpath("lively-knobs.json").read_text(encoding="utf-8"))
+    odds = {}
+    for operator, settings in lively.items():
+        if not native or not any(_may_hold(model, _KIN[operator]) for model in models):
+            continue
+        for setting in settings:
+            name, _, value = setting.partition("=")
+            if name in native and native[name].allows(value) and value != native[name].default:
+                odds[setting] = _LIVELY_ODDS
+    return odds
 
 
 def default_space(knobs: Knobs) -> KnobList:
