@@ -10,6 +10,7 @@ from tuner.check.findings import Retuned
 from tuner.core.progress import Progress
 from tuner.settings import Settings
 from tuner.settings.forms import Given
+from tuner.store.explanations import notes_on
 from tuner.store.history import History
 from tuner.store.route_file import RouteFile, read_route, write_route
 from tuner.store.rows import Prior
@@ -29,7 +30,7 @@ def retune(recorded: RouteFile, knobs: Knobs, overrides: Given, update: Path | N
         result = history.result
         assert result
         winner = None if result.winner is None else history.by_iter[result.winner]
-        notes = history.notes_on(winner)
+        notes = notes_on(history, winner)
         if not saved.exists():
             return Retuned(result.verdict, None, None, None, None, updated=False, notes=notes, remarks=result.remarks)
         found = replace(read_route(saved), settings=settings)

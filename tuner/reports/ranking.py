@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from routes.route import Route
 from tuner.data.accuracy.bound import limits_by_output, tightest
 from tuner.data.accuracy.gate import Gate, Limit
+from tuner.store.explanations import why_not
 from tuner.store.history import Entry, History
 from tuner.store.rows import Status, Trial
 
@@ -94,6 +95,6 @@ def _ranked(history: History, entry: Entry, position: int, one_rule: bool) -> Ra
         speed=speedup or (1 / trial.ratio if trial.ratio else None),
         loss=loss,
         worst=worst,
-        reason=None if passes else history.reason(entry),
+        reason=None if passes else why_not(history, entry),
         loss_bound=limits_by_output(history.gate, bound) if bound else None,
     )

@@ -16,6 +16,7 @@ from tuner.reports.bound_text import sweep_promise
 from tuner.reports.ranking import Ranked, rank
 from tuner.reports.recipes import BuiltRecipe, built_recipes
 from tuner.reports.remarks import remark_text
+from tuner.store.explanations import notes_on
 from tuner.store.folder import CacheFolder
 from tuner.store.history import Entry, History
 from tuner.store.remarks import WinnerStands
@@ -208,7 +209,7 @@ def recorded_result(history: History, picked_again: bool = False) -> Result | No
 
 
 def _notes(history: History, result: Result, winner: Entry | None) -> tuple[str, ...]:
-    notes = (*history.notes_on(winner), *result.notes, *map(remark_text, result.remarks))
+    notes = (*notes_on(history, winner), *result.notes, *map(remark_text, result.remarks))
     return tuple(dict.fromkeys(notes))
 
 

@@ -10,12 +10,9 @@ from msgspec import structs
 from routes.route import Route
 from tuner.core.errors import TunerError
 from tuner.core.plain import Plain
-from tuner.core.text import megabytes
-from tuner.data.accuracy.agreement import rule_notes
-from tuner.data.accuracy.bound import forecast_share, why_not_shown
-from tuner.data.accuracy.gate import FLOOR, REDUCED_PRECISION_FLOOR, Gate, make_gate
+from tuner.data.accuracy.bound import forecast_share
+from tuner.data.accuracy.gate import Gate, make_gate
 from tuner.data.accuracy.result import Accuracy, Bound
-from tuner.data.accuracy.rules import rule_for
 from tuner.measure.messages import EngineRun
 from tuner.settings import Settings
 from tuner.settings.forms import field_of, read_settings
@@ -323,12 +320,6 @@ class History:
         """Whether no route but the default has been built."""
         return all(route == self.baseline for route in self.entries)
 
-    @property
-    def best_recipe(self) -> Entry | None:
-        """The fastest, or the smallest, of the recipes that pass."""
-        built = [self.entries[route] for route in self.recipes if route in self.entries]
-        return min(filter(self.passes, built), key=lambda entry: entry.ratio, default=None)
-
     def check_recorded(self) -> None:
         """Refuse a rule that needs a loss which the trials lack, as all of them would seem to miss ε."""
         for entry in self.entries.values():
@@ -338,32 +329,6 @@ class History:
                 if problem:
                     raise TunerError(problem)
                 return  # every trial records the same losses
-
-    def notes_on(self, entry: Entry | None) -> tuple[str, ...]:
-        """All that is to be said of the sweep, with `entry` as its pick."""
-        notes = [*self.notes, *self._loose_rule()]
-        for each in [entry, *self.entries.values()]:
-            if each and each.trial.accuracy:
-                notes += rule_notes(each.trial.accuracy, self.settings)
-                break
-        if self.result:
-            notes += self.result.notes
-        return tuple(notes)
-
-    def _loose_rule(self) -> tuple[str, ...]:
-        """With no ε the default sets the bar, and an expression's fixed values can make that bar low."""
-        default = self.passing_default
-        if self.settings.accuracy_threshold is not None or default is None or default.trial.accuracy is None:
-            return ()
-        own = 0.0
-        for output in self.gate.judged(default.trial.accuracy.overall):
-            if output.algorithm == "relL2" and output.loss and not rule_for(self.settings, output.name):
-                own = max(own, output.loss)
-        floor = REDUCED_PRECISION_FLOOR if self.header.reduced_precision else FLOOR
-        if own <= floor:
-            return ()
-        who = "This route's" if self.settings.set_build_route is not None else "The default route's"
-        return (f"{who} own relL2 is {own:.3g}, and no ε was given to hold it to. Give --accuracyThreshold.",)
 
     def size_share(self, trial: Trial) -> float:
         """Of --maxEngineSize."""
@@ -431,19 +396,6 @@ class History:
         if self.size_share(entry.trial) > 1:
             return "too-large"
         return "inaccurate"
-
-    def reason(self, entry: Entry) -> str | None:
-        """Why a route cannot win."""
-        if self.size_share(entry.trial) > 1:
-            size = megabytes(entry.trial.engine_bytes or 0)
-            limit = megabytes(self.settings.max_engine_size or 0)
-            return f"its engine takes {size}, above --maxEngineSize = {limit}"
-        if self.passes(entry):
-            return None
-        checked = entry.trial.accuracy
-        if checked and not entry.failed:
-            return self.gate.why(checked.overall) or why_not_shown(self.gate, checked.bound)
-        return entry.trial.error_message or f"misses {self.gate.describe()}"
 
     def loss(self, entry: Entry) -> dict[str, float] | None:
         if entry.trial.accuracy:

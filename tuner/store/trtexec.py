@@ -18,6 +18,7 @@ from tuner.settings import Settings
 from tuner.settings.arguments import is_taken, read_arguments
 from tuner.settings.forms import Given, read_given, relative_to
 from tuner.settings.trtexec import NO_EFFECT
+from tuner.store.explanations import why_not
 from tuner.store.history import History
 from tuner.store.migrations.revisions import REVISION
 from tuner.store.rows import FORMAT_VERSION, Header, Row, Status, Trial
@@ -135,7 +136,7 @@ def continued_rows(foreign: History, settings: Settings) -> list[Row]:
             entry.trial,
             build_route=str(entry.route),
             status=foreign.status(entry),
-            error_message=foreign.reason(entry) or "",
+            error_message=why_not(foreign, entry) or "",
         )
         if not entry.failed:
             row = replace(row, ratio=entry.ratio / unit)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from tuner.backends.families import describe
 from tuner.core.progress import SweepState, TrialLine
+from tuner.store.explanations import why_not
 from tuner.store.history import Entry, History
 from tuner.sweep.state import Sweep
 
@@ -35,7 +36,7 @@ class TrialLines:
 
 def trial_line(history: History, entry: Entry, best: Entry | None = None) -> TrialLine:
     name = _name(history, entry, best)
-    return TrialLine(entry.trial.iter, history.status(entry), history.speedup(entry), name, history.reason(entry))
+    return TrialLine(entry.trial.iter, history.status(entry), history.speedup(entry), name, why_not(history, entry))
 
 
 def _name(history: History, entry: Entry, best: Entry | None) -> str:

@@ -12,6 +12,7 @@ from routes.searches.base import Search
 from routes.space import Space
 from tuner.backends.families import PRECISION, describe
 from tuner.data.accuracy.agreement import rule_notes
+from tuner.store.explanations import why_not
 from tuner.store.history import Entry
 from tuner.sweep.hints import current_hints, store_hints, store_losses
 from tuner.sweep.progress_lines import TrialLines
@@ -223,7 +224,7 @@ class SearchLoop:
                 progress.say(f"warning, from the first route: {warning}")
         if is_default and not history.passes(entry):
             fault = "fails" if entry.failed else "itself misses ε"
-            progress.note(f"The default route {fault}, so no speed-up can be claimed: {history.reason(entry)}")
+            progress.note(f"The default route {fault}, so no speed-up can be claimed: {why_not(history, entry)}")
 
     def _measure_hints(self, formats: list[str]) -> None:
         """They leave time for the trial that they are to guide. A search that has begun goes on with those it had."""

@@ -11,6 +11,7 @@ from tests.tuner.data.samples.cases import parse_model, save_samples
 from tests.tuner.sweep.rules.results import add, history_of, names, verdict
 from tuner.data.accuracy.result import Accuracy, Bound, Checked
 from tuner.reports.bound_text import sweep_promise
+from tuner.store.explanations import why_not
 from tuner.store.reading import read_cache
 from tuner.sweep.rules.fallback import lacks_fallback
 from tuner.sweep.rules.finalists import replayed_shortlist
@@ -41,8 +42,8 @@ def test_the_test_ends_at_the_first_failure_though_a_bolder_route_was_lucky(hist
     failing = add_lossy(history, "-b", 0.7, forecast=0.8, limit=1.2)
     lucky = add_lossy(history, "-c", 0.5, forecast=0.9, limit=0.95)
     assert names(replayed_shortlist(history))[0] == "-a"
-    assert "may be 0.012, above ε = 0.01" in history.reason(failing)
-    assert "ended at a safer route" in history.reason(lucky)
+    assert "may be 0.012, above ε = 0.01" in why_not(history, failing)
+    assert "ended at a safer route" in why_not(history, lucky)
     assert "admit trial 3, which passes on these and is about 1.80× faster" in sweep_promise(
         history, history.by_iter[1]
     )
