@@ -85,7 +85,7 @@ class ExistingEngine(SingleGraph):
             fix = "Give --model, or --loadInputs with --loadRefOutputs for every output."
         if self.settings.accuracy_threshold is not None:
             raise TunerError(f"{reason}, so the engine cannot be held to an ε. {fix}")
-        others = [note for note in plan.notes if "default route" not in note]
+        others = [note for note in plan.notes if note not in plan.notes_on_default]
         return (f"{reason}, so the engine's accuracy is not checked.", *others)
 
 

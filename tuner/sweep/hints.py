@@ -1,13 +1,11 @@
 """What to expect of single values before they are built, from the graph, the default's profile and the back end."""
 
 import math
-import re
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tuner.backends.families import PRECISION
-from tuner.core.lists import split_pairs
 from tuner.data.accuracy.gate import Gate
 from tuner.data.accuracy.result import Accuracy
 from tuner.data.accuracy.table import LOSSES
@@ -190,8 +188,10 @@ def _timed_rows(plan: SamplePlan) -> float:
 
     A decoder's cache grows while its rows do not, so a sample is as small as the most shrunken of its inputs.
     """
+    if len({sample.shapes for sample in plan.samples}) == 1:
+        return 1.0  # the same is timed for each, as for a static model or a recording
     sizes = [_input_sizes(sample) for sample in plan.samples]
-    largest: dict[str | None, int] = {}
+    largest: dict[str, int] = {}
     for sample_sizes in sizes:
         for name, size in sample_sizes.items():
             largest[name] = max(size, largest.get(name, 0))
@@ -202,11 +202,9 @@ def _timed_rows(plan: SamplePlan) -> float:
     return rows
 
 
-def _input_sizes(sample: Sample) -> dict[str | None, int]:
-    sizes = {}
-    for name, shape in split_pairs(sample.shapes):
-        sizes[name] = math.prod(map(int, re.findall(r"\d+", shape)))
-    return sizes
+def _input_sizes(sample: Sample) -> dict[str, int]:
+    """A shape input's values can be negative."""
+    return {name: abs(math.prod(shape)) for name, shape in sample.input_shapes.items()}
 
 
 def _measured_losses(prepared: Preparation, regions: Sequence[Region]) -> dict[str, _SharedLoss]:

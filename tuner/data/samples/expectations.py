@@ -149,7 +149,8 @@ class Expectations:
             maker.findings.check()
             plan = replace(plan, batches=self._batches(plan, maker, seen))
         notes += [*maker.notes(), *self._notes(plan, seen)]
-        return replace(plan, reference=maker.source if self._is_run else "none", notes=tuple(notes))
+        plan = replace(plan, notes=tuple(notes), notes_on_default=tuple(maker.notes_on_default()))
+        return replace(plan, reference=maker.source if self._is_run else "none")
 
     def _noise(self) -> tuple[set[str], tuple[str, ...]]:
         """The judged outputs that depend on random operators and, if there are any, all such operators' names."""

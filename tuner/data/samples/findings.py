@@ -125,12 +125,15 @@ class Findings:
                 f"The reference for {brief_names(fixed)} is constant from sample to sample, "
                 "so it says little of a route's accuracy."
             )
-        if self._unsteady:
-            notes.append(
-                f"The reference for {brief_names(self._unsteady)} differs between two runs, so even the default route "
-                "may miss ε. Export the model without what makes it vary, or ignore that output."
-            )
-        return notes
+        return notes + self.unsteady_notes()
+
+    def unsteady_notes(self) -> list[str]:
+        if not self._unsteady:
+            return []
+        return [
+            f"The reference for {brief_names(self._unsteady)} differs between two runs, so even the default route "
+            "may miss ε. Export the model without what makes it vary, or ignore that output."
+        ]
 
 
 def _problem(array: Array) -> str | None:

@@ -79,6 +79,8 @@ class SamplePlan:
     reference: str
     """files, onnxruntime, numpy or default-route. Several are joined by ' + '."""
     notes: tuple[str, ...] = ()
+    notes_on_default: tuple[str, ...] = ()
+    """Those of `notes` that hold only where there is a default route to check."""
     mix: tuple[tuple[int, float], ...] = ()
     """The samples to time, `timed` first, with weights that sum to 1."""
     random_nodes: tuple[str, ...] = ()

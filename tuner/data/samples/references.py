@@ -63,12 +63,19 @@ class ReferenceMaker:
         notes = []
         if "files" in self._sources and self._filled:
             notes.append(f"Where the files lack a reference for {brief_names(self._filled)}, one is computed.")
-        if DEFAULT_ROUTE in self._sources:
-            notes.append(
-                f"{self._failure}. So routes are compared with the default route, whose own errors go unseen. "
-                "--loadRefOutputs gives an independent reference."
-            )
-        return notes + self.findings.notes()
+        return notes + self._fallback_notes() + self.findings.notes()
+
+    def notes_on_default(self) -> list[str]:
+        """Those of `notes` that speak of the default route."""
+        return self._fallback_notes() + self.findings.unsteady_notes()
+
+    def _fallback_notes(self) -> list[str]:
+        if DEFAULT_ROUTE not in self._sources:
+            return []
+        return [
+            f"{self._failure}. So routes are compared with the default route, whose own errors go unseen. "
+            "--loadRefOutputs gives an independent reference."
+        ]
 
     def from_numpy(self, inputs: Tensors, outputs: Tensors) -> References:
         self._sources.add("numpy")
