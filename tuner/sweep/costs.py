@@ -1,7 +1,6 @@
 """What the parts of a trial cost, by a sweep's own trials or by one run of the model."""
 
 import statistics
-from itertools import islice
 
 from tuner.measure.probe import Probe
 from tuner.store.history import History
@@ -9,6 +8,7 @@ from tuner.store.rows import Trial
 from tuner.sweep.rules.time_plan import Costs
 
 _RECENT_TRIALS = 9
+"""Their median ignores up to four trials that were disturbed."""
 _OPENINGS_IN_A_TRIAL = 6
 """Rewriting, optimising and profiling a model take about as long as opening it four times. Two engines are loaded."""
 _START_SECONDS = 0.2
@@ -16,9 +16,7 @@ _START_SECONDS = 0.2
 
 def recent_costs(history: History, samples: int) -> Costs | None:
     """By the latest trials, as the load on the machine may change. None where no route has run."""
-    newest_first = (entry.trial for entry in reversed(history.by_iter.values()))
-    trials = islice((trial for trial in newest_first if trial.ratio and trial.twin is None), _RECENT_TRIALS)
-    each = [_costs_of(history, trial, samples) for trial in trials]
+    each = [_costs_of(history, trial, samples) for trial in _recent_trials(history)]
     if not each:
         return None
     return Costs(
@@ -40,6 +38,17 @@ def probed_costs(probe: Probe, runs_in_a_reading: int) -> Costs | None:
         reading=probe.run_seconds * runs_in_a_reading,
         samples=probe.samples,
     )
+
+
+def _recent_trials(history: History) -> list[Trial]:
+    """The latest that were timed themselves, and not through a twin."""
+    trials = []
+    for entry in reversed(history.by_iter.values()):
+        if entry.trial.ratio and entry.trial.twin is None:
+            trials.append(entry.trial)
+        if len(trials) == _RECENT_TRIALS:
+            break
+    return trials
 
 
 def _costs_of(history: History, trial: Trial, samples: int) -> Costs:

@@ -23,5 +23,8 @@ def with_pace(sweep: Sweep, result: Result) -> Result:
     except TunerError as error:  # the verdict does not rest on this
         sweep.progress.note(f"The time to the first token is not shown. {error}")
         return result
-    pace, default_pace, *_ = *paces, None, None
-    return replace(result, pace=pace, default_pace=default_pace)
+    if paces:
+        result = replace(result, pace=paces[0])
+    if len(paces) > 1:
+        result = replace(result, default_pace=paces[1])
+    return result

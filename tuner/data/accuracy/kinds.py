@@ -65,18 +65,13 @@ def _classify(
 ) -> Layout:
     first = examples[0]
     heads = {name: heads.get(name, Head()) for name in first.references}
-    references = {}
-    for name, array in first.references.items():
-        if not _is_cache(name, heads[name], examples):
-            arrays = [example.references[name] for example in examples]
-            references[name] = [each for each in arrays if each.ndim == array.ndim]
+    references = _without_caches(examples, heads)
     whole = {name: arrays for name, arrays in references.items() if len(arrays) == len(examples)}
     detector = find_detector(whole, heads)
     selection = find_selection(whole, heads, detector)
     outputs = {name: _Output(name, arrays, heads[name], first.inputs) for name, arrays in references.items()}
     in_detector = detector.outputs if detector else ()
-    needed = max((output.evidence for output in outputs.values() if output.name not in in_detector), default=0)
-    needed = max(_NAMED_AS_FEATURES, min(needed, _LIKELY))
+    needed = _evidence_needed(outputs, in_detector)
     layouts = {}
     for name in first.references:
         asked = _asked_to_read(name, settings, labelled)
@@ -89,6 +84,26 @@ def _classify(
         if name in labelled and "answers" in layouts[name].reads:
             layouts[name] = replace(layouts[name], reads=(*layouts[name].reads, "labels"))
     return Layout(layouts, detector, selection)
+
+
+def _without_caches(examples: Sequence[Example], heads: Mapping[str, Head]) -> dict[str, list[Array]]:
+    """Each other output's references, as far as they have the rank of its first."""
+    references = {}
+    for name, first in examples[0].references.items():
+        if _is_cache(name, heads[name], examples):
+            continue
+        arrays = [example.references[name] for example in examples]
+        references[name] = [array for array in arrays if array.ndim == first.ndim]
+    return references
+
+
+def _evidence_needed(outputs: Mapping[str, "_Output"], in_detector: Collection[str]) -> int:
+    """The strongest that any output outside the detector has, kept between two levels."""
+    strongest = _NAMED_AS_FEATURES
+    for name, output in outputs.items():
+        if name not in in_detector:
+            strongest = max(strongest, output.evidence)
+    return min(strongest, _LIKELY)
 
 
 def _asked_to_read(name: str, settings: DataOptions, labelled: Collection[str]) -> Reads | None:

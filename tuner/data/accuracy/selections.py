@@ -21,13 +21,8 @@ _SCORE_MARGIN = 2
 def find_selection(
     references: Mapping[str, Sequence[Array]], heads: Mapping[str, Head], detector: Detector | None
 ) -> Selection | None:
-    picked = [name for name in references if heads[name].picker]
-    if detector is not None and detector.labels is not None:
-        picked = [name for name in references if name in (*picked, *detector.outputs) and name != detector.count]
-    first = {name: references[name][0] for name in picked if references[name][0].ndim}
-    # The order of a classifier's best scores is itself the answer. Only rows that carry more, such as boxes, move.
-    tables = [name for name in first if family(first[name].dtype) == "float" and heads[name].activation != "top-k"]
-    tables = [name for name in tables if first[name].ndim > 1 and not heads[name].index]
+    first = _picked_outputs(references, heads, detector)
+    tables = [name for name in first if _is_table(first[name], heads[name])]
     if not tables:
         return None
     table = min(tables, key=lambda name: first[name].ndim)
@@ -44,6 +39,28 @@ def find_selection(
     if all(heads[name].picker == "top-k" for name in names):
         ranked_by = _sorted_column({name: first[name] for name in names}, rows)
     return Selection(names, len(rows) - 1, ranked_by)
+
+
+def _picked_outputs(
+    references: Mapping[str, Sequence[Array]], heads: Mapping[str, Head], detector: Detector | None
+) -> Tensors:
+    """The first reference of each output that has picked rows."""
+    picked = {name for name in references if heads[name].picker}
+    if detector is not None and detector.labels is not None:
+        picked.update(detector.outputs)
+        picked.discard(detector.count)
+    first = {}
+    for name, arrays in references.items():
+        if name in picked and arrays[0].ndim:
+            first[name] = arrays[0]
+    return first
+
+
+def _is_table(array: Array, head: Head) -> bool:
+    """The order of a classifier's best scores is itself the answer. Only rows that carry more, such as boxes, move."""
+    if head.activation == "top-k" or head.index:
+        return False
+    return family(array.dtype) == "float" and array.ndim > 1
 
 
 def _as_table(array: Array, rows: tuple[int, ...]) -> Array:

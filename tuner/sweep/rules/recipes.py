@@ -240,11 +240,16 @@ def _by_saving(menu: Menu) -> list[str]:
 
 def _likely_formats(menu: Menu) -> tuple[list[str], list[str]]:
     """Those that nearly all regions have, and those that only some do. Each list is in the order to try."""
-    saving = {value: menu.saving(menu.everywhere(value)) for value in _by_saving(menu)}
-    likely = [value for value in saving if saving[value] > 0 or value == PLAIN]
-    reach = {value: _reach(menu, value) for value in likely}
-    narrow = [value for value in likely if reach[value] < _BROAD * max(reach.values())]
-    broad = [value for value in likely if value not in narrow]
+    reach = {}
+    for value in _by_saving(menu):
+        if value == PLAIN or menu.saving(menu.everywhere(value)) > 0:
+            reach[value] = _reach(menu, value)
+    broad, narrow = [], []
+    for value in reach:
+        if reach[value] < _BROAD * max(reach.values()):
+            narrow.append(value)
+        else:
+            broad.append(value)
     if menu.of_size:  # a size is known beforehand, so the smallest that passes ends the matter
         return broad, narrow
     broad.sort(key=lambda value: (value != PLAIN, menu.boldness(value)))
@@ -304,10 +309,7 @@ def _origin(recipe: Recipe, tried: Sequence[Tried]) -> Recipe:
 def _without_worst(menu: Menu, missed: Tried, best: Tried, losses: ByFormat, origin: Recipe) -> tuple[Recipe, float]:
     """With its expected ratio. The worst regions lose most for what they gain, and get the best recipe's values."""
     changes, safe = dict(missed.recipe.changes), best.recipe.changes
-    gains = {}
-    for region, value in changes.items():
-        if region in menu.savings and safe.get(region) != value:
-            gains[region] = menu.savings[region].get(value, 0.0) - menu.savings[region].get(safe.get(region, ""), 0.0)
+    gains = _gains_over(menu, changes, safe)
     share = min(missed.share, _RUINOUS)
     costs, power = _costs({region: losses.get(region, {}).get(changes[region]) for region in gains}, share)
 
@@ -322,13 +324,30 @@ def _without_worst(menu: Menu, missed: Tried, best: Tried, losses: ByFormat, ori
         if worst in safe:
             changes[worst] = safe[worst]
 
-    all_gain = sum(max(0.0, gain) for gain in gains.values())
-    kept_gain = sum(max(0.0, gains[region]) for region in left) / (all_gain or 1.0)
-    safe_ratio = best.ratio or 1.0
-    ratio = safe_ratio - kept_gain * (safe_ratio - _ratio(menu, missed))
+    ratio = _ratio_with_only(left, gains, _ratio(menu, missed), best.ratio or 1.0)
     count = sum(changes.get(region) != value for region, value in origin.changes.items())
     name = f"{origin.name}, but for {count} region{'s' * (count > 1)}"
     return Recipe(name=name, changes=changes, reduces=missed.recipe.name), ratio
+
+
+def _gains_over(menu: Menu, changes: Mapping[str, str], safe: Mapping[str, str]) -> dict[str, float]:
+    """For each region in which the two differ, how much more its changed value saves than its safe one."""
+    gains = {}
+    for region, value in changes.items():
+        safe_value = safe.get(region, "")
+        if region in menu.savings and value != safe_value:
+            savings = menu.savings[region]
+            gains[region] = savings.get(value, 0.0) - savings.get(safe_value, 0.0)
+    return gains
+
+
+def _ratio_with_only(kept: Sequence[str], gains: Mapping[str, float], bold_ratio: float, safe_ratio: float) -> float:
+    """Between the two ratios, by the share of the gain that the kept regions have."""
+    all_gain = sum(max(0.0, gain) for gain in gains.values())
+    if not all_gain:
+        return safe_ratio
+    kept_gain = sum(max(0.0, gains[region]) for region in kept)
+    return safe_ratio - kept_gain / all_gain * (safe_ratio - bold_ratio)
 
 
 def _costs(losses: Mapping[str, float | None], together: float) -> tuple[dict[str, float], int]:
