@@ -1,1 +1,1 @@
-"""Samples, references, losses and ε."""
+"""Samples, recordings, references, losses and ε."""

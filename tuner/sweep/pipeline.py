@@ -4,6 +4,8 @@
       → search.ask → [build → check → time] → cache.append → search.tell → …
       → [trim the winner] → [confirm the finalists afresh] → the verdict's row → engine, route file
 
+The bound on the loss has no step: each trial records it, and `History.passes` applies it wherever a route is chosen.
+
 `run.py` has prepared the subject and opened the cache. Each step finds in the history what it has done before, so the
 same steps start a sweep and resume one. A new step has its place here:
 

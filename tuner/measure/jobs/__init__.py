@@ -1,1 +1,1 @@
-"""The steps that run in worker processes. `messages` is the only module here that the parent imports."""
+"""The steps that run in worker processes. The parent imports none of them: it knows only `measure.messages`."""

@@ -1,5 +1,10 @@
-"""The rules that pick a sweep's winner. Each is a function of results: none runs a job, reads a clock or words a line.
+"""The rules that steer a sweep and pick its winner. Each is a function of results: none runs a job or reads a clock.
 
+time_plan.py       how much measuring a time limit can pay for
+fewer_samples.py   which samples trials are checked on when time is short
+recipes.py         which whole-model recipe is built next
+stopped_checks.py  which checks that were stopped early must now be completed
+fallback.py        whether a safer route is at hand, should the best fail on the held-out samples
 finalists.py       which routes are timed afresh
 minimal_route.py   which of a winner's changes count, and what each is credited with
 winner.py          which finalist wins, given the fresh timings
