@@ -7,13 +7,13 @@ from pathlib import Path
 from tuner.core.errors import EngineError
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.comparison import Comparer
-from tuner.data.accuracy.early_stop import EarlyStop
 from tuner.data.accuracy.function import load_function
 from tuner.data.accuracy.held_out import bound_of
 from tuner.data.accuracy.kinds import Example, classify
 from tuner.data.accuracy.layout import Layout
 from tuner.data.accuracy.result import Accuracy, Checked
 from tuner.data.accuracy.sample_losses import SampleLosses, combine
+from tuner.data.early_stop import EarlyStop
 from tuner.data.options import DataOptions
 from tuner.data.samples.batches import run_batch
 from tuner.data.samples.findings import Findings

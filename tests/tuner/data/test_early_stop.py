@@ -2,12 +2,12 @@ import random
 
 import pytest
 
-from tuner.data.accuracy import early_stop
-from tuner.data.accuracy.early_stop import EarlyStop, least_accuracy
+from tuner.data import early_stop
 from tuner.data.accuracy.gate import Gate
 from tuner.data.accuracy.layout import Layout
 from tuner.data.accuracy.sample_losses import SampleLosses, combine
 from tuner.data.accuracy.table import OVER
+from tuner.data.early_stop import EarlyStop, least_accuracy
 from tuner.data.samples.plan import HeldOut, Sample, SamplePlan
 
 
