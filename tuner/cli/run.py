@@ -5,6 +5,7 @@ from contextlib import closing
 
 import click
 
+from tuner.core.flag import Flag
 from tuner.core.flag_kinds import Switch
 from tuner.core.plain import to_json
 from tuner.core.progress import Progress
@@ -14,6 +15,22 @@ from tuner.settings.arguments import FILE_ONLY, read_arguments
 from tuner.settings.gathering import gather
 from tuner.settings.table import FLAGS
 
+_MOST_NEEDED = {
+    "model": "The ONNX model to tune.",
+    "recording": "Or a whole program, from `tuner record`.",
+    "loadInputs": "Real inputs: a folder with an .npz file for each sample.",
+    "tunePrecision": "Also search int8 and other formats, region by region.",
+    "accuracyAlgorithm": "How outputs are compared: top1, kl, cos, detection and others. "
+    "With --tunePrecision, each output has a default that suits it.",
+    "accuracyThreshold": "ε, the largest loss that you accept.",
+    "saveEngine": "Write the winning engine here.",
+    "saveRoute": "Write the winner's route, for `tuner check` in CI.",
+    "tuningTimeOut": "End within this time, with the best so far.",
+    "continue": "Go on with a sweep that was stopped.",
+    "shapes": "The input shapes to time, if there are no samples.",
+    "dryRun": "Show the plan and its time, and build nothing.",
+}
+_SHORT_METAVARS = {"loadInputs": "DIR", "accuracyAlgorithm": "LOSS"}
 _SECTIONS = {
     "model": "What to tune",
     "tuneBuildRoutes": "Routes",
@@ -46,18 +63,33 @@ class _TrtexecCommand(click.Command):
         return []
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        sections: dict[str, list[tuple[str, str]]] = {}
+        sections = {"What most sweeps need": _most_needed()}
         rows: list[tuple[str, str]] = []
         for flag in FLAGS.values():
             if flag.name in _SECTIONS:
                 rows = sections[_SECTIONS[flag.name]] = []
             if flag.name not in FILE_ONLY:
                 names = "--model, --onnx" if flag.name == "model" else f"--{flag.name}"
-                rows.append((names if isinstance(flag.kind, Switch) else f"{names} {flag.kind.metavar}", flag.help))
+                rows.append((_with_value(names, flag), flag.help))
             rows += [_AFTER[flag.name]] if flag.name in _AFTER else []
         for title, listed in sections.items():
             with formatter.section(title):
                 formatter.write_dl(listed, col_max=34)
+
+
+def _most_needed() -> list[tuple[str, str]]:
+    """Each is listed again, in full, in its own section."""
+    by_name = {flag.name: flag for flag in FLAGS.values()}
+    rows = []
+    for name, text in _MOST_NEEDED.items():
+        rows.append((_with_value(f"--{name}", by_name[name], _SHORT_METAVARS.get(name)), text))
+    return rows
+
+
+def _with_value(names: str, flag: Flag, metavar: str | None = None) -> str:
+    if isinstance(flag.kind, Switch):
+        return names
+    return f"{names} {metavar or flag.kind.metavar}"
 
 
 def open_progress() -> Progress:
@@ -70,10 +102,10 @@ def open_progress() -> Progress:
 
 @click.command(cls=_TrtexecCommand)
 def command(words: list[str]) -> int:
-    """Tune a model or a workload: build an engine for each route, check it, time it, and deliver the fastest.
+    """Build an engine for each route through a compiler's knobs, check it, time it, and deliver the fastest.
 
     \b
-    tuner run --model x.onnx --saveEngine best.onnx
+    tuner run --model x.onnx --loadInputs samples --tunePrecision --saveEngine best.onnx
     tuner run --model x.onnx --tuneBuildRoutes '-kgen:tiling=[0|1|2] -copy_ppg=*' --saveEngine best.plan
     """
     arguments = read_arguments(words)

@@ -116,3 +116,11 @@ def test_part_of_a_name_finds_tensorrts_knobs_and_a_miss_names_the_flag_that_lis
     assert "-kgen:tiling=" in cli("knobs", "tiling").out
     missed = cli("knobs", "^precision:")
     assert (missed.code, "--model" in missed.err) == (2, True)
+
+
+def test_the_help_opens_with_a_dozen_flags_and_lists_each_again_in_its_section(cli):
+    _, rest = cli("run", "--help").out.split("What most sweeps need:\n")
+    first, later = rest.split("\n\n", 1)
+    flags = [line.split()[0] for line in first.splitlines() if line.startswith("  --")]
+    assert len(flags) == 12 and flags[0] == "--model"
+    assert [flag for flag in flags if f"\n  {flag}" not in later] == []
