@@ -32,6 +32,8 @@ class Registration:
     """Its device is the cores that a process may use, where other programs disturb timings. Otherwise it is a GPU."""
     gives_references: bool = False
     """References come from the same runtime, so inputs or sizes that defeat them would defeat every route too."""
+    takes_any_shape: bool = False
+    """Its engines run at any shape that the model takes, so they are built for no range of shapes."""
     builds_vary: bool = False
     """One route can give a faster or a slower engine each time."""
     load_knobs: tuple[str, ...] = ()
@@ -103,6 +105,7 @@ BACKENDS = {
         knob_prefixes=(ORT,),
         on_cpu=True,
         gives_references=True,
+        takes_any_shape=True,
         load_knobs=THREADING,
         session_knobs=SESSION_KNOBS,
         lossless_settings=((FUSIONS, "on"),),

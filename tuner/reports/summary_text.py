@@ -1,20 +1,32 @@
 """The summary in words."""
 
 import math
+import textwrap
 from collections.abc import Mapping
 
 from tuner.backends import traits_of
+from tuner.backends.families import PRECISION
 from tuner.core.lists import split_pairs
 from tuner.core.text import duration, megabytes, printable, shell_command, shorten
 from tuner.measure.layers import LayerChange
 from tuner.measure.objectives import OBJECTIVES
 from tuner.reports.alternatives import Alternative
 from tuner.reports.recipes import BuiltRecipe
-from tuner.reports.summary import Summary
+from tuner.reports.summary import Credit, Summary
 from tuner.subject.recorded.manifest import MANIFEST
 
 _MAX_OUTPUTS, _MAX_LAYERS = 4, 3
-_MAX_CHANGES = 16
+_MAX_CHANGE_LINES = 16
+_WIDTH = 100
+"""Of a list of changes, so that it fits a terminal of 120 columns beside its label."""
+_MAX_ALTERNATIVE = 60
+"""Characters of another route's changes. The start of a longer list tells nothing, so its trial stands for it."""
+_REFERENCES = {
+    "onnxruntime": "the unchanged model's outputs",
+    "files": "the outputs that you gave",
+    "default-route": "the default's outputs",
+}
+_CREDIT_REMARKS = {"noise": ", which cannot be told from noise", "needed": "; the route fails without"}
 
 
 def headline(summary: Summary) -> str:
@@ -68,7 +80,7 @@ def recipe_text(recipe: BuiltRecipe, summary: Summary) -> str:
     if is_of_size and recipe.engine_bytes:
         text += f", {megabytes(recipe.engine_bytes)}"
     if recipe.is_winner:
-        return f"{text}, which is the pick"
+        return f"{text}, which is the winner"
     if not recipe.passes:
         return f"{text}, but {'too large' if recipe.status == 'too-large' else 'misses ε'}"
     if summary.verdict == "faster" and summary.speedup:
@@ -97,17 +109,38 @@ def _route_rows(summary: Summary) -> list[tuple[str, str]]:
         return []
     if not summary.changes:
         return [("Route", (summary.route if summary.verdict == "built" else "") or "the default")]
-    width = max(len(name) + len(value) for name, value in summary.changes.items()) + 1
-    texts = [] if summary.credits else [f"{name}={value}" for name, value in summary.changes.items()]
+    texts = [] if summary.credits else _change_lines(summary.changes)
     for credit in summary.credits:
-        first, *rest = (f"{name}={value}" for name, value in credit.changes.items())
-        who = f"with the next {len(rest)}, " if len(rest) > 1 else "with the next, " * len(rest)
-        gain = f"gives {credit.speedup:.2f}× ({credit.interval[0]:.2f} to {credit.interval[1]:.2f})"
-        remark = {"noise": ", which cannot be told from noise", "needed": "; the route fails without"}
-        texts += [f"{first:<{width}}  {who}{gain}{remark.get(credit.status, '')}", *rest]
-    if len(texts) > _MAX_CHANGES:
-        texts[_MAX_CHANGES:] = [f"and {len(texts) - _MAX_CHANGES} more, which --json lists"]
+        texts += _credit_lines(credit)
+    if len(texts) > _MAX_CHANGE_LINES:
+        texts[_MAX_CHANGE_LINES:] = [f"and more: --json lists all {len(summary.changes)}"]
     return _labelled("Changes", texts)
+
+
+def _credit_lines(credit: Credit) -> list[str]:
+    low, high = credit.interval
+    gain = f"{credit.speedup:.2f}× ({low:.2f} to {high:.2f}){_CREDIT_REMARKS.get(credit.status, '')}"
+    lines = _change_lines(credit.changes)
+    if len(credit.changes) == 1:
+        return [f"{lines[0]} gives {gain}"]
+    return [f"These {len(credit.changes)} together give {gain}:", *(f"  {line}" for line in lines)]
+
+
+def _change_lines(changes: Mapping[str, str]) -> list[str]:
+    """Regions that have the same precision are listed together."""
+    regions: dict[str, list[str]] = {}
+    for name, value in changes.items():
+        if name.startswith(PRECISION):
+            regions.setdefault(value, []).append(name.removeprefix(PRECISION))
+    shared = {value: names for value, names in regions.items() if len(names) > 1}
+    lines = []
+    for value, names in shared.items():
+        listed = f"{value} in {', '.join(names)}"
+        lines += textwrap.wrap(listed, _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    for name, value in changes.items():
+        if not (name.startswith(PRECISION) and value in shared):
+            lines.append(f"{name}={value}")
+    return lines
 
 
 def _figure_rows(summary: Summary) -> list[tuple[str, str]]:
@@ -138,10 +171,14 @@ def _figure_rows(summary: Summary) -> list[tuple[str, str]]:
         rows.append(("Top-1", summary.answers))
     if summary.reference:
         rule = f"{summary.over or ''} {summary.algorithm} ≤ {summary.epsilon:.3g}".lstrip()
-        rows.append(("Rule", f"{rule}, with references from {summary.reference}"))
+        rows.append(("Rule", f"{rule}, against {_references(summary.reference)}"))
     if summary.promise:
         rows.append(("Bound", summary.promise))
     return rows
+
+
+def _references(source: str) -> str:
+    return _REFERENCES.get(source, f"references from {source}")
 
 
 def pace_texts(summary: Summary) -> list[str]:
@@ -184,8 +221,9 @@ def layer_text(change: LayerChange) -> str:
 def alternative_text(each: Alternative) -> str:
     gain = f"about {each.estimate:.2f}×" if each.estimate else f"about {each.time_ms or 0:.4g} ms"
     size = f", at {megabytes(each.engine_bytes)}" if each.engine_bytes else ""
-    rough = " (its check was stopped early, so it may need more)" if each.is_rough else ""
-    return f"{gain}{size}{rough}: trial {each.iter}, {shorten(each.changes, 60)}"
+    rough = " (its check was stopped early, so it may need a larger ε)" if each.is_rough else ""
+    changes = f", {each.changes}" if len(each.changes) <= _MAX_ALTERNATIVE else ""
+    return f"{gain}{size}: trial {each.iter}{changes}{rough}"
 
 
 def _file_rows(summary: Summary) -> list[tuple[str, str]]:

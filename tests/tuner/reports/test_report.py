@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.tuner.reports.caches import HOSTILE, failed, hostile_cache, timed, write_cache, write_long_cache
+from tests.tuner.reports.caches import HOSTILE, failed, faster, hostile_cache, timed, write_cache, write_long_cache
 from tuner.store.folder import CacheFolder
 from tuner.store.rows import Confirmed, Result
 
@@ -34,6 +34,15 @@ def test_routes_that_pass_rank_first_and_failures_last(cli, finished):
     assert [each["iter"] for each in ranking] == [1, 0, 3, 7, 4, 2, 5, 6]
     assert [each["changes"] for each in ranking[:3]] == ["-a=on", "", "-c=on"]
     assert [each["iter"] for each in ranking if each["pareto"]] == [1, 0, 4, 2]
+
+
+def test_regions_that_share_a_precision_are_listed_together(cli, tmp_path):
+    changes = "-precision:a=int8 -precision:b=w8 -precision:c=int8"
+    default = "-precision:a=keep -precision:b=keep -precision:c=keep"
+    cache = write_cache(tmp_path / "sweep.jsonl", [timed("", 1.0), timed(changes, 0.5)], faster(1, 2.0), default)
+    lines = [" ".join(line.split()) for line in cli("report", cache).out.splitlines()]
+    assert lines[2].startswith("Changes These 3 together give 2.00×")
+    assert lines[3:5] == ["int8 in a, c", "-precision:b=w8"]
 
 
 def test_the_text_names_changes_and_what_a_looser_epsilon_admits(cli, finished):

@@ -19,7 +19,7 @@ def snippet(engine: str, route: Mapping[str, str]) -> str:
         )
     chosen = _graph_options(route, entries) | run_options(route)
     limited = within_limit(chosen, _pool_size(entries))
-    lines = ["import onnxruntime as ort", "options = ort.SessionOptions()"]
+    lines = []
     for name, value in limited.items():
         if "." in name:
             lines.append(f"options.add_session_config_entry({name!r}, {value!r})")
@@ -29,8 +29,12 @@ def snippet(engine: str, route: Mapping[str, str]) -> str:
             why = "" if name in chosen else "  # the CPU limit, which the runtime does not see"
             lines.append(f"options.{name} = {value!r}{why}")
     lines += [f"options.register_custom_ops_library({library!r})" for library in libraries(entries)]
-    lines.append(f"session = ort.InferenceSession({engine!r}, options, providers=['CPUExecutionProvider'])")
-    return "\n".join(lines)
+    arguments = repr(engine)
+    if lines:
+        lines.insert(0, "options = ort.SessionOptions()")
+        arguments += ", options"
+    session = f"session = ort.InferenceSession({arguments}, providers=['CPUExecutionProvider'])"
+    return "\n".join(["import onnxruntime as ort", *lines, session])
 
 
 def _graph_options(route: Mapping[str, str], entries: Mapping[str, str]) -> Options:

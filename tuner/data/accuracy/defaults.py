@@ -45,11 +45,11 @@ def default_losses_note(settings: DataOptions, kinds: Mapping[str, str]) -> str 
     """Says what `with_default_losses` chooses, if anything."""
     choices = []
     for kind, names in _outputs_by_kind(settings, kinds).items():
-        choices.append(f"{brief_names(names)} ({KINDS[kind].in_words}) to {describe_limit(KINDS[kind].default)}")
+        choices.append(f"{brief_names(names)} ({KINDS[kind].in_words}) within {describe_limit(KINDS[kind].default)}")
     if not choices:
         return None
     return (
-        f"No loss was given, so routes hold {'; '.join(choices)}. To change that, give --accuracyAlgorithm and "
+        f"No loss was given, so routes must keep {'; '.join(choices)}. To change that, give --accuracyAlgorithm and "
         "--accuracyThreshold, or a rule for each output under `outputs` in --config."
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tuner.backends import traits_of
 from tuner.core.errors import TunerError
 from tuner.core.shapes import (
     Shapes,
@@ -92,6 +93,7 @@ class ShapeFlags:
         for given in settings.all_profiles:
             self._profiles.append(_Stated(*map(self._read, (given.min, given.opt, given.max), _FLAGS)))
         self._used = settings.use_profile
+        self._takes_any_shape = traits_of(settings.backend).takes_any_shape
         if self._used >= len(self._profiles):
             raise TunerError(f"--useProfile={self._used} names no profile. The last is {len(self._profiles) - 1}.")
         for stated in self._profiles:
@@ -215,7 +217,8 @@ class ShapeFlags:
         self._fill_unnamed(profile, notes)
         in_order = {spec.name: profile[spec.name] for spec in self._dynamic}
         profile = _as_calls(in_order, given, dimensions)
-        notes += _notes_on_filling(profile, given)
+        if any(given) or not self._takes_any_shape:
+            notes += _notes_on_filling(profile, given)
         return profile
 
     def _fill_unnamed(self, profile: Profile, notes: list[str]) -> None:

@@ -154,7 +154,7 @@ def test_a_search_of_precisions_needs_no_loss_and_keeps_the_one_that_it_chose(sw
     flags = ["--tunePrecision", "--config=rules.yaml", "--objective=size", "--maxTrials=2", "--json"]
     summary = sweep(*flags, "--saveRoute=route.yaml").json
     assert (summary["algorithm"], summary["epsilon"]) == ("kl", 0.002)
-    assert any("'embedding' (embeddings or other features) to cos ≤ 0.001" in note for note in summary["notes"])
+    assert any("'embedding' (embeddings or other features) within cos ≤ 0.001" in note for note in summary["notes"])
     saved = yaml.safe_load(Path("route.yaml").read_text())["settings"]
     assert saved["outputs"]["embedding"] == {"accuracyAlgorithm": "cos", "accuracyThreshold": 0.001}
     assert sweep(*flags, "--continue").json["loss"] == summary["loss"]

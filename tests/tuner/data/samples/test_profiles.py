@@ -87,6 +87,13 @@ def test_samples_set_the_missing_bounds_and_the_median_is_timed(tmp_path):
     assert "Sample 2 gives 'x' the shape 6x4" in refusal(model, loadInputs="in", **flags(maxShapes=5))
 
 
+def test_inferred_bounds_are_named_only_where_an_engine_is_built_for_them(tmp_path):
+    save_samples(tmp_path / "in", [ramp(3, 4), ramp(1, 4)])
+    model = unary(tmp_path)
+    assert "--maxShapes is taken as x:3x4" in prepare(model, loadInputs="in", backend="tensorrt").notes
+    assert "is taken as" not in prepare(model, loadInputs="in", backend="onnxruntime").notes
+
+
 def test_a_shape_that_no_sample_has_is_made_from_one_and_checked(tmp_path):
     save_samples(tmp_path / "in", [ramp(1, 4), ramp(2, 4)])
     prepared = prepare(unary(tmp_path), loadInputs="in", shapes="x:5x4")
