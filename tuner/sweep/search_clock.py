@@ -13,6 +13,7 @@ from tuner.sweep.state import Sweep
 _RESTART_SECONDS = 2.0
 """A trial that is cut short takes its fork server with it."""
 _MAX_RESERVED_SHARE = 0.5
+"""Of a time limit. Builds after the search may not take its half, though the verdict itself may."""
 _RECENT_TRIALS = 50
 _MIN_TRIAL_SECONDS = 0.01
 

@@ -25,7 +25,9 @@ _NEGLIGIBLE = 0.01
 _USUAL_LOG_SPREAD, _WEIGHT_OF_USUAL = 0.14, 3
 """That of MiniLM's log cos losses, and how many samples it counts for in a forecast."""
 _ENOUGH_TO_SEE_THE_TAIL = 30
+"""The worst of this many samples lies above the 90th percentile 19 times in 20."""
 _MAX_UNSEEN_FACTOR = 1000
+"""A cap, not a measured figure: a few losses near zero would otherwise make the factor overflow."""
 _FORECAST_ERRORS = 3.5
 """`mean_limit` lies about this many standard errors above the mean, for losses as skewed as a chi-squared."""
 

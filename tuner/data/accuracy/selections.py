@@ -12,6 +12,7 @@ from tuner.data.elements import Array, family
 _MAX_ROWS = 5000
 """Matching takes memory for each pair of rows."""
 _MAX_MATCHED_FIELDS = 512
+"""Of each output. Matching takes time for each field, and a mask has thousands."""
 _ANOTHER_ROW = 25
 """Times the median squared distance of a pair. A pair five times as far apart is two different rows."""
 _SCORE_MARGIN = 2

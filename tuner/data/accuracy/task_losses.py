@@ -15,6 +15,7 @@ from tuner.data.elements import Array
 _CHUNK = 1 << 16
 _LARGE = 1e30
 _MIN_PROBABILITY = 1e-12
+"""A probability that has rounded to 0 would make the divergence infinite."""
 _MIN_COMPLEMENT = 1e-7
 """A float32 sigmoid rounds to 1 from here on."""
 _FRAME, _FRAMES_PER_WINDOW = 1024, 4
