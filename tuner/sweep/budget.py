@@ -190,6 +190,9 @@ class Budget:
         shapes = len(other_shapes(self._measurer))
         return time_plan.other_shapes_seconds(self._costs(), self.effort, shapes) <= self.seconds_left()
 
+    def can_compare_layers(self) -> bool:
+        return time_plan.block_seconds(self._costs(), self.effort) <= self.seconds_left()
+
     def reading_seconds(self) -> float:
         return self._costs().reading * self.effort.shapes
 

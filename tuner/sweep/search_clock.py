@@ -68,23 +68,31 @@ class SearchClock:
         return self._seconds_before_the_verdict() <= _RESTART_SECONDS
 
     def builds_to_go(self) -> int:
-        """As many as the search may ask for and the time allows."""
-        builds = max(0, self._sweep.budget.planned_builds() - len(self._sweep.history.entries))
-        seconds = self.seconds_left()
-        if seconds == math.inf:
-            return builds
-        fitting = int(max(0.0, seconds) * self._sweep.measurer.executor.slots() / self._trial_seconds())
-        return min(builds, fitting)
+        """As many as the search may ask for and its own time allows."""
+        return self._builds_in(self.seconds_left())
+
+    def most_builds_to_go(self) -> int:
+        """With those that recipes and trimming may take from the time that is held back."""
+        if not self._sweep.settings.tuning_time_out:
+            return self.builds_to_go()
+        return self._builds_in(self._seconds_before_the_verdict())
 
     def seconds_to_go(self) -> float:
         """For those builds and the verdict."""
         budget = self._sweep.budget
-        building = self.builds_to_go() * self._trial_seconds() / self._sweep.measurer.executor.slots()
+        building = self.most_builds_to_go() * self._trial_seconds() / self._sweep.measurer.executor.slots()
         return max(0.0, min(building + budget.seconds_to_conclude(), budget.deadline - time.monotonic()))
 
     def seconds_to_spare(self) -> float:
         """Beyond one more trial and a verdict."""
         return self._seconds_before_the_verdict() - self._trial_seconds() - _RESTART_SECONDS
+
+    def _builds_in(self, seconds: float) -> int:
+        builds = max(0, self._sweep.budget.planned_builds() - len(self._sweep.history.entries))
+        if seconds == math.inf:
+            return builds
+        fitting = int(max(0.0, seconds) * self._sweep.measurer.executor.slots() / self._trial_seconds())
+        return min(builds, fitting)
 
     def _seconds_before_the_verdict(self) -> float:
         budget = self._sweep.budget

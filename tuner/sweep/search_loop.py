@@ -166,7 +166,7 @@ class SearchLoop:
             return None
         if built == 1 and self._history.prior and self._builds.search_chooses and not self._out:
             return self._replayed(self._builds.for_search).ask()  # the earlier sweep's winner
-        all_builds = built + self._clock.builds_to_go()
+        all_builds = built + self._clock.most_builds_to_go()
         route = self._recipes.next_likely(all_builds)
         if route is not None or self._out:
             return route
@@ -211,7 +211,7 @@ class SearchLoop:
             self._patience = FAILURES_BEFORE_HEALTH_CHECK
         if route == self._history.anchor:
             self._fit_effort()
-        self._lines.say(entry, self._clock.builds_to_go(), self._clock.seconds_to_go())
+        self._lines.say(entry, self._clock.most_builds_to_go(), self._clock.seconds_to_go())
         self._warn_early(entry)
 
     def _warn_early(self, entry: Entry) -> None:

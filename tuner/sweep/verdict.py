@@ -230,13 +230,15 @@ def _cut_short(sweep: Sweep, reason: Remark, error: Exception) -> Result:
 def _with_layers(sweep: Sweep, result: Result) -> Result:
     history, trials = sweep.history, sweep.trials
     assert history.default and result.winner is not None
-    if sweep.budget.seconds_left() <= 0:
+    if not sweep.budget.can_compare_layers():
         return result
     sweep.progress.begin("Comparing the winner's layers with the default's")
     default = trials.engine(history.default)
     winner = trials.engine(history.by_iter[result.winner])
     try:
         return replace(result, layers=sweep.measurer.compare_layers(default, winner, trials.time_limit))
+    except OutOfTimeError:
+        return result
     except TunerError as error:  # the verdict does not rest on this
         sweep.progress.note(f"The winner's layers are not shown. {error}")
         return result

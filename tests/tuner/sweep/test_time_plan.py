@@ -47,7 +47,8 @@ def test_a_scan_that_does_not_fit_leaves_time_to_combine(sweep, search):
     assert "--tuningTimeOut ended the search after" in ran.out.splitlines()[1]
     assert ran.seconds <= 4000
     promised = int(re.search(r"up to (\d+) more", ran.err)[1])
-    assert abs(1 + promised - ran.err.count("\ntrial ")) <= 2
+    built = ran.err.count("\ntrial ") - 1
+    assert built <= promised <= 1.5 * built, "of the 60 and more that the search has"
 
 
 @pytest.mark.parametrize(("rule", "fewer"), [("lInf", True), ("l0", False)])

@@ -104,11 +104,13 @@ def next_likely(menu: Menu, tried: Sequence[Tried], builds: int) -> Recipe | Non
 
 def next_unlikely(menu: Menu, tried: Sequence[Tried], builds: int) -> Recipe | None:
     """The estimates may be wrong, so where no format has gained anything the others get their turn."""
+    recipes = []
+    if menu.lossless:  # where few builds have kept it from being first
+        recipes.append(_lossless_alone(menu))
     if _are_scarce(menu, builds) and _worth_reducing(menu, tried):
-        return None
+        return _first_new(recipes, tried)
     best = best_passing(tried).recipe.changes
     broad, _ = _likely_formats(menu)
-    recipes = []
     for value in _by_saving(menu):
         recipe = _recipe(menu, _base(menu, tried), value)
         is_promising = not menu.formats_in(best) or menu.saving(recipe.changes) > menu.saving(best)
@@ -184,8 +186,6 @@ def _likely_recipes(menu: Menu, tried: Sequence[Tried], builds: int) -> Iterator
                 continue
             if menu.saving(recipe.changes) >= promised:
                 yield recipe
-    if menu.lossless:
-        yield _lossless_alone(menu)
 
 
 def _are_scarce(menu: Menu, builds: int) -> bool:
