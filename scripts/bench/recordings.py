@@ -33,6 +33,9 @@ class Bench:
         ran = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         if ran.returncode:
             sys.exit(ran.stderr)
+        for line in ran.stderr.splitlines():
+            if line.startswith("tuner record:"):
+                print(line, flush=True)
         return [json.loads(line) for line in ran.stdout.splitlines()]
 
     def record(self, name: str, *arguments: object) -> list[dict]:
@@ -51,6 +54,7 @@ class Bench:
         summary = json.loads(ran.stdout)
         for key in ("verdict", "speedup", "changes", "algorithm", "epsilon", "loss_bound", "pace", "default_pace"):
             print(f"tuner's {key}: {summary[key]}", flush=True)
+        subprocess.run([sys.executable, "-m", "tuner", "report", summary["cache"]], check=False)
         return summary
 
     def compare(self, name: str, original: Path, *arguments: object) -> tuple[list[dict], list[dict]]:
