@@ -32,12 +32,12 @@ def promise(gate: Gate, bound: Bound) -> str:
     sure = f"With {100 * bound.confidence:g}% confidence"
     limit = worst.loss_or_nan
     if worst.over != MEAN:
-        claim = f"{_loss(worst)} exceeds {_figure(limit)} on at most {BEYOND:.0%} of fresh inputs like {samples}"
+        claim = f"{_loss(worst)} is within {_figure(limit)} on {1 - BEYOND:.0%} of fresh inputs like {samples}"
     elif is_rate(worst):
         claim = f"on fresh inputs like {samples}, {_rate(worst)}"
     else:
         claim = f"on fresh inputs like {samples}, {_loss(worst)} averages at most {_figure(limit)}"
-    return f"{sure}, {claim}, where ε is {worst.epsilon:g}."
+    return f"{sure}, {claim}. ε is {worst.epsilon:g}."
 
 
 def sweep_promise(history: History, winner: Entry) -> str | None:

@@ -112,7 +112,7 @@ def test_the_bound_decides_in_the_sweep_the_report_and_the_check(sweep, cli):
     bold = sweep("--loadInputs=in", "--accuracyThreshold=0.1", "--saveRoute=route.yaml", "--json").json
     [loss], [bound] = bold["loss"].values(), bold["loss_bound"].values()
     assert list(bold["changes"].values()) == ["w4"] and loss < bound < 0.1
-    assert f"exceeds {bound:g} on at most 5% of fresh inputs like the 5 held-out samples" in bold["promise"]
+    assert f"is within {bound:g} on 95% of fresh inputs like the 5 held-out samples" in bold["promise"]
     assert bold["promise"] in cli("report", "model.tuning.jsonl", "--html=page.html").out
     assert "5 held-out samples" in Path("page.html").read_text()
     [checked] = cli("check", "route.yaml", "--json").json["files"]
