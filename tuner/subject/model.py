@@ -111,6 +111,8 @@ class Model(SingleGraph):
             self.workspace.begin("calibrating")
             self._precision_folder.mkdir()
             seconds = _SPLITTING_SHARE * (self.workspace.ends_at - time.time())
+            if plan.layout.caches:  # splitting goes by int8's losses, and a decoder's likely formats are others
+                seconds = 0.0
             samples = partial(self._paced_calibration_inputs, plan)
             with ExitStack() as engines:
                 precision.prepare(

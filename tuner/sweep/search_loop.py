@@ -27,6 +27,8 @@ FAILURES_BEFORE_HEALTH_CHECK = 3
 _MAX_FAILURES_BETWEEN_CHECKS = 24
 _HINT_SHARE = 0.2
 """Of the time that is left. Hints only guide the search, which needs the rest."""
+_MIN_HINT_SECONDS = 5.0
+"""Where the builds to come are so quick, nobody waits long either way."""
 _MAX_HINT_SECONDS = 60.0
 
 
@@ -234,7 +236,9 @@ class SearchLoop:
         if has_begun and has_losses:
             return
         if self._seconds_for_hints is None:
-            self._seconds_for_hints = min(_MAX_HINT_SECONDS, _HINT_SHARE * self._sweep.budget.seconds_left())
+            for_the_builds = max(_MIN_HINT_SECONDS, _HINT_SHARE * self._clock.seconds_to_go())
+            for_the_limit = _HINT_SHARE * self._sweep.budget.seconds_left()
+            self._seconds_for_hints = min(_MAX_HINT_SECONDS, for_the_builds, for_the_limit)
         if formats:
             started = time.monotonic()
             self._sweep.measurer.measure_hints(min(self._seconds_for_hints, self._clock.seconds_to_spare()), formats)
