@@ -30,7 +30,7 @@ def _tolerance(context: click.Context, parameter: click.Parameter, text: str) ->
 
 @click.command()
 @click.argument("files", metavar="ROUTE_FILE...", nargs=-1, required=True, type=_FILE)
-@click.option("--tolerance", default="5%", callback=_tolerance, metavar="SHARE", help="The fall allowed. Default: 5%.")
+@click.option("--tolerance", default="5%", callback=_tolerance, metavar="SHARE", help="Allowed slowdown. Default: 5%.")
 @click.option("--against", multiple=True, type=_FILE, metavar="ENGINE", help="The engine last shipped. One per file.")
 @click.option("--saveEngine", "save", multiple=True, type=_FILE, metavar="FILE", help="Keep an engine that passes.")
 @click.option("--strict", is_flag=True, help="Exit with 1 where the check cannot tell.")

@@ -22,7 +22,13 @@ _NOTHING_RECORDED = (
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--out", required=True, metavar="DIR", help="A new folder for the recording.")
-@click.option("--maxSize", "max_size", default="1G", metavar="SIZE", help="Past this, keep a sample. Default: 1G.")
+@click.option(
+    "--maxSize",
+    "max_size",
+    default="1G",
+    metavar="SIZE",
+    help="Beyond this size, keep a random sample of the requests. Default: 1G.",
+)
 @click.argument("program", nargs=-1, required=True, metavar="-- COMMAND...")
 def command(out: str, max_size: str, program: tuple[str, ...]) -> int:
     """Run a Python program unchanged, and keep what it sends through ONNX Runtime.

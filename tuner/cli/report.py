@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @click.argument("cache")
 @click.option("--accuracyThreshold", "accuracyThreshold", metavar="EPS", help="Pick again under this ε, with no build.")
 @click.option("--accuracyAlgorithm", "accuracyAlgorithm", metavar=ALGORITHM.metavar, help="Pick again under this loss.")
-@click.option("--accuracyOver", "accuracyOver", metavar="worst|mean|p95", help="Pick again, combining samples so.")
+@click.option("--accuracyOver", "accuracyOver", metavar="worst|mean|p95", help="Pick again, by this statistic.")
 @click.option("--html", metavar="FILE", help="Also write one self-contained page with charts.")
 @click.option("--csv", metavar="FILE", help="Also write the trials as a table.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document in place of the text.")

@@ -48,7 +48,7 @@ _SECTIONS = {
 }
 _AFTER = {
     "knobFile": ("--helpBuildRoute[=KNOB]", "Print the knobs as JSON."),
-    "loadRefOutputs": ("--refPair N", "The two flags above, where they follow, are sample N."),
+    "loadRefOutputs": ("--refPair N", "The --loadInputs and --loadRefOutputs that follow are sample N."),
 }
 
 
@@ -63,18 +63,25 @@ class _TrtexecCommand(click.Command):
         return []
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        sections = {"What most sweeps need": _most_needed()}
-        rows: list[tuple[str, str]] = []
-        for flag in FLAGS.values():
-            if flag.name in _SECTIONS:
-                rows = sections[_SECTIONS[flag.name]] = []
-            if flag.name not in FILE_ONLY:
-                names = "--model, --onnx" if flag.name == "model" else f"--{flag.name}"
-                rows.append((_with_value(names, flag), flag.help))
-            rows += [_AFTER[flag.name]] if flag.name in _AFTER else []
+        sections = {"What most sweeps need": _most_needed(), **flag_sections()}
         for title, listed in sections.items():
             with formatter.section(title):
                 formatter.write_dl(listed, col_max=34)
+
+
+def flag_sections() -> dict[str, list[tuple[str, str]]]:
+    """Every flag with its help, by the title of its section. `--help` and docs/flags.md both show these."""
+    sections: dict[str, list[tuple[str, str]]] = {}
+    rows: list[tuple[str, str]] = []
+    for flag in FLAGS.values():
+        if flag.name in _SECTIONS:
+            rows = sections[_SECTIONS[flag.name]] = []
+        if flag.name not in FILE_ONLY:
+            names = "--model, --onnx" if flag.name == "model" else f"--{flag.name}"
+            rows.append((_with_value(names, flag), flag.help))
+        if flag.name in _AFTER:
+            rows.append(_AFTER[flag.name])
+    return sections
 
 
 def _most_needed() -> list[tuple[str, str]]:

@@ -153,26 +153,28 @@ class DataOptions(BackendOptions):
     load_labels: tuple[tuple[TensorFile, ...], ...] = flag(
         "loadLabels", SampleFiles(), "The right answers, in order. ε is then the drop in accuracy.", ())
 
-    accuracy_algorithm: str | None = flag("accuracyAlgorithm", ALGORITHM, "The loss. Default with an ε: l0.",
-                                          role=_ADJUST)
+    accuracy_algorithm: str | None = flag(
+        "accuracyAlgorithm", ALGORITHM,
+        "How outputs are compared with their references. It needs an ε. Default: l0.", role=_ADJUST)
     accuracy_threshold: float | None = flag("accuracyThreshold", EPSILON,
                                             "ε: a route passes when loss ≤ ε. Default: as good as the default route, "
                                             "or with --tunePrecision, what suits each output.",
                                             role=_ADJUST)
-    accuracy_over: str | None = flag("accuracyOver", Choice(OVER),
-                                     "How samples combine. Default: mean for kl and shares of answers, else worst.",
-                                     role=_ADJUST)
+    accuracy_over: str | None = flag(
+        "accuracyOver", Choice(OVER),
+        "How the samples' losses combine. Default: mean for top1, kl, detection and drop, else worst.", role=_ADJUST)
     accuracy_confidence: float = flag("accuracyConfidence", Number("P", most=0.999),
                                       "How sure a precision search must be that ε holds on fresh inputs. "
                                       "Default: 0.95. 0 judges the samples alone.", 0.95)
-    held_out_samples: int | None = flag("heldOutSamples", Number(whole=True),
-                                        "How many samples only bound the loss. Default: two thirds, in such a search.")
+    held_out_samples: int | None = flag(
+        "heldOutSamples", Number(whole=True),
+        "How many samples to keep from the search, to bound the loss. Default: two thirds, in a precision search.")
     accuracy_mask: str | None = flag("accuracyMask", TensorName(),
-                                     "The input that marks padding, which does not count.")
+                                     "The input that marks padding. Padded positions are not compared.")
     atol: float | None = flag("atol", Number("X"), "l0's absolute tolerance. Default: 1e-5.")
     rtol: float | None = flag("rtol", Number("X"), "l0's relative tolerance. Default: 1e-5.")
     accuracy_function: FunctionName | None = flag("accuracyFunction", Function(),
-                                                        "Your own loss over all outputs.")
+                                                  "A Python function that computes your own loss.")
     outputs: tuple[OutputRule, ...] = flag("outputs", OutputRules(), "Accuracy settings per output.", ())
 # fmt: on
 

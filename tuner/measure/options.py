@@ -25,14 +25,14 @@ class MeasureOptions(DataOptions):
     objective: str | None = flag("objective", Choice(OBJECTIVES.keys()), "What to improve. Default: latency.")
     inf_streams: int | None = flag("infStreams", Number(whole=True, least=1, most=256),
                                    "Requests under way at once, for throughput. Default: 4.")
-    max_engine_size: int | None = flag("maxEngineSize", Size(), "Reject larger engines: 50 (MiB), 1.5G.",
-                                       role=_ADJUST)
+    max_engine_size: int | None = flag(
+        "maxEngineSize", Size(), "Reject engines above this size, such as 1.5G. A bare number is in MiB.", role=_ADJUST)
     warm_up: float = flag("warmUp", Number("MS"), "Run each engine this long before timing. Default: 200.", 200.0,
                           _ADJUST)
-    duration: float = flag("duration", Number("SECONDS"), "Time a contender for at least this long. Default: 1.", 1.0,
-                           _ADJUST)
+    duration: float = flag("duration", Number("SECONDS"),
+                           "Time a promising route for at least this long. Default: 1.", 1.0, _ADJUST)
     iterations: int = flag("iterations", Number(whole=True, least=1, most=1e6),
-                           "Time a contender in at least this many pairs. Default: 20.", 20, _ADJUST)
+                           "Time a promising route against the default at least this often. Default: 20.", 20, _ADJUST)
 
     devices: tuple[int, ...] = flag("devices", Devices(), "Start one local worker on each of these GPUs.", (), _ONCE)
     scheduler: str | None = flag("scheduler", Joined("ADDRESS"), "Use this Dask scheduler's workers.", role=_ONCE)

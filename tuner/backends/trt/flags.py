@@ -24,20 +24,22 @@ class TensorRtOptions:
     profiles: tuple[ProfileText, ...] = flag("profile", Profiles(),
                                                    "The shape flags that follow describe profile N.", ())
     use_profile: int = flag("useProfile", _INDEX, "The profile to time. Default: 0.", 0)
-    mem_pool_size: str | None = flag("memPoolSize", Joined("POOL:SIZE,...", ",", repeatable=True),
-                                     "Memory limits, such as workspace:512.")
+    mem_pool_size: str | None = flag(
+        "memPoolSize", Joined("POOL:SIZE,...", ",", repeatable=True),
+        "Limit the workspace or tacticSharedMem pool, as in workspace:512 (MiB) or workspace:2G.")
     builder_optimization_level: int | None = flag("builderOptimizationLevel", Number(whole=True, most=5, off=True),
-                                                  "From 0 to 5.")
+                                                  "The builder's effort, from 0 to 5. Default: 3.")
     no_tf32: bool = flag("noTF32", _ON, "Turn TF32 off.")
     max_aux_streams: int | None = flag("maxAuxStreams", Number(whole=True, most=1024, off=True),
                                        "The most auxiliary streams.")
-    sparsity: str | None = flag("sparsity", Choice(("disable", "enable", "force")), "Use sparse tactics.")
+    sparsity: str | None = flag("sparsity", Choice(("disable", "enable", "force")),
+                                "Consider sparse kernels. force is refused, since it changes the weights.")
     timing_cache_file: Path | None = flag("timingCacheFile", _FILE, "One timing cache for all routes.", writes=True)
     tactic_sources: str | None = flag("tacticSources", Joined("+A,-B", ","), "Add or drop tactic sources.")
     hardware_compatibility_level: str | None = flag(
         "hardwareCompatibilityLevel", Choice(("none", "ampere+", "sameComputeCapability")),
         "Which other GPUs the engine must run on.")
-    version_compatible: bool = flag("versionCompatible", _ON, "Let later TensorRT versions load it.")
+    version_compatible: bool = flag("versionCompatible", _ON, "Let later TensorRT versions load the engine.")
     refit: bool = flag("refit", _ON, "Make the engine refittable.")
     static_plugins: tuple[Path, ...] = flag("staticPlugins", Files(), "A plugin library to open.", ())
     dynamic_plugins: tuple[Path, ...] = flag("dynamicPlugins", Files(), "A plugin library to register.", ())
@@ -51,7 +53,8 @@ class TensorRtOptions:
                                   "Timings averaged to choose a kernel. Default: 8.")
     max_tactics: int | None = flag("maxTactics", Number(whole=True, most=_MAX_INT, off=True),
                                    "The most kernels to time for a layer.")
-    tiling_optimization_level: int | None = flag("tilingOptimizationLevel", Number(whole=True, most=3), "From 0 to 3.")
+    tiling_optimization_level: int | None = flag("tilingOptimizationLevel", Number(whole=True, most=3),
+                                                 "The effort on tiling, from 0 to 3.")
     l2_limit_for_tiling: int | None = flag("l2LimitForTiling", Number("BYTES", whole=True, off=True),
                                            "The L2 cache that tiling may count on.")
     profiling_verbosity: str | None = flag("profilingVerbosity", _VERBOSITY,
@@ -63,14 +66,15 @@ class TensorRtOptions:
     input_io_formats: str | None = flag("inputIOFormats", _FORMATS, "The inputs' memory formats, such as hwc8.")
     output_io_formats: str | None = flag("outputIOFormats", _FORMATS, "The outputs' memory formats.")
     direct_io: bool = flag("directIO", _ON, "Allow no reformatting at the inputs and outputs.")
-    preview: str | None = flag("preview", Joined("+A,-B", ","), "Turn preview features on or off.")
+    preview: str | None = flag("preview", Joined("+A,-B", ","),
+                               "Turn runtimeActivationResize or aliasedPluginIO1003 on or off.")
     runtime_platform: str | None = flag("runtimePlatform", Choice(("SameAsBuild", "WindowsAMD64")),
                                         "The system that the engine will run on.")
     exclude_lean_runtime: bool = flag("excludeLeanRuntime", _ON, "Store no runtime in a version-compatible engine.")
     ignore_parsed_plugin_libs: bool = flag("ignoreParsedPluginLibs", _ON,
                                            "Store none of the parser's plugins in a version-compatible engine.")
-    strip_weights: bool = flag("stripWeights", _ON, "Leave the weights out. It is checked once refitted from --onnx.")
-    strip_all_weights: bool = flag("stripAllWeights", _ON, "--stripWeights and --refit.")
+    strip_weights: bool = flag("stripWeights", _ON, "Leave the weights out of the engine.")
+    strip_all_weights: bool = flag("stripAllWeights", _ON, "The same as --stripWeights with --refit.")
     allow_weight_streaming: bool = flag("allowWeightStreaming", _ON, "Let the engine keep weights on the host.")
     plugin_instance_norm: bool = flag("pluginInstanceNorm", _ON, "Use the plugin for InstanceNormalization.")
     enable_plugin_override: bool = flag("enablePluginOverride", _ON, "Let a plugin replace a standard operator.")
@@ -81,14 +85,15 @@ class TensorRtOptions:
     monitor_memory: bool = flag("monitorMemory", _ON, "Log the builder's use of memory, which --verbose shows.")
     mark_debug: str | None = flag("markDebug", _NAMES, "Tensors to mark as debug tensors.")
     mark_unfused_tensors_as_debug_tensors: bool = flag("markUnfusedTensorsAsDebugTensors", _ON,
-                                                       "Mark every tensor that fusion leaves.")
+                                                       "Mark every unfused tensor for debugging.")
 
     lean_dll_path: Path | None = flag("leanDLLPath", _FILE, "The lean runtime library to load engines with.")
     tempdir: Path | None = flag("tempdir", _FOLDER, "Where the runtime puts the code that an engine holds.")
     tempfile_controls: str | None = flag("tempfileControls", Joined("KIND:allow|deny,...", ","),
-                                         "Whether that code may be in_memory, or in temporary files.")
-    weight_streaming_budget: str | None = flag("weightStreamingBudget", Joined("SIZE|N%|-1|-2"),
-                                               "The weights to keep on the GPU. Default: all.")
+                                         "Allow or deny that code in_memory or in temporary files.")
+    weight_streaming_budget: str | None = flag(
+        "weightStreamingBudget", Joined("SIZE|N%|-1|-2"),
+        "How much of the weights to keep on the GPU. -1 is automatic. Default: -2, all.")
     allocation_strategy: str | None = flag("allocationStrategy", Choice(("static", "profile", "runtime")),
                                            "When a context gets its memory. Default: static.")
     persistent_cache_ratio: float | None = flag("persistentCacheRatio", Number("SHARE", most=1),

@@ -20,7 +20,11 @@ _UNREACHED = "no sample reaches them"
 
 @dataclass(frozen=True)
 class Rewrite(ABC):
-    """One way to compute in `element`, for back ends that run it under `scheme`."""
+    """One way to compute in `element`, for back ends that run it under `scheme`.
+
+    A subclass says which operators it `takes`, what calibration must `watch` for it, its `objections` once that has
+    been measured, and how to `apply` it. An entry in `FORMATS` then offers it wherever a back end runs it.
+    """
 
     element: ir.DataType
     opset: int
@@ -35,10 +39,11 @@ class Rewrite(ABC):
     """Whether it needs calibrated ranges. Every other rewrite must work with nothing measured."""
 
     @abstractmethod
-    def takes(self, operator: Operator) -> bool: ...
+    def takes(self, operator: Operator) -> bool:
+        """Whether it can convert this operator, which is of the class `kind`."""
 
     def accepts(self, operator: Operator) -> bool:
-        """For an operator of any kind."""
+        """As `takes`, for an operator of any class."""
         return type(operator) is self.kind and self.takes(operator)
 
     def bits_read(self, operator: Operator) -> float:
@@ -66,9 +71,13 @@ class Rewrite(ABC):
 
     @abstractmethod
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
-        """Convert these heavy operators, and the light ones that go with them."""
+        """Convert these heavy operators, and the light ones that go with them.
+
+        Every original tensor must keep its name and its type, and the nodes in `network.angle_nodes` stay as they are.
+        """
 
     def operators(self, network: Network) -> dict[ir.Node, Operator]:
+        """All those in the network that it can convert."""
         return {node: operator for node, operator in network.all_operators.items() if self.accepts(operator)}
 
 
