@@ -24,9 +24,10 @@ _SCREENING_SHARE = 0.75
 _CLOSING_SHARE = 0.04
 _CHECK_EVERY = 8
 _MIN_GAIN = 0.004  # With little noise, the least gain that is worth more builds.
+# Patience is the number of builds with no gain after which the search may stop. Each value with no hint could hide one.
 _MIN_PATIENCE = 4
 _MAX_PATIENCE = 32
-_SETTLED_PATIENCE = 12
+_SETTLED_PATIENCE = 12  # Enough once the values still in doubt together promise next to nothing.
 _PATIENCE_PER_VALUE = 0.25
 _MILD_INTERACTION = 0.02
 _FEW_KNOBS = 32
@@ -48,6 +49,7 @@ class Adaptive(Search):
         hints: Mapping[tuple[str, str], Hint],
     ) -> None:
         self._encoding = Encoding(space.baseline, space.choices)
+        # About one build for two values, as each build tests many at once. The cap keeps a huge space affordable.
         usual = min(space.reachable, 32 + round(0.45 * len(self._encoding.features)), 400)
         super().__init__(space, usual if budget is None else budget, seed, prior, hints)
         self._seed = seed % 2**64

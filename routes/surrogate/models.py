@@ -17,14 +17,15 @@ from routes.surrogate.speeds import LimitModel, SpeedModel
 from routes.surrogate.times import TimeModel
 
 Observation = tuple[Mapping[str, str], Result]  # A route's changes, and what came of them.
-_MAX_RESULTS = 200
+_MAX_RESULTS = 200  # The fastest and the latest. This bounds the time of a fit.
 _HARMLESS_LOSS = 0.1
-_SURPRISE = 4.0
+_SURPRISE = 4.0  # A loss this many times what a route's values could explain counts as a failure.
 _INERT_TRUST = 0.999
 _MASKED_TRUST = 0.6
 _NEARLY_AS_FAST = 0.1
+# From this many results on, times by part are set aside while the totals are explained clearly better without them.
 _MIN_TO_DOUBT_PARTS, _BETTER_FIT = 20, 0.8
-_SLOW_BUILD = 0.4  # In log seconds.
+_SLOW_BUILD = 0.4  # In log seconds, so 1.5 times as long. Such a value is tried on the best route, not in groups.
 
 
 @dataclass

@@ -12,7 +12,7 @@ import numpy as np
 from routes.surrogate.encoding import Encoding, Flags, Floats, Levels
 from routes.surrogate.sparse import Noise, Prior, SparseFit, whitener
 
-_MAX_RESULTS = 80
+_MAX_RESULTS = 80  # The latest. Each part has a regression of its own, so fewer are affordable than for the total.
 _MIN_RESULTS = 3
 _GROUP_RANGE = 10, 26
 _MAX_CELLS = 600  # Groups times results, which bounds the time of a fit.

@@ -9,7 +9,7 @@ from routes.surrogate.climb import Score, climb
 from routes.surrogate.encoding import Flags, Floats, Levels
 from routes.surrogate.models import Models
 
-_MAX_MIN_SAVING = 0.003
+_MAX_MIN_SAVING = 0.003  # A change that saves this much is kept in the closing builds, however noisy the timings.
 _RISKED_GAIN = 0.05  # Taken to be at stake if a route fails, so that a tiny saving justifies no risk.
 _CANDIDATES = 24
 _SLOWNESS_COST = 4.0  # Log information given up per unit of log time, so that good routes come early.
