@@ -29,7 +29,7 @@ def seconds_per_trial(process: "subprocess.Popen[str]") -> float:
     """The mean gap between progress lines, which holds all that the parent and the workers do for a trial."""
     with process:
         assert process.stderr
-        stamps = [time.perf_counter() for line in process.stderr if line.startswith("[")]
+        stamps = [time.perf_counter() for line in process.stderr if line.startswith("trial")]
     assert process.returncode == 0
     return statistics.fmean(later - earlier for earlier, later in pairwise(stamps))
 

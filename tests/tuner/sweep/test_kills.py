@@ -34,7 +34,7 @@ def test_a_sweep_killed_again_and_again_repeats_no_finished_build_and_finds_the_
         finished, builds = finished_routes(rig), len(rig.builds)
         with rig.start(*command) as tuner:
             for line in tuner.stderr:
-                at_work = line.startswith(("[", "Continuing")) and len(finished_routes(rig)) >= mark
+                at_work = line.startswith(("trial", "Continuing")) and len(finished_routes(rig)) >= mark
                 if mark == 0 or at_work:
                     break
             time.sleep(chance.uniform(0, 0.04))

@@ -39,6 +39,7 @@ def test_the_progress_line_of_a_long_route_puts_what_is_new_first():
     routes = (baseline.with_changes({f"-k{n}": "on" for n in range(count)}) for count in (4, 5))
     entries = {route: SimpleNamespace(route=route, trial=SimpleNamespace(iter=1)) for route in routes}
     history = Mock(entries=entries, recipes={}, settings=SimpleNamespace(set_build_route=None))
+    history.size_share.return_value = 0
     assert "5 changes, 1 of them new: -k4=on -k0=on" in repr(trial_line(history, [*entries.values()][-1]))
 
 
