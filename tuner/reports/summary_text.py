@@ -84,7 +84,10 @@ def recipe_text(recipe: BuiltRecipe, summary: Summary) -> str:
     if not recipe.passes:
         return f"{text}, but {'too large' if recipe.status == 'too-large' else 'misses ε'}"
     if summary.verdict == "faster" and summary.speedup:
-        return f"{text}; the winner is {summary.speedup / recipe.speedup:.2f}× as fast"
+        lead = f"{summary.speedup / recipe.speedup:.2f}"
+        if lead == "1.00":
+            return f"{text}, as fast as the winner"
+        return f"{text}; the winner is {lead}× as fast"
     return text
 
 
