@@ -6,9 +6,11 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
+from onnxruntime.quantization import quantize_dynamic
 
 from tests.tuner.backends.ort import models
-from tests.tuner.precision.steps import ORT, as_run, error, listed
+from tests.tuner.precision.steps import ORT, as_run, error, listed, parsed
+from tests.tuner.precision.test_enclosed import with_runtime_operators
 from tuner.backends.ort import saturation
 from tuner.backends.ort.options import OPTIMISED
 from tuner.backends.ort.session import open_session
@@ -65,3 +67,39 @@ def test_a_guarded_model_that_is_tuned_again_has_its_new_weights_guarded(convert
     onnx.checker.check_model(twice)
     assert not saturation.nodes_at_risk(twice)
     assert error(tmp_path / "m.onnx", twice, plain_session(twice)) < 0.05
+
+
+def lstm(folder):
+    text = """g (float[3,1,64] x) => (float[1,1,16] y) { "", y = LSTM<hidden_size=16>(x, w, r) }"""
+    random = np.random.default_rng(0)
+    return parsed(folder, text, w=random.uniform(0, 0.02, (1, 64, 64)), r=random.uniform(0, 0.02, (1, 64, 16)))
+
+
+def fused_attention(folder):
+    text = "g (float[1,4,64] x) => (float[1,4,64] y) { y = com.microsoft.Attention<num_heads=4>(x, w, b) }"
+    weight = np.random.default_rng(0).uniform(0, 0.02, (64, 192))
+    return with_runtime_operators(parsed(folder, text, w=weight, b=np.zeros(192)))
+
+
+@pytest.mark.parametrize("make", [lstm, fused_attention])
+@pytest.mark.parametrize("traits", [ORT, WIDE], ids=["narrow", "wide"])
+def test_a_larger_kernel_is_exact_and_has_the_slower_form_only_with_the_eighth_bit(
+    make, traits, convert, build, tmp_path
+):
+    model = make(tmp_path)
+    converted = convert(model, traits)
+    engine = build(converted).engine
+    assert largest_weight(converted) > 64
+    assert ("If" in models.operators(engine)) == traits.has_wide_sums()
+    loudest = {"x": np.ones_like(models.samples(model)[0]["x"])}
+    expected = reference_runner(model)(loudest)["y"]
+    np.testing.assert_allclose(plain_session(engine)(loudest)["y"], expected, rtol=0.02)
+
+
+@pytest.mark.parametrize("level", ["all", "none"])
+def test_a_stock_lstm_that_leaves_out_a_result_is_guarded(level, backend, build, tmp_path):
+    model, stock = lstm(tmp_path), tmp_path / "stock.onnx"
+    quantize_dynamic(model, stock)
+    engine = backend.load(build(stock, {"-ort:level": level}).engine)
+    loudest = {"x": np.ones((3, 1, 64), np.float32)}
+    np.testing.assert_allclose(engine.run(loudest)["y"], reference_runner(model)(loudest)["y"], rtol=0.02)

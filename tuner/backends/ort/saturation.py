@@ -42,12 +42,12 @@ class _Weight:
 _WEIGHTS = {
     # The runtime fuses it into the product or convolution that reads it.
     "DequantizeLinear": [_Weight(0, 2, scale=1)],
-    "DynamicQuantizeLSTM": [_Weight(1, 9, scale=8), _Weight(2, 11, scale=10)],
+    "DynamicQuantizeLSTM": [_Weight(1, 9, scale=8, is_matrix=True), _Weight(2, 11, scale=10, is_matrix=True)],
     "DynamicQuantizeMatMul": [_Weight(1, 3, scale=2, is_matrix=True)],
     "MatMulInteger": [_Weight(1, 3, is_matrix=True)],
     "MatMulIntegerToFloat": [_Weight(1, 5, scale=3, is_matrix=True)],
     "ConvInteger": [_Weight(1, 3)],
-    "QAttention": [_Weight(1, 7, scale=4)],
+    "QAttention": [_Weight(1, 7, scale=4, is_matrix=True)],
     "QGemm": [_Weight(3, 5, scale=4)],
     "QLinearConv": [_Weight(3, 5, scale=4)],
     "QLinearMatMul": [_Weight(3, 5, scale=4, is_matrix=True)],
@@ -91,9 +91,8 @@ def guard(model: ModelProto, positions: set[int]) -> None:
         node, prefix = nodes[position], f"{own}{position}/"
         signed = _branch(node, [], f"{prefix}int8/")
         unsigned = _unsigned_branch(node, f"{prefix}uint8/")
-        choice = helper.make_node(
-            "If", [own + _IS_EXACT], node.output, node.name, then_branch=signed, else_branch=unsigned
-        )
+        results = [name for name in node.output if name]
+        choice = helper.make_node("If", [own + _IS_EXACT], results, node.name, then_branch=signed, else_branch=unsigned)
         node.CopyFrom(choice)
     for probe_node in reversed(_probe(own)):
         model.graph.node.insert(0, probe_node)
@@ -194,8 +193,11 @@ def _branch(node: NodeProto, before: list[NodeProto], prefix: str) -> GraphProto
     """A graph that ends in a copy of the node."""
     last = NodeProto()
     last.CopyFrom(node)
-    last.output[:] = [f"{prefix}output_{position}" for position in range(len(node.output))]
-    outputs = [helper.make_empty_tensor_value_info(name) for name in last.output]
+    outputs = []
+    for position, name in enumerate(node.output):
+        if name:  # an LSTM may leave out a result, which an If cannot
+            last.output[position] = f"{prefix}output_{position}"
+            outputs.append(helper.make_empty_tensor_value_info(last.output[position]))
     return helper.make_graph([*before, last], prefix, [], outputs)
 
 

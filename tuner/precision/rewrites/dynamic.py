@@ -13,7 +13,7 @@ from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.rewrites.evened import EvenedProduct, Rounded
 from tuner.precision.rewrites.rounding_error import Grid
-from tuner.precision.rewrites.scales import pairwise_scale, per_channel, quantise
+from tuner.precision.rewrites.scales import by_column
 
 _MIN_PEAK = 1e-20
 """So that a row of zeros is not divided by zero."""
@@ -34,10 +34,7 @@ class Dynamic(EvenedProduct):
         return Grid(per_row=self.per_token)
 
     def round(self, operator: Operator, columns: Array) -> Rounded:
-        if self.has_wide_sums:
-            return Rounded(*per_channel(columns, columns.ndim - 1, self.element, ir.DataType.FLOAT))
-        steps = pairwise_scale(columns)
-        return Rounded(quantise(columns, steps, self.element), steps)
+        return Rounded(*by_column(columns, self.has_wide_sums))
 
     def join(self, slices: Sequence[Rounded]) -> Rounded:
         values, scales = zip(*slices, strict=True)

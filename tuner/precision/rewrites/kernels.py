@@ -8,13 +8,12 @@ import numpy as np
 import onnx_ir as ir
 
 from tuner.backends.precision import Scheme
-from tuner.graph.constants import Array
 from tuner.precision.enclosed import INT8_ARITHMETIC, RUNTIME_DOMAIN, FusedAttention, Lstm, PackedProduct
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
 from tuner.precision.rewrites.base import Rewrite
 from tuner.precision.rewrites.qlinear import narrowed, widened
-from tuner.precision.rewrites.scales import pairwise_scale, quantise
+from tuner.precision.rewrites.scales import by_column
 
 _LSTM_INPUTS = 8
 _SEQUENCE_LENGTHS = 4
@@ -41,9 +40,10 @@ class DynamicLstm(Rewrite):
                 if index != _SEQUENCE_LENGTHS:
                     inputs[index] = _in_float32(network, operator, value)
             for index, weight in ((1, operator.weight), (2, operator.recurrence)):
-                values, scales = _by_column(weight.read().transpose(0, 2, 1))
-                inputs[index] = network.constant(values)
-                inputs += [network.constant(scales), network.constant(np.zeros(scales.shape), np.int8)]
+                directions = np.asarray(weight.read(), np.float32)
+                values, scales = zip(*(by_column(each.T, self.has_wide_sums) for each in directions), strict=True)
+                inputs[index] = network.constant(np.stack(values))
+                inputs += [network.constant(np.stack(scales)), network.constant(np.zeros_like(scales, np.int8))]
             attributes = {name: given.value for name, given in node.attributes.items() if name != "layout"}
             _hand_over(network, operator, "DynamicQuantizeLSTM", inputs, attributes)
 
@@ -62,7 +62,7 @@ class DynamicAttention(Rewrite):
             operator = network.all_operators[node]
             wide = partial(_in_float32, network, operator)
             data, _, bias, mask, past = _padded(node, _ATTENTION_INPUTS)
-            values, scales = _by_column(operator.weight.read())
+            values, scales = by_column(operator.matrix(), self.has_wide_sums)
             quantiser = network.add(node, "DynamicQuantizeLinear", wide(data), outputs=3).producer()
             assert quantiser
             data_values, data_scale, data_zero = quantiser.outputs
@@ -90,14 +90,6 @@ class AccuracyLevel(Rewrite):
 
 def _padded(node: ir.Node, count: int) -> list[ir.Value | None]:
     return [*node.inputs, *[None] * count][:count]
-
-
-def _by_column(weight: Array) -> tuple[Array, Array]:
-    """int8 values and their scales, for a matrix or for a stack of them."""
-    matrices = np.asarray(weight, np.float32).reshape(-1, *weight.shape[-2:])
-    scales = np.stack([pairwise_scale(matrix) for matrix in matrices])
-    values = quantise(matrices, scales[:, None], ir.DataType.INT8)
-    return values.reshape(weight.shape), scales.reshape(*weight.shape[:-2], -1)
 
 
 def _in_float32(network: Network, operator: Operator, value: ir.Value | None) -> ir.Value | None:

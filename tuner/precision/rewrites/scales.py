@@ -54,6 +54,14 @@ def pairwise_scale(matrix: Array) -> Array:
     return as_scale(np.maximum(sums, channel_peaks(matrix, matrix.ndim - 1)) / largest(ir.DataType.INT8))
 
 
+def by_column(matrix: Array, has_wide_sums: bool) -> tuple[Array, Array]:
+    """int8 values for a product with uint8 inputs, and a scale for each column."""
+    if has_wide_sums:
+        return per_channel(matrix, matrix.ndim - 1, ir.DataType.INT8, ir.DataType.FLOAT)
+    scale = pairwise_scale(matrix)
+    return quantise(matrix, scale, ir.DataType.INT8), scale
+
+
 def along(vector: Array, axis: int, rank: int) -> Array:
     shape = [1] * rank
     shape[axis] = -1
