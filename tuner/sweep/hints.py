@@ -226,14 +226,14 @@ def _measured_losses(prepared: Preparation, regions: Sequence[Region]) -> dict[s
     return found
 
 
-def _counts_answers(gate: Gate) -> bool:
+def counts_answers(gate: Gate) -> bool:
     return gate.algorithm in LOSSES and LOSSES[gate.algorithm].reads in ("answers", "labels")
 
 
 def _loss_errors(gate: Gate, measured: dict[str, _SharedLoss]) -> BySetting:
     errors = {}
     for setting, loss in measured.items():
-        if loss.regions > 1 or _counts_answers(gate):
+        if loss.regions > 1 or counts_answers(gate):
             errors[setting] = _ROUGH_LOSS
     return errors
 
@@ -243,7 +243,7 @@ def _losses(gate: Gate, measured: dict[str, _SharedLoss]) -> BySetting:
     shares = {}
     for setting, loss in measured.items():
         shares[setting] = min(gate.share(loss.accuracy), _MAX_LOSS) / loss.regions
-    if _counts_answers(gate):
+    if counts_answers(gate):
         return shares | _smoothed(gate, measured, shares)
     return shares
 

@@ -9,7 +9,7 @@ from tuner.precision.region import KEEP, Region
 from tuner.store.history import History
 from tuner.store.rows import Recipe
 from tuner.store.writing import append
-from tuner.sweep.hints import current_hints, estimated_savings
+from tuner.sweep.hints import counts_answers, current_hints, estimated_savings
 from tuner.sweep.rules import recipes as rules
 from tuner.sweep.rules.recipes import ByFormat, Menu, Tried
 from tuner.sweep.state import Sweep
@@ -99,7 +99,8 @@ def _menu(sweep: Sweep) -> Menu:
             lossless[name] = value
     prepared = sweep.measurer.prepared
     in_doubt = any(name in prepared.knob_list.slowdowns for name in lossless)
-    return Menu(savings, lossless, sweep.settings.goal.of_size, _bits(prepared.regions), in_doubt)
+    judges_answers = counts_answers(sweep.history.gate)
+    return Menu(savings, lossless, sweep.settings.goal.of_size, _bits(prepared.regions), in_doubt, judges_answers)
 
 
 def _bits(regions: Sequence[Region]) -> dict[str, int]:

@@ -1,8 +1,9 @@
 """Whole-model recipes: what an engineer would try by hand, before any search.
 
 First come the back end's lossless settings, then each likely format everywhere, from the most careful to the boldest.
-A format that only some regions have is laid over each of the others. Last, a recipe that misses ε is tried without its
-worst regions. All of it follows from the regions' formats and estimates, so a new format or region needs nothing here.
+A format that only some regions have is laid over each of the others, and where that misses ε those regions are left
+alone. Last, a recipe that misses ε is tried without its worst regions. All of it follows from the regions' formats and
+estimates, so a new format or region needs nothing here.
 """
 
 import itertools
@@ -55,6 +56,8 @@ class Menu:
     """Of a weight, in each format."""
     lossless_in_doubt: bool = False
     """On such a model those settings often cost time, so they are not taken on trust."""
+    judges_answers: bool = False
+    """Only the top answer counts, so a format that is made to keep it may be safe with few bits."""
 
     def boldness(self, value: str) -> tuple[int, float]:
         """Among formats of one width, one is offered only if it is more accurate than those that are faster."""
@@ -114,7 +117,7 @@ def next_unlikely(menu: Menu, tried: Sequence[Tried], builds: int) -> Recipe | N
     for value in _by_saving(menu):
         recipe = _recipe(menu, _base(menu, tried), value)
         is_promising = not menu.formats_in(best) or menu.saving(recipe.changes) > menu.saving(best)
-        if value not in broad and is_promising:
+        if value not in broad and is_promising and not _is_worse_than_a_miss(menu, tried, value, None):
             recipes.append(recipe)
     return _first_new(recipes, tried)
 
@@ -122,10 +125,13 @@ def next_unlikely(menu: Menu, tried: Sequence[Tried], builds: int) -> Recipe | N
 def formats_in_doubt(menu: Menu, tried: Sequence[Tried]) -> list[str]:
     """Those whose loss is worth measuring region by region, the most promising first."""
     formats: list[str] = []
+    safe = best_passing(tried).recipe.changes
     for each in sorted(_worth_reducing(menu, tried), key=lambda each: each.share):
-        is_hopeless = _HOPELESS * len(each.recipe.changes) < each.share < math.inf
-        if not (formats and is_hopeless):
-            formats += menu.formats_in(each.recipe.changes)
+        changes = each.recipe.changes
+        suspects = {region: changes[region] for region in _gains_over(menu, changes, safe)}
+        is_hopeless = _HOPELESS * len(changes) < each.share < math.inf
+        if len(suspects) > 1 and not (formats and is_hopeless):
+            formats += menu.formats_in(suspects)
     return list(dict.fromkeys(formats))
 
 
@@ -177,15 +183,28 @@ def _likely_recipes(menu: Menu, tried: Sequence[Tried], builds: int) -> Iterator
     halves = _are_scarce(menu, builds) and not menu.of_size
     if halves:
         broad = broad[:1] + _middle_first(broad[1:])
-    # The most careful overlay is made for its regions, so it is the likeliest to pass.
-    overlays = [*narrow[:1], None, *narrow[1:]]
     for value in broad:
+        overlays = _overlays(menu, value, narrow)
         for place, overlay in enumerate(overlays):
             recipe = _recipe(menu, _base(menu, tried), value, overlay)
             if halves and _is_bolder_than_a_miss(menu, tried, broad, value, overlays[: place + 1]):
                 continue
-            if menu.saving(recipe.changes) >= promised:
+            if menu.saving(recipe.changes) >= promised and not _is_worse_than_a_miss(menu, tried, value, overlay):
                 yield recipe
+    if broad and narrow and not menu.formats_in(best) and any(each.misses_epsilon for each in tried):
+        recipe = _recipe_around(menu, _base(menu, tried), broad[0], narrow[0])
+        if menu.saving(recipe.changes) >= _NEGLIGIBLE * menu.saving(menu.everywhere(broad[0])):
+            yield recipe
+
+
+def _overlays(menu: Menu, value: str, narrow: Sequence[str]) -> list[str | None]:
+    """From the likeliest to pass. None is the format alone, which is safer than with an overlay of fewer bits."""
+    if not narrow:
+        return [None]
+    has_fewer_bits = menu.bits.get(narrow[0], 0) < menu.bits.get(value, 0)
+    if has_fewer_bits and not menu.judges_answers:
+        return [None, *narrow]
+    return [narrow[0], None, *narrow[1:]]
 
 
 def _are_scarce(menu: Menu, builds: int) -> bool:
@@ -207,6 +226,13 @@ def _recipe(menu: Menu, base: dict[str, str], value: str, overlay: str | None = 
     return Recipe(name=name, changes=changes)
 
 
+def _recipe_around(menu: Menu, base: dict[str, str], value: str, overlay: str) -> Recipe:
+    """Such as a detector's convolutions without its transformer, or a decoder without its head."""
+    spared = menu.everywhere(overlay)
+    changes = {region: value for region in menu.everywhere(value) if region not in spared}
+    return Recipe(name=f"{_recipe(menu, base, value).name}, but not where {overlay} applies", changes=base | changes)
+
+
 def _spelled(changes: Mapping[str, str]) -> str:
     return " ".join(map("=".join, changes.items()))
 
@@ -220,6 +246,17 @@ def _is_bolder_than_a_miss(
         converted = _recipe(menu, {}, other, overlay).changes
         if any(each.misses_epsilon and each.recipe.changes.items() >= converted.items() for each in tried):
             return True
+    return False
+
+
+def _is_worse_than_a_miss(menu: Menu, tried: Sequence[Tried], value: str, overlay: str | None) -> bool:
+    """Whether a format that has more bits, and promises more too, has missed ε."""
+    saving = menu.saving(menu.everywhere(value))
+    for other, bits in menu.bits.items():
+        if bits > menu.bits.get(value, bits) and menu.saving(menu.everywhere(other)) > saving:
+            converted = _recipe(menu, {}, other, overlay).changes
+            if any(each.misses_epsilon and each.recipe.changes.items() >= converted.items() for each in tried):
+                return True
     return False
 
 

@@ -93,6 +93,34 @@ def test_a_format_that_one_region_has_is_laid_over_the_others():
     assert best.changes == {"a": "w8", "b": "w8", "c": "w8", "head": "rescored"}
 
 
+@pytest.mark.parametrize("judges_answers", [False, True])
+def test_a_head_of_fewer_bits_comes_first_only_where_answers_are_judged(judges_answers):
+    savings, losses = by_region(w8=0.5, int8=0.6), by_region(w8=0.2, int8=0.4)
+    savings["head"]["rescored"] = 0.2
+    losses["head"]["rescored"] = 0.1 if judges_answers else 5
+    menu = Menu(savings, bits={"w8": 8, "int8": 8, "rescored": 4}, judges_answers=judges_answers)
+    tried = play(menu, losses, builds=6)
+    overlay = ", with rescored where it applies" * judges_answers
+    assert (names(tried)[0], best_passing(tried).recipe.name) == (f"all w8{overlay}", f"all int8{overlay}")
+    assert formats_in_doubt(menu, tried[:2]) == [], "one region differs, so hints could show nothing"
+
+
+def test_where_a_careful_overlay_misses_its_regions_are_left_alone_and_only_they_need_hints():
+    savings, losses = by_region(int8=0.5), by_region(int8=0.4)
+    for region in ("c", "head"):
+        savings[region]["token"] = 0.1
+        losses[region] |= {"int8": 5, "token": 2}
+    tried = play(Menu(savings), losses, builds=6)
+    assert names(tried) == ["all int8, with token where it applies", "all int8, but not where token applies"]
+    assert best_passing(tried).recipe.changes == {"a": "int8", "b": "int8"}
+    assert formats_in_doubt(Menu(savings), tried) == ["token"]
+
+
+def test_a_format_with_fewer_bits_and_less_promise_than_one_that_missed_is_not_built():
+    menu = Menu(by_region(int8=0.5, w4=0.1), bits={"int8": 8, "w4": 4})
+    assert names(play(menu, by_region(int8=1.5, w4=90))) == ["all int8", "all int8, but for 2 regions"]
+
+
 def test_with_few_builds_the_boldest_format_that_passes_is_found_by_halving():
     menu = Menu(by_region(**{f"f{step}": 0.4 + step / 20 for step in range(8)}))
     tried = play(menu, by_region(**{f"f{step}": 100 for step in range(3, 8)}), builds=8)
