@@ -37,6 +37,10 @@ class Objective:
     of_size: bool = False
     """Engines are still timed, but ranked by their bytes."""
 
+    def readings_in_one(self, shapes: int, streams: int) -> int:
+        """How many readings of one shape have as many runs as one reading of these."""
+        return self.runs(shapes, streams) // self.runs(1, streams)
+
 
 def _mean_latency(engine: Engine, traffic: Traffic, runs: int, streams: int) -> list[float]:
     means = [0.0] * runs

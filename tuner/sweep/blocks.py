@@ -15,6 +15,7 @@ from tuner.measure.timing.confirm import (
     sustained_speedup,
 )
 from tuner.measure.timing.estimate import Estimate, Pair, estimate
+from tuner.settings import Settings
 from tuner.store.history import Entry
 from tuner.store.rows import Trial
 from tuner.sweep.budget import other_shapes
@@ -44,18 +45,28 @@ class Blocks:
         self._against = against
         default_ms = sweep.trials.usual_ms or against.trial.gpu_time or 0.0
         reading_ms = max(sweep.measurer.reading_ms(default_ms), 1000 * sweep.budget.reading_seconds())
-        self._pairs = pairs_per_block(sweep.measurer.effort, reading_ms)
+        self._reading_ms = reading_ms
+        self._pairs = self._all_pairs = pairs_per_block(sweep.measurer.effort, reading_ms)
         self.usual_pairs = BLOCKS * pairs_per_block(sweep.settings.effort, reading_ms)
         """In a round that no time limit has thinned."""
         self.methods: dict[Entry, str | None] = {}
         """How each engine was timed."""
         self._timed_ahead: dict[tuple[Entry, int], list[Pair]] = {}
 
+    def count_each_shape(self) -> None:
+        """Take fewer pairs in the first round where a reading runs several shapes, unless the user asked for more."""
+        settings, measurer = self._sweep.settings, self._sweep.measurer
+        if settings.iterations <= Settings().iterations:
+            shapes = settings.goal.readings_in_one(len(measurer.mix), settings.streams)
+            self._pairs = pairs_per_block(measurer.effort.over_shapes(shapes), self._reading_ms)
+
     def paired(self, entry: Entry, number: int, following: Sequence[Entry] = ()) -> list[Pair]:
         """An engine's first block checks its outputs too. In later ones, the `following` share its process."""
         if (entry, number) in self._timed_ahead:
             return self._timed_ahead.pop((entry, number))
         blocks = self._sweep.budget.effort.blocks
+        if number >= blocks:  # the first round has left a doubt
+            self._pairs = self._all_pairs
         self._sweep.progress.begin(f"Confirming, block {number % blocks + 1} of {blocks}: {describe(entry.route)}")
         if number > 0 and following and self._time_together([entry, *following], number):
             return self._timed_ahead.pop((entry, number))

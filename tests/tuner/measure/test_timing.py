@@ -104,3 +104,17 @@ def test_blocks_that_disagree_are_unconfirmed():
         [Finalist(1.5, {})], lambda block, _: Machine(block).paired(0.6 + 0.5 * (block % 2)).take(20), None
     )
     assert (decision.verdict, decision.doubt.is_steady) == ("unconfirmed", False)
+
+
+def test_a_clear_gain_needs_half_the_pairs_where_a_reading_runs_several_shapes():
+    def pairs(shapes):
+        chance, readings = random.Random(0), []
+
+        def candidate(runs):
+            readings.append(runs)
+            return [60 * chance.lognormvariate(0, 0.1)]
+
+        screen(PairedTimer(lambda _: [100], candidate, 0, 0), TimingEffort(0, 20, 0), to_beat=0.6, shapes=shapes)
+        return len(readings) - 1
+
+    assert (pairs(shapes=6), pairs(shapes=1)) == (10, 20)

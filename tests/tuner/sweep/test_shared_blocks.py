@@ -1,6 +1,7 @@
 import pytest
 
 from tests.standins.rig import on
+from tests.tuner.sweep.test_sweep import save_samples
 from tuner.measure.service import Measurer
 from tuner.measure.timing.confirm import BLOCKS
 
@@ -19,3 +20,18 @@ def test_finalists_share_a_process_after_their_first_block_and_keep_their_own_ti
     assert sharing == [0, 0, 0] + [2] * (BLOCKS - 1)
     speedups = [finalist["speedup"] for finalist in rig.rows("result")[-1]["finalists"]]
     assert speedups == pytest.approx([4, 2, 1.25])
+
+
+@pytest.mark.parametrize(("time", "iterations", "wanted"), [(0.5, 20, 10), (0.9, 20, 20), (0.5, 21, 21)])
+def test_only_a_clear_gain_is_confirmed_with_fewer_pairs(rig, cli, monkeypatch, time, iterations, wanted):
+    taken, block = set(), Measurer.block
+
+    def recording(self, engine, against, pairs, *words, **options):
+        taken.add(pairs)
+        return block(self, engine, against, pairs, *words, **options)
+
+    monkeypatch.setattr(Measurer, "block", recording)
+    rig.script(on("-a", time=time))
+    samples = save_samples(rig.folder / "samples", [1, 2, 3])
+    ran = cli(*rig.sweep("--tuneBuildRoutes=-a=*", samples, f"--iterations={iterations}", "--json"))
+    assert (ran.json["verdict"], taken) == ("faster", {wanted})

@@ -42,6 +42,8 @@ class EnginePair:
         self._loaded: dict[str, Engine] = {}
         self._methods: dict[str, str] = {}
         self._takes_turns = False
+        self._is_warm = False
+        """Both engines have just been timed, at another shape."""
         self._next_device_state_at = 0.0
         self._loading_seconds = 0.0
         self._readings: dict[str, list[float]] = {}
@@ -92,7 +94,11 @@ class EnginePair:
         # First runs load and allocate, which must not count as warming up.
         default(1)
         candidate(1)
-        return PairedTimer(default, candidate, self._settings.warm_up, seed, lambda: self._takes_turns)
+        warm_up = self._settings.warm_up
+        if self._is_warm and not self._takes_turns:
+            warm_up = 0.0
+        self._is_warm = True
+        return PairedTimer(default, candidate, warm_up, seed, lambda: self._takes_turns)
 
     def time_alone(self, mix: Mix) -> float:
         timer = self._timer(_CANDIDATE, self._traffic(mix))
@@ -118,6 +124,7 @@ class EnginePair:
         if _CANDIDATE in self._loaded:
             self._loaded.pop(_CANDIDATE).close()
         self._paths[_CANDIDATE] = candidate
+        self._is_warm = False
 
     def close(self) -> None:
         while self._loaded:

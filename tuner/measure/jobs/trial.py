@@ -136,4 +136,6 @@ class _Trial:
         gate = self._plan.stops_at
         if to_beat is not None and gate and not gate.passes(accuracy.for_search):
             to_beat = 0.0
-        return screen(timer, self._opened.settings.effort, request.usual_ms, to_beat, len(request.shared.mix))
+        settings = self._opened.settings
+        shapes = settings.goal.readings_in_one(len(request.shared.mix), settings.streams)
+        return screen(timer, settings.effort, request.usual_ms, to_beat, shapes)

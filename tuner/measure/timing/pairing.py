@@ -5,7 +5,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tuner.measure.timing.estimate import Estimate, Pair, estimate
 
@@ -36,7 +36,9 @@ _CLEAR_LOSS = math.log(1.05)
 _FEW_PAIRS = 6
 """The error of fewer pairs is itself too unsure for that."""
 _CLEAR_LOSS_FROM_FEW = math.log(2)
-_ROUGH_ERROR = 0.015
+_SOLID_PAIRS = 10
+"""Trimming a fifth of so many removes two stalls at each end."""
+_ROUGH_ERROR = 0.025
 """Enough for a route that cannot win. Its time only feeds the search's model, which weighs it by its error."""
 
 
@@ -47,6 +49,11 @@ class TimingEffort:
     warm_up_ms: float
     pairs: int
     seconds: float
+
+    def over_shapes(self, shapes: int) -> "TimingEffort":
+        """Where each reading runs several shapes, fewer pairs hold as many runs."""
+        pairs = max(_SOLID_PAIRS, math.ceil(self.pairs / shapes))
+        return replace(self, pairs=min(self.pairs, pairs))
 
 
 class Stopwatch:
@@ -169,7 +176,7 @@ def screen(
     """A search's timing. It is repeated once if the machine was far slower than usual.
 
     Given `to_beat`, a route that is clearly slower than that ratio is timed only roughly; every route is slower than 0.
-    And once the error is fine, a pair counts once for each of the `shapes` that its readings run.
+    And unless the gain itself is in doubt, a pair counts once for each of the `shapes` that its readings run.
     """
     first = _screen_once(paired, effort, to_beat, shapes)
     if usual_ms is None or first.default_ms < DISTURBED * usual_ms:
@@ -186,8 +193,9 @@ def _screen_once(paired: PairedTimer, effort: TimingEffort, to_beat: float | Non
     pairs: list[Pair] = []
     started = time.monotonic()
     spent_before = paired.spent_seconds
+    fewer = effort if to_beat is None else effort.over_shapes(shapes)
     while True:
-        pairs += paired.take(_next_count(len(pairs), effort))
+        pairs += paired.take(_next_count(len(pairs), fewer if len(pairs) < fewer.pairs else effort))
         result = estimate(pairs)
         seconds = max(time.monotonic() - started, paired.spent_seconds - spent_before)
         if _is_enough(result, len(pairs), seconds, effort) or _is_clear_loser(result, len(pairs)):
@@ -195,7 +203,8 @@ def _screen_once(paired: PairedTimer, effort: TimingEffort, to_beat: float | Non
         if to_beat is None or len(pairs) < _FEW_PAIRS:
             continue
         is_fine = result.error <= _FINE_ERROR and _is_enough(result, shapes * len(pairs), seconds, effort)
-        if is_fine or _is_known_to_trail(result, to_beat):
+        is_clear = not _is_open(result) and _is_enough(result, len(pairs), seconds, fewer)
+        if is_fine or is_clear or _is_known_to_trail(result, to_beat):
             return result
 
 
