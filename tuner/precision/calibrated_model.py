@@ -169,13 +169,16 @@ class CalibratedModel:
             in_regions.update(region.nodes)
         operators = [operator for operator in network.all_operators.values() if operator.name in in_regions]
         clips = False
+        formats_by_remark = defaultdict(list)
         for name, rewrites in self._formats.items():
             if name in self.plan.refusals:
                 continue
             assigned = assign(rewrites, operators)
             for remark, nodes in _remarks(network, assigned).items():
-                self.notes.append(f"Under {name}, these {remark}: {names.first_few(nodes)}.")
+                formats_by_remark[f"these {remark}: {names.first_few(nodes)}"].append(name)
             clips |= any(rewrite.clips for rewrite in assigned)
+        for remark, formats in formats_by_remark.items():
+            self.notes.append(f"Under {', '.join(formats)}, {remark}.")
         zero_inputs = _zero_inputs(network)
         if clips and zero_inputs:
             shown = names.first_few(zero_inputs)

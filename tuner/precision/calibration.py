@@ -95,6 +95,7 @@ class _Watch:
         for row in self._finite(_Figure.LOW) + self._finite(_Figure.HIGH):
             extremes.append(float(row[0]))
         found = Measured(min(extremes), max(extremes), int(np.max(self.rows[_Figure.SIZE], initial=0)))
+        found.runs = len(self.rows[_Figure.SIZE])
         if np.isneginf(self.rows[_Figure.LOW]).any() or np.isposinf(self.rows[_Figure.HIGH]).any():
             found.is_infinite = True
         if self.histogram:
@@ -227,11 +228,7 @@ class Calibration:
         add = partial(network.add, place)
         reduce = partial(network.reduce, place)
         value = add("Cast", value, to=ir.DataType.FLOAT)
-        probes = {
-            _Figure.LOW: reduce("ReduceMin", value),
-            _Figure.HIGH: reduce("ReduceMax", value),
-            _Figure.SIZE: add("Cast", add("Size", value), to=ir.DataType.FLOAT),
-        }
+        probes = {_Figure.SIZE: add("Cast", add("Size", value), to=ir.DataType.FLOAT)}
         if watch.has_shape:
             probes[_Figure.SHAPE] = add("Cast", add("Shape", value), to=ir.DataType.FLOAT)
         if watch.histogram:
@@ -244,6 +241,9 @@ class Calibration:
             probes[_Figure.EXAMPLE_ROWS] = add("Slice", rows, start, end, network.constant([0]))
             probes[_Figure.CHANNEL_LOWS] = reduce("ReduceMin", rows, [0])
             probes[_Figure.CHANNEL_HIGHS] = reduce("ReduceMax", rows, [0])
+        # The extremes of the channels' extremes save two passes over the tensor.
+        probes[_Figure.LOW] = reduce("ReduceMin", probes.get(_Figure.CHANNEL_LOWS, value))
+        probes[_Figure.HIGH] = reduce("ReduceMax", probes.get(_Figure.CHANNEL_HIGHS, value))
         return {figure: network.reshape(place, probe, [-1]) for figure, probe in probes.items()}
 
     def _draws(self, place: ir.Node, value: ir.Value, count: int) -> ir.Value:

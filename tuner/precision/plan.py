@@ -48,6 +48,8 @@ class Measured:
     """The most that it had along each axis, where that was watched."""
     stretch: tuple[float, float] | None = None
     """The least and the most by which the engine's profiles may multiply a length in that shape."""
+    runs: int = 0
+    """How often it was computed."""
 
     @property
     def peak(self) -> float:

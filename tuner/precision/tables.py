@@ -5,7 +5,7 @@ then belong to the head's region, and the file holds their weights once. Any oth
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -86,6 +86,12 @@ def stored_table(operator: Operator) -> ir.Value | None:
     if source and standard_type(source) == "Transpose" and tuple(attribute(source, "perm", (1, 0))) == (1, 0):
         return _behind_identities(operand(source, 0))
     return None
+
+
+def weight_source(product: Operator) -> Hashable:
+    """The same for products that multiply by one stored matrix in the same way."""
+    rows = stored_table(product)
+    return rows or _behind_identities(operand(product.node, 1)), rows is None, attribute(product.node, "alpha", 1)
 
 
 def find_ties(model: ir.Model, tables: Sequence[Operator], products: Iterable[Operator]) -> Ties:

@@ -105,3 +105,42 @@ def test_a_fast_format_takes_the_block_with_fewest_bytes(inputs, value, block, t
     model = parsed(tmp_path, f"g (float[1,{inputs}] x) => (float[1,8] y) {{ y = MatMul(x, w) }}", w=(inputs, 8))
     [node] = onnx.load(convert(model, values=(value,), samples=[])).graph.node
     assert onnx.helper.get_node_attr_value(node, "block_size") == block
+
+
+BIASED = {
+    "an Add": ("m = MatMul(x, w)  y = Add(b, m)", 1),
+    "a Gemm": ("y = Gemm(x, w, b)", 1),
+    "a Gemm that scales it": ("y = Gemm<beta=0.5>(x, w, b)", 2),
+    "a bias with another reader": ("m = MatMul(x, w)  s = Add(m, b)  y = Mul(s, b)", 1),
+    "a product with another reader": ("m = MatMul(x, w)  s = Add(m, b)  y = Sub(m, s)", 2),
+}
+
+
+@pytest.mark.parametrize("value", ["int8_token", "w8"])
+@pytest.mark.parametrize(("body", "additions"), BIASED.values(), ids=BIASED)
+def test_the_centres_product_is_added_with_the_bias(body, additions, value, tmp_path, convert):
+    model = parsed(tmp_path, f"g (float[n,{WIDTH}] x) => (float[n,32] y) {{ {body} }}", w=(WIDTH, 32), b=(32,))
+    converted = convert(model, values=(value,), samples=[offset_rows(64)])
+    assert models.operators(converted).count("Add") == additions
+    assert error(model, converted, offset_rows(64, seed=1)) < 1e-3
+
+
+@pytest.mark.parametrize("value", ["int8", "w8"])
+def test_layers_that_share_a_matrix_store_it_once(value, tmp_path, convert):
+    text = f"""g (float[n,{WIDE}] x) => (float[n,{WIDE}] y) {{
+        a = MatMul(x, w)  b = Mul(a, loud)  v = Identity(w)  c = MatMul(b, v)  t = Transpose(w)  y = MatMul(c, t) }}"""
+    model = parsed(tmp_path, text, w=(WIDE, WIDE), loud=np.where(np.arange(WIDE) < 3, 1000, 1))
+    converted = convert(model, values=(value,), samples=[wide_rows(0)])
+    large = [tensor for tensor in onnx.load(converted).graph.initializer if np.prod(tensor.dims) == WIDE * WIDE]
+    assert len(large) == 2, "One for each way round."
+    assert error(model, converted, wide_rows(1)) < 0.05
+
+
+def test_a_branch_that_no_sample_takes_is_evened_out_as_its_twin_is(tmp_path, convert):
+    text = f"""g (float[n,{WIDE}] x, bool first) => (float[n,{WIDE}] y) {{
+        y = If(first) <
+            then_branch = a () => (float[n,{WIDE}] ay) {{ p = Neg(x)  ay = MatMul(p, w) }},
+            else_branch = b () => (float[n,{WIDE}] by) {{ by = MatMul(x, w) }}> }}"""
+    model = parsed(tmp_path, text, w=(WIDE, WIDE))
+    converted = convert(model, samples=[wide_rows(0) | {"first": np.array(False)}])
+    assert error(model, converted, wide_rows(1) | {"first": np.array(True)}) < 1e-3

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tuner.graph.constants import Array
+from tuner.graph.editor import attribute, sole_reader, standard_type
 from tuner.precision.calibration import Calibration, Runs
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
@@ -20,7 +21,7 @@ from tuner.precision.products import in_float32
 from tuner.precision.rewrites import outliers
 from tuner.precision.rewrites.base import Rewrite
 from tuner.precision.rewrites.rounding_error import Grid
-from tuner.precision.tables import replace_lookup, stored_table
+from tuner.precision.tables import replace_lookup, weight_source
 
 _JUDGED_COLUMNS = 96
 """So many show the error about as well as all."""
@@ -41,7 +42,7 @@ class Parts(NamedTuple):
     rounded: Rounded
     float_rows: Array
     offset: Array
-    """The centre's product."""
+    """The centre's product, or empty where there is none to add."""
 
 
 @dataclass(frozen=True)
@@ -86,13 +87,27 @@ class EvenedProduct(Rewrite):
             values, scales, *rest = network.once((self, leader.name), partial(self._split, leader, evening))
             parts = Parts(Rounded(values, scales), *rest)
             for operator in members:
-                in_float32(network, operator, partial(self.product, network, operator, evening, parts))
+                own_parts = self.fold_offset(network, operator, parts)
+                in_float32(network, operator, partial(self.product, network, operator, evening, own_parts))
                 for table in self.tied_tables(network, operator):
                     replace_lookup(network, table, partial(self._lookup, network, table, evening, parts))
 
     def tied_tables(self, network: Network, head: Operator) -> Sequence[Operator]:
         """Those that read the head's rounded weights, so that the file need not hold them twice."""
         return network.ties.get(head.node, ())
+
+    def fold_offset(self, network: Network, operator: Operator, parts: Parts) -> Parts:
+        """Let the product's own bias add the offset, which saves a pass over the result. Gives what is left to do."""
+        place = _bias_place(operator)
+        if not place or not parts.offset.size:
+            return parts
+        node, index = place
+        bias = network.constants.get(node.inputs[index])
+        # In float16, the result less the offset may overflow.
+        if not bias or bias.dtype != ir.DataType.FLOAT or bias.shape != parts.offset.shape:
+            return parts
+        node.replace_input_with(index, network.constant(bias.read() + parts.offset))
+        return parts._replace(offset=np.zeros(0, np.float32))
 
     def product(self, network: Network, operator: Operator, evening: Evening, parts: Parts, data: ir.Value) -> ir.Value:
         add = partial(network.add, operator.node)
@@ -102,7 +117,7 @@ class EvenedProduct(Rewrite):
         if evening.divisors or evening.in_float:
             evened = add("Mul", data, network.constant(_factors(evening, operator.channels[0])))
         result = self.multiply(network, operator, evened, parts.rounded)
-        if evening.centre:
+        if parts.offset.size:
             result = add("Add", result, network.constant(parts.offset))
         if evening.in_float:
             loud = add("Gather", data, network.constant(evening.in_float, np.int64), axis=-1)
@@ -161,13 +176,24 @@ def _factors(evening: Evening, channels: int) -> Array:
     return factors
 
 
+def _bias_place(product: Operator) -> tuple[ir.Node, int] | None:
+    """The node, and the position among its inputs, of what is next added to the product."""
+    node = product.node
+    if product.bias and attribute(node, "beta", 1) == 1:
+        return node, 2
+    reader = sole_reader(product.result)
+    if reader and standard_type(reader) == "Add":
+        return reader, 1 - reader.inputs.index(product.result)
+    return None
+
+
 def _sharing_weights(network: Network, operators: Sequence[Operator]) -> dict[Operator, list[Operator]]:
-    """A merged decoder has its head in two branches. Both are evened out as the busier one is, and are stored once."""
+    """Products of one matrix, as in a merged decoder's branches, are evened out as the busiest, and stored once."""
     groups: dict[object, list[Operator]] = defaultdict(list)
     for operator in operators:
-        groups[stored_table(operator) if operator.node in network.ties else operator].append(operator)
+        groups[weight_source(operator)].append(operator)
     sharing = {}
     for members in groups.values():
-        leader = max(members, key=lambda operator: network.measured(operator.data).size)
+        leader = max(members, key=lambda operator: network.measured(operator.data).runs)
         sharing[leader] = members
     return sharing

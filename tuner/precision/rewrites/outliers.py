@@ -141,7 +141,8 @@ class _Judge:
         if variant.scaling[1] or variant.float_count:
             steps.append(on_input)
         if variant.is_centred:
-            steps.append(on_input + on_results)
+            # Its offset is added by the kernel or with the bias.
+            steps.append(on_input)
         if variant.float_count:
             per_channel = GATHER_TIME * rows + (CPU + rows) * sum(widths)
             steps.append(NODE_TIME + 2 * on_results + variant.float_count * per_channel)

@@ -37,6 +37,10 @@ class Rescored(MatMulNBits):
         """The float weights stay in the file, so a table goes on reading those."""
         return ()
 
+    def fold_offset(self, network: Network, operator: Operator, parts: Parts) -> Parts:
+        """The exact scores need no offset, so it cannot be added after they are in place."""
+        return parts
+
     def product(self, network: Network, operator: Operator, evening: Evening, parts: Parts, data: ir.Value) -> ir.Value:
         add = partial(network.add, operator.node)
         integers = partial(network.constant, dtype=np.int64)
