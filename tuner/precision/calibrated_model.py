@@ -52,6 +52,8 @@ class CalibratedModel:
         self._target = target or Target()
         self.folder = folder
         self.notes: list[str] = []
+        self.unchecked: dict[str, str] = {}
+        """The nodes that some format converts although the samples give them nothing to compute on, and why."""
         self._path = model_regions.model
         self._formats = {name: model_regions.formats[name] for name in wanted}
         network = model_regions.network
@@ -174,8 +176,8 @@ class CalibratedModel:
             if name in self.plan.refusals:
                 continue
             assigned = assign(rewrites, operators)
-            for remark, nodes in _remarks(network, assigned).items():
-                formats_by_remark[f"these {remark}: {names.first_few(nodes)}"].append(name)
+            for reason, nodes in self._refused(network, assigned).items():
+                formats_by_remark[f"these stay in float, as {reason}: {names.first_few(nodes)}"].append(name)
             clips |= any(rewrite.clips for rewrite in assigned)
         for remark, formats in formats_by_remark.items():
             self.notes.append(f"Under {', '.join(formats)}, {remark}.")
@@ -183,6 +185,20 @@ class CalibratedModel:
         if clips and zero_inputs:
             shown = names.first_few(zero_inputs)
             self.notes.append(f"These inputs are all zero in calibration: {shown}. Add samples that use them.")
+
+    def _refused(self, network: Network, assigned: dict[Rewrite, list[Operator]]) -> dict[str, list[str]]:
+        """The nodes that each objection holds for. The others are added to `unchecked`, where they are so."""
+        refused = defaultdict(list)
+        for rewrite, operators in assigned.items():
+            nodes = [operator.node for operator in operators]
+            objections = rewrite.objections(network, nodes)
+            unseen = unseen_inputs(network, [each.node for each in operators if not _has_fixed_input(network, each)])
+            for node in nodes:
+                if node in objections:
+                    refused[objections[node]].append(str(node.name))
+                elif node in unseen:
+                    self.unchecked[str(node.name)] = unseen[node]
+        return refused
 
     def _without_refused_formats(self, regions: list[Region]) -> list[Region]:
         result = []
@@ -192,19 +208,9 @@ class CalibratedModel:
         return result
 
 
-def _remarks(network: Network, assigned: dict[Rewrite, list[Operator]]) -> dict[str, list[str]]:
-    """What the user should know of these operators, with the names of those that it holds for."""
-    remarks = defaultdict(list)
-    for rewrite, operators in assigned.items():
-        nodes = [operator.node for operator in operators]
-        objections = rewrite.objections(network, nodes)
-        unchecked = unseen_inputs(network, nodes)
-        for node in nodes:
-            if node in objections:
-                remarks[f"stay in float, as {objections[node]}"].append(str(node.name))
-            elif node in unchecked:
-                remarks[f"are converted but their loss is not checked, as {unchecked[node]}"].append(str(node.name))
-    return remarks
+def _has_fixed_input(network: Network, operator: Operator) -> bool:
+    """As the zeros are with which DETR's decoder starts. The samples then show all that it will ever compute."""
+    return not operator.is_nested and operator.data not in network.data
 
 
 def _is_float_tensor(value: ir.Value) -> bool:

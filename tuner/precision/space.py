@@ -1,7 +1,7 @@
 """The way into this package: the precision knobs of one run, with all that its routes can ask for made ready."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from tuner.precision.network import Network
 from tuner.precision.region import WHOLE_MODEL_KNOBS, Region, with_named
 from tuner.precision.request import PrecisionRequest
 from tuner.precision.sensitivity import Judge, Sensitivity, affordable_runs
+from tuner.precision.unchecked import checked_parts, unchecked_notes
 
 _TYPICAL = "int8"
 """Every back end has it. It decides which regions are split, and shows which compiler knobs conversion brings in."""
@@ -147,8 +148,21 @@ class PrecisionSpace:
             self._notes.append(f"Not searched: {reason}")
         self._regions = calibrated.regions
         self._searched = self._listed_names()
+        self._leave_out(calibrated.unchecked)
         self._whole_model = _whole_model_knobs(calibrated.network, {name: self._formats[name] for name in usable})
         return calibrated, usable
+
+    def _leave_out(self, unchecked: Mapping[str, str]) -> None:
+        """A search would convert these nodes at no cost that it can see. Only a region that is named may hold them."""
+        by_name = {region.name: region for region in self._regions}
+        named = self._named_knobs()
+        if self._request.search:
+            searched = []
+            for name in self._searched:
+                searched += [name] if name in named else checked_parts(name, by_name, unchecked)
+            self._searched = searched
+        offered = [by_name[name] for name in (*self._searched, *named) if name in by_name]
+        self._notes += unchecked_notes(unchecked, offered)
 
     def _split(self, value: str, judge: Judge, runs: int, seconds: float) -> None:
         # The regions that the request names are searched as it says, and so are never split.

@@ -76,12 +76,14 @@ def test_a_branch_that_no_sample_takes_stays_in_float(traits, value, convert, tm
 
 
 @pytest.mark.parametrize("value", ["int8", "w4"])
-def test_a_format_that_needs_no_range_names_what_the_samples_do_not_check(value, convert, tmp_path):
+def test_a_format_that_needs_no_range_names_what_the_samples_do_not_check(value, tmp_path):
     text = """g (float[2,32] x, float[2,32] state) => (float[2,32] y) {
         a = MatMul(x, w)  b = MatMul(state, w)  y = Add(a, b) }"""
     model = parsed(tmp_path, text, w=(32, 32))
-    convert(model, ORT, (value,), [sample | {"state": 0 * sample["x"]} for sample in models.samples(model)])
-    assert "not checked, as the tensor 'state' is all zero in calibration: MatMul_1." in convert.notes
+    samples = [sample | {"state": 0 * sample["x"]} for sample in models.samples(model)]
+    (tmp_path / "prepared").mkdir()
+    prepared = prepare(model, ORT, samples, tmp_path / "prepared", (value,))
+    assert prepared.unchecked == {"MatMul_1": "the tensor 'state' is all zero in calibration"}
 
 
 @pytest.mark.parametrize(("traits", "value"), [(ORT, "int8"), (TRT, "int8"), (TRT, "fp16")])

@@ -10,8 +10,10 @@ import pytest
 
 import tuner
 from tests.tuner.backends.ort import models
-from tests.tuner.precision.steps import parsed
+from tests.tuner.precision.steps import listing, parsed
 from tuner.backends.reference import reference_runner
+from tuner.graph.onnx_files import model_nodes
+from tuner.precision.region import original_node
 
 QUICK = ["--backend=onnxruntime", "--iterations=1", "--duration=0", "--warmUp=0", "--json"]
 ALL_INT8 = "--setBuildRoute=-precision:.*=int8"
@@ -148,3 +150,39 @@ def test_recipes_keep_to_the_expression_and_are_not_built_again_on_continuing(ru
     after = run(samples, *flags, "--continue", "--maxTrials=3").json
     assert [(each["name"], each["iter"]) for each in after["recipes"]] == [("all int8", 1)]
     assert (sum(before["trials"].values()), sum(after["trials"].values())) == (2, 3)
+
+
+def two_branches(folder):
+    """As a merged decoder is. With five layers in each, one region has some of both."""
+    branches = []
+    for name in ("taken", "other"):
+        layers = " ".join(f"[{name}_{n}] {name}{n + 1} = MatMul({name}{n}, w{n})" for n in range(5))
+        branches.append(f"{name} () => (float[2,32] {name}5) {{ {name}0 = Neg(x) {layers} }}")
+    text = f"""g (float[2,32] x, bool first) => (float[2,32] y) {{
+        y = If(first) <then_branch = {branches[0]}, else_branch = {branches[1]}> }}"""
+    parsed(folder, text, **{f"w{n}": (32, 32) for n in range(5)})
+    random = np.random.default_rng(0)
+    return [{"x": random.standard_normal((2, 32), np.float32), "first": np.array(True)} for _ in range(4)]
+
+
+def converted_nodes(model):
+    nodes = model_nodes(onnx.load(model))
+    return {original_node(node.name) for node in nodes if node.op_type in ("MatMulInteger", "MatMulNBits")}
+
+
+def test_a_search_converts_no_branch_that_the_samples_leave_out(run, tmp_path):
+    samples = two_branches(tmp_path)
+    flags = ["--accuracyAlgorithm=cos", "--accuracyThreshold=0.5", "--accuracyConfidence=0"]
+    summary = run(samples, *flags, "--tunePrecision", "--objective=size", "--maxTrials=2").json
+    rows = [json.loads(line) for line in Path(summary["cache"]).read_text().splitlines()]
+    built = next(row for row in rows if row.get("kind") == "trial")
+    regions = listing(tmp_path / "m.onnx").regions
+    offered = [word.partition("=")[0] for word in built["build_route"].split()]
+    nodes = [node for name in offered if name in regions for node in regions[name].nodes]
+    assert sorted(nodes) == [f"taken_{n}" for n in range(5)]
+    (note,) = (note for note in summary["notes"] if "no sample reaches" in note)
+    assert note.startswith("The search leaves these in float")
+
+    named = run(samples, *flags, ALL_INT8, "--saveModel=named.onnx").json
+    assert len(converted_nodes("named.onnx")) == 10
+    assert any("their loss is not checked, as no sample reaches them" in note for note in named["notes"])
