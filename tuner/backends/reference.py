@@ -1,9 +1,15 @@
 """The runtime that gives references and calibrates, whichever back end is being tuned."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from tuner.core.errors import TunerError
 from tuner.core.tensors import Runner
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 REFERENCE_BACKEND = "onnxruntime"
 _libraries: list[Path] = []
@@ -35,7 +41,7 @@ def reference_runner(model: Path) -> Runner:
 
 
 def _open(model: Path) -> Runner:
-    from tuner.backends.ort import saturation
+    from tuner.backends.ort import saturation, tied_weights
     from tuner.backends.ort.options import LIBRARIES, UNOPTIMISED
     from tuner.backends.ort.session import IDLE_BETWEEN_RUNS, SessionEngine, from_memory, open_in_place, open_session
     from tuner.graph.model import read_in_place
@@ -43,10 +49,19 @@ def _open(model: Path) -> Runner:
     # The runtime shares buffers by declared shapes, which are false for one branch of a merged decoder.
     options = UNOPTIMISED | IDLE_BETWEEN_RUNS | {LIBRARIES: tuple(_libraries), "enable_mem_reuse": False}
     at_risk = saturation.nodes_at_risk(model) if saturation.this_cpu_saturates() else set()
-    if not at_risk:
-        return SessionEngine(open_in_place(model, options), model).run
-    # Engines are exact on this CPU, so what they are compared with must be too.
-    parsed = read_in_place(model)
-    saturation.guard(parsed, at_risk)
-    data, weights = from_memory(parsed, model.parent)
-    return SessionEngine(open_session(data, options | weights), model).run
+
+    def open_parsed(parsed: "ModelProto") -> Runner:
+        data, weights = from_memory(parsed, model.parent)
+        return SessionEngine(open_session(data, options | weights), model).run
+
+    if at_risk:
+        # Engines are exact on this CPU, so what they are compared with must be too.
+        parsed = read_in_place(model)
+        saturation.guard(parsed, at_risk)
+        tied_weights.read_untransposed(parsed)
+        return open_parsed(parsed)
+    with suppress(TunerError):  # opening it as it is gives the error that users would get
+        parsed = read_in_place(model)
+        if tied_weights.read_untransposed(parsed):
+            return open_parsed(parsed)
+    return SessionEngine(open_in_place(model, options), model).run
