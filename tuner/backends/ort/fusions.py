@@ -1,4 +1,4 @@
-"""The fusions that the runtime does not apply by itself: those of `onnxruntime.transformers`, or a decoder's."""
+"""The fusions that the runtime does not apply by itself: those of `onnxruntime.transformers`, or our own."""
 
 import io
 import logging
@@ -12,6 +12,7 @@ from typing import Any
 
 from onnx import GraphProto, ModelProto, TensorProto, helper
 
+from tuner.backends.ort import unmasked_attention
 from tuner.backends.ort.decoders import fusion as decoders
 from tuner.backends.ort.placeholders import Placeholders
 from tuner.core.errors import BuildError, TunerError
@@ -43,12 +44,17 @@ def is_decoder(model: Path) -> bool:
     return decoders.is_decoder(read_outline(model))
 
 
+def has_own_fusions(model: Path) -> bool:
+    """Whether it gets ours, and not the library's."""
+    return is_decoder(model) or unmasked_attention.is_in(model)
+
+
 def would_change(model: Path) -> bool:
     """Judged on the first blocks alone, so that the time does not grow with the graph."""
     try:
-        parsed = read_outline(model)
-        if decoders.is_decoder(parsed):
+        if has_own_fusions(model):
             return True
+        parsed = read_outline(model)
         nodes = parsed.graph.node
         first = next((at for at, node in enumerate(nodes) if node.op_type in _NORMS), None)
         if first is None or len(nodes) > MAX_NODES:
@@ -62,9 +68,11 @@ def would_change(model: Path) -> bool:
 
 def apply(model: Path, folder: Path) -> Path:
     """The fused model, written into `folder`, or the same file where nothing fuses."""
+    fused = folder / "fused.onnx"
     if is_decoder(model):
-        fused = folder / "fused.onnx"
         return fused if decoders.fuse(model, fused) else model
+    if unmasked_attention.fuse(model, fused):
+        return fused
     parsed = read_as_written(model)
     if len(parsed.graph.node) > MAX_NODES:
         raise BuildError(f"-ort:fusions takes graphs of up to {MAX_NODES:,} nodes. Leave it off.")
@@ -75,8 +83,8 @@ def apply(model: Path, folder: Path) -> Path:
     for tensor in all_tensors(parsed) if had_weight_files else ():
         if len(data := tensor.raw_data) > 8 * _MAX_SMALL_ELEMENTS:
             append_tensor(tensor, data, folder / "fused.weights")
-    (folder / "fused.onnx").write_bytes(parsed.SerializeToString())
-    return folder / "fused.onnx"
+    fused.write_bytes(parsed.SerializeToString())
+    return fused
 
 
 def _cut(model: ModelProto, start: int, end: int) -> None:

@@ -54,7 +54,7 @@ def list_knobs(models: Sequence[Path], common: names.Options) -> KnobList:
     searched = tuple(knob.name for knob in knobs if knob.name not in skipped)
     slowdowns = _slowdowns(firing)
     # The library's fusions for encoders pay on short inputs only, and take seconds in each build.
-    if names.FUSIONS in searched and not any(map(fusions.is_decoder, models[:1])):
+    if names.FUSIONS in searched and not any(map(fusions.has_own_fusions, models[:1])):
         slowdowns[names.FUSIONS] = {"on": _OPTIMIZER_SLOWDOWN}
     return KnobList(Knobs(knobs, f"onnxruntime {ort.__version__}"), searched, slowdowns=slowdowns)
 
