@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -50,17 +51,30 @@ class Bench:
     def tune(self, *flags: str) -> dict:
         command = [sys.executable, "-m", "tuner", "run", "--recording", self.calls, "--tunePrecision", "--json"]
         command += ["--backend=onnxruntime", "--saveEngine", self.tuned, f"--tuningTimeOut={self.given.seconds}"]
-        ran = subprocess.run(list(map(str, [*command, *flags])), cwd=self.work, stdout=subprocess.PIPE, check=True)
-        summary = json.loads(ran.stdout)
+        summary = json.loads(run_with_progress(list(map(str, [*command, *flags])), self.work))
         for key in ("verdict", "speedup", "changes", "algorithm", "epsilon", "loss_bound", "pace", "default_pace"):
             print(f"tuner's {key}: {summary[key]}", flush=True)
-        subprocess.run([sys.executable, "-m", "tuner", "report", summary["cache"]], check=False)
+        subprocess.run([sys.executable, "-m", "tuner", "report", summary["cache"]], cwd=self.work, check=False)
         return summary
 
     def compare(self, name: str, original: Path, *arguments: object) -> tuple[list[dict], list[dict]]:
         before, after = (self.program(name, folder, *arguments) for folder in (original, self.tuned))
+        mean_ms = [1000 * np.mean([each["seconds"] for each in run[1:]]) for run in (before, after)]
+        print(f"a request takes {mean_ms[0]:.0f} ms, tuned {mean_ms[1]:.0f} ms")
         print(f"the program is {time_ratio(before, after):.2f}× as fast on the tuned folder", flush=True)
         return before, after
+
+
+def run_with_progress(command: list[str], folder: Path) -> str:
+    """Gives its output. Its progress lines are printed as they come, each with the seconds since the start."""
+    started = time.monotonic()
+    with tempfile.TemporaryFile("w+") as output:
+        with subprocess.Popen(command, cwd=folder, stdout=output, stderr=subprocess.PIPE, text=True) as sweep:
+            for line in sweep.stderr or ():
+                print(f"{time.monotonic() - started:4.0f} s  {line}", end="", flush=True)
+        print(f"the sweep took {time.monotonic() - started:.0f} s, and ended with code {sweep.returncode}", flush=True)
+        output.seek(0)
+        return output.read() or sys.exit("It gave no summary.")
 
 
 def time_ratio(ours: list[dict], theirs: list[dict]) -> float:
@@ -166,8 +180,13 @@ def main() -> None:
     parser.add_argument("--python", default=sys.executable, help="the programs' interpreter")
     parser.add_argument("--seconds", type=float, default=180, help="for the sweep")
     parser.add_argument("--no-slowdown", action="store_true", help="skip the run that shows what recording costs")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the recording, cache and tuned folder in here")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
+        if given.keep:
+            given.keep.mkdir(parents=True, exist_ok=True)
+            work = tempfile.mkdtemp(prefix=f"{given.case}-", dir=given.keep.absolute())
+            print(f"the files are kept in {work}", flush=True)
         cases[given.case](Bench(given, Path(work)))
 
 
