@@ -180,14 +180,17 @@ def _small_files(models: Collection[RecordedModel], excluded: Collection[Path]) 
     for model in models:
         if not model.was_file:
             continue
-        # A download cache holds nothing but links. Elsewhere a link may lead to anything.
-        follows_links = model.file.is_symlink()
-        beside = [path for path in sorted(model.file.parent.iterdir()) if follows_links or not path.is_symlink()]
+        beside = [path for path in sorted(model.file.parent.iterdir()) if _lies_beside(path, model.file)]
         alike = Counter(path.suffix for path in beside)
         for path in beside:
             if path not in excluded and alike[path.suffix] <= _MAX_ALIKE and _is_small_file(path):
                 found.setdefault(str(Path(model.name).with_name(path.name)), path)
     return found
+
+
+def _lies_beside(path: Path, model: Path) -> bool:
+    """A download cache links a model and its files into one folder. Any other link may lead to anything."""
+    return not path.is_symlink() or Path(os.path.realpath(path)).parent == Path(os.path.realpath(model)).parent
 
 
 def _is_small_file(path: Path) -> bool:

@@ -20,9 +20,10 @@ from tuner.core.errors import TunerError
 from tuner.data.recording.reader import read_requests
 from tuner.data.recording.replay import join
 from tuner.data.recording.traffic import deal
+from tuner.data.recording.typical_calls import strata_for
 from tuner.settings import Settings
-from tuner.subject.protocol import Workspace
-from tuner.subject.recorded.program import RecordedProgram
+from tuner.subject.protocol import SubjectKnobs, Workspace
+from tuner.subject.recorded.program import RecordedProgram, shared_slowdowns
 
 STORED = ROOT / "tests/fixtures/recording-v1"
 QUICK = ["--warmUp=0", "--duration=0", "--iterations=3"]
@@ -121,6 +122,13 @@ def test_what_only_a_sessions_options_could_give_is_not_searched(prepared):
     assert not [name for name in prepared.preparation.knob_list.searched if name.startswith(session_knobs)]
 
 
+def test_a_knob_that_helps_one_model_is_not_put_off_for_another():
+    doubts = {"-fusions": {"on": 0.02}, "-level": {"none": 0.2}}
+    encoder = SubjectKnobs("", ("-fusions", "-level"), slowdowns=doubts)
+    decoder = SubjectKnobs("", ("-fusions",))
+    assert list(shared_slowdowns([encoder, decoder])) == ["-level"]
+
+
 def test_a_model_that_no_longer_fits_its_calls_is_named(stored):
     save(stored / "model/encoder.onnx", "g (float[1,n,16] sound) => (float[1,n,16] hidden) { hidden = Tanh(sound) }")
     with pytest.raises(TunerError, match=r"'sound' of .*encoder.onnx is .*record the program again"):
@@ -176,6 +184,23 @@ def test_a_sweep_delivers_a_folder_that_drops_in_and_is_checked_again(stored, cl
 
     save(stored / "model/encoder.onnx", "g (float[1,n,32] sound) => (float[1,n,32] hidden) { hidden = Tanh(sound) }")
     assert "have changed: model encoder.onnx" in cli("run", "--continue").err
+
+
+def test_links_beside_a_model_are_copied_only_from_where_the_model_itself_lies(stored, cli):
+    (stored / "model").rename(stored / "blobs")
+    (stored / "model").mkdir()
+    for path in (stored / "blobs").iterdir():
+        (stored / "model" / path.name).symlink_to(path)
+    (stored / "diary.txt").write_text("Dear diary")
+    (stored / "model/config.json").symlink_to(stored / "diary.txt")
+    ran = cli("run", "--recording=calls", "--backend=onnxruntime", "--setBuildRoute=", *QUICK, "--saveEngine=tuned")
+    assert ran.code == 0, ran.err
+    assert [path.name for path in (stored / "tuned").glob("[!.]*.json")] == ["vocabulary.json"]
+
+
+@pytest.mark.parametrize(("share", "groups", "strata"), [(1.0, 1, 6), (0.8, 2, 3), (0.2, 2, 1), (0.01, 3, 1)])
+def test_calls_that_take_little_of_the_time_get_few_stand_ins(share, groups, strata):
+    assert strata_for(share, groups) == strata
 
 
 @pytest.mark.parametrize(

@@ -44,10 +44,12 @@ def typical_calls(samples: RecordedSamples) -> list[TypicalCall]:
     for request in samples.traffic.requests:
         totals.update((call.model, place > request.first_answer) for place, call in enumerate(request.calls))
 
-    strata = max(_MIN_STRATA, MAX_MIX // len(groups))
+    means_ms = {key: sum(placed.call.ms for placed in group) / len(group) for key, group in groups.items()}
+    total_ms = sum(totals[key] * mean_ms for key, mean_ms in means_ms.items()) or 1.0
     found = []
     for key, group in groups.items():
-        mean_ms = sum(placed.call.ms for placed in group) / len(group)
+        mean_ms = means_ms[key]
+        strata = strata_for(totals[key] * mean_ms / total_ms, len(groups))
         names = sorted(set.intersection(*(set(placed.call.inputs) for placed in group)))
         shapes = {at: {name: placed.call.inputs[name].shape for name in names} for at, placed in enumerate(group)}
         for at, share in thinned_mix(traffic_mix(shapes), shapes, strata):
@@ -57,6 +59,11 @@ def typical_calls(samples: RecordedSamples) -> list[TypicalCall]:
             model = samples.number_of(placed.call)
             found.append(TypicalCall(model, placed.sample, placed.step, count, repeats, placed.is_later, mean_ms))
     return found
+
+
+def strata_for(share: float, groups: int) -> int:
+    """How many calls stand for a group with this share of the time. A prompt is slow to run, and counts for little."""
+    return max(1, min(round(share * MAX_MIX), max(_MIN_STRATA, MAX_MIX // groups)))
 
 
 def calibrating_calls(samples: RecordedSamples, model: int, allowed: Collection[int]) -> list[PlacedCall]:

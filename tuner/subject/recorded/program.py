@@ -205,7 +205,7 @@ class RecordedProgram:
             searched=tuple(dict.fromkeys(searched)),
             notes=tuple(self._named_notes([each.notes for each in lists])),
             build_costs={name: costs for each in lists for name, costs in each.build_costs.items()},
-            slowdowns={name: shares for each in lists for name, shares in each.slowdowns.items()},
+            slowdowns=shared_slowdowns(lists),
             odds={name: odds for each in lists for name, odds in each.odds.items()},
             searched_values={name: values for each in lists for name, values in each.searched_values.items()},
         )
@@ -225,3 +225,10 @@ class RecordedProgram:
         if not named:
             return []
         return [_OWN_SESSIONS.format(", ".join(named))]
+
+
+def shared_slowdowns(lists: Sequence[SubjectKnobs]) -> dict[str, dict[str, float]]:
+    """A knob is expected to cost time only if no model that searches it is expected to gain."""
+    slowdowns = {name: shares for each in lists for name, shares in each.slowdowns.items()}
+    promising = {name for each in lists for name in each.searched if name not in each.slowdowns}
+    return {name: shares for name, shares in slowdowns.items() if name not in promising}
