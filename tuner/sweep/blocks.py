@@ -15,17 +15,13 @@ from tuner.measure.timing.confirm import (
     sustained_speedup,
 )
 from tuner.measure.timing.estimate import Estimate, Pair, estimate
-from tuner.settings import Settings
 from tuner.store.history import Entry
 from tuner.store.rows import Trial
 from tuner.sweep.budget import other_shapes
+from tuner.sweep.rules.time_plan import samples_for_a_second_look
 from tuner.sweep.state import Sweep
 from tuner.sweep.trial_row import failed, judged
 
-_LONG_CHECK_SECONDS = 1.0
-"""About what a block takes anyway."""
-_SAMPLES_FOR_A_SECOND_LOOK = 16
-"""Enough to show an engine that goes wrong in a new process, or on one run in five."""
 _SPARE_BYTES = 150 << 20
 
 
@@ -45,20 +41,13 @@ class Blocks:
         self._against = against
         default_ms = sweep.trials.usual_ms or against.trial.gpu_time or 0.0
         reading_ms = max(sweep.measurer.reading_ms(default_ms), 1000 * sweep.budget.reading_seconds())
-        self._reading_ms = reading_ms
-        self._pairs = self._all_pairs = pairs_per_block(sweep.measurer.effort, reading_ms)
+        self._all_pairs = pairs_per_block(sweep.measurer.effort, reading_ms)
+        self._pairs = pairs_per_block(sweep.budget.first_round(sweep.budget.effort).timing, reading_ms)
         self.usual_pairs = BLOCKS * pairs_per_block(sweep.settings.effort, reading_ms)
         """In a round that no time limit has thinned."""
         self.methods: dict[Entry, str | None] = {}
         """How each engine was timed."""
         self._timed_ahead: dict[tuple[Entry, int], list[Pair]] = {}
-
-    def count_each_shape(self) -> None:
-        """Take fewer pairs in the first round where a reading runs several shapes, unless the user asked for more."""
-        settings, measurer = self._sweep.settings, self._sweep.measurer
-        if settings.iterations <= Settings().iterations:
-            shapes = settings.goal.readings_in_one(len(measurer.mix), settings.streams)
-            self._pairs = pairs_per_block(measurer.effort.over_shapes(shapes), self._reading_ms)
 
     def paired(self, entry: Entry, number: int, following: Sequence[Entry] = ()) -> list[Pair]:
         """An engine's first block checks its outputs too. In later ones, the `following` share its process."""
@@ -122,10 +111,10 @@ class Blocks:
     def _samples_for_a_second_look(self, entry: Entry) -> list[int]:
         """Empty for all. A file that has passed a long check in this run need only show that it still works."""
         count = len(self._sweep.measurer.prepared.plan.samples)
-        is_long = (entry.trial.check_time or 0.0) > _LONG_CHECK_SECONDS and count > 2 * _SAMPLES_FOR_A_SECOND_LOOK
-        if not is_long or not self._sweep.trials.can_deliver(entry):
+        wanted = samples_for_a_second_look(count, entry.trial.check_time or 0.0)
+        if wanted == count or not self._sweep.trials.can_deliver(entry):
             return []
-        return [at * count // _SAMPLES_FOR_A_SECOND_LOOK for at in range(_SAMPLES_FOR_A_SECOND_LOOK)]
+        return [at * count // wanted for at in range(wanted)]
 
     def _is_accurate(self, result: BlockResult) -> bool:
         return result.accuracy is None or self._sweep.history.gate.passes(result.accuracy.overall)

@@ -31,7 +31,7 @@ _MIN_TRIAL_SECONDS = 0.01
 _NO_COSTS = Costs(build=0.0, load=0.0, sample=0.0, reading=0.0, samples=0)
 _USUAL_FINALISTS = 2
 """A search's winner and its best recipe."""
-_MAX_CONCLUDING_SHARE = 0.3
+_MAX_CONCLUDING_SHARE = 0.25
 """Of a time limit, for more than a verdict needs."""
 _WORTH_FEWER_SAMPLES = 1.25
 """A judgement: four builds become five."""
@@ -186,12 +186,21 @@ class Budget:
         if self.seconds_to_confirm(finalists) > self.seconds_left():
             self._use(self._options[-1])
 
+    def first_round(self, effort: Effort) -> Effort:
+        """For a clear gain, a pair counts once for each shape that it runs, unless the user has asked for more."""
+        settings, leader = self._settings, self._trials.leader
+        gain = self._history.speedup(leader) if leader else None
+        is_clear = settings.goal.of_size or (gain or 0.0) >= time_plan.CLEAR_GAIN
+        if not is_clear or settings.iterations > Settings().iterations:
+            return effort
+        shapes = settings.goal.readings_in_one(effort.shapes, settings.streams)
+        return replace(effort, timing=effort.timing.over_shapes(shapes))
+
     def can_time_other_shapes(self) -> bool:
-        shapes = len(other_shapes(self._measurer))
-        return time_plan.other_shapes_seconds(self._costs(), self.effort, shapes) <= self.seconds_left()
+        return self._other_shapes_seconds(self._costs(), self.effort) <= self.seconds_left()
 
     def can_compare_layers(self) -> bool:
-        return time_plan.block_seconds(self._costs(), self.effort) <= self.seconds_left()
+        return time_plan.layers_seconds(self._costs()) <= self.seconds_left()
 
     def reading_seconds(self) -> float:
         return self._costs().reading * self.effort.shapes
@@ -234,13 +243,19 @@ class Budget:
         self._measurer.fit(effort.timing, thinned_mix(self._usual_mix, shapes, effort.shapes))
 
     def _confirming(self, costs: Costs, effort: Effort, finalists: int) -> float:
-        return time_plan.confirming_seconds(costs, effort, finalists, is_sustained=not self._settings.traits.on_cpu)
+        are_checked = all(map(self._trials.can_deliver, self._trials.finalists))
+        is_sustained = not self._settings.traits.on_cpu
+        return time_plan.confirming_seconds(
+            costs, self.first_round(effort), finalists, is_sustained=is_sustained, are_checked=are_checked
+        )
+
+    def _other_shapes_seconds(self, costs: Costs, effort: Effort) -> float:
+        return time_plan.other_shapes_seconds(costs, self.first_round(effort), len(other_shapes(self._measurer)))
 
     def _concluding(self, costs: Costs, effort: Effort, finalists: int) -> float:
         """Confirming, and then the winner's other shapes and its layers."""
-        shapes = time_plan.other_shapes_seconds(costs, effort, len(other_shapes(self._measurer)))
-        layers = time_plan.block_seconds(costs, effort)
-        return self._confirming(costs, effort, finalists) + shapes + layers
+        layers = time_plan.layers_seconds(costs)
+        return self._confirming(costs, effort, finalists) + self._other_shapes_seconds(costs, effort) + layers
 
     def _costs(self) -> Costs:
         return recent_costs(self._history, len(self._measurer.prepared.plan.samples)) or _NO_COSTS

@@ -57,8 +57,6 @@ class Confirmation:
         count = len(self._finalists)
         self._sweep.progress.say(f"Timing {count} finalist{'s' * (count > 1)} afresh.")
         finalists = [self._as_finalist(entry) for entry in self._finalists]
-        if rules.has_clear_gain(finalists):
-            self._blocks.count_each_shape()
         blocks = self._sweep.budget.effort.blocks
         decision = rules.confirm(finalists, self._block, self._usual_ms(), blocks, self._blocks.usual_pairs)
         if decision.verdict == "faster":
@@ -137,7 +135,6 @@ class Confirmation:
         if self._default is None:
             return self._alone(pick, "no-baseline")
         self._finalists = [pick]
-        self._blocks.count_each_shape()
         [finding] = rules.time_round(1, range(self._sweep.budget.effort.blocks), self._block)
         return Result(
             verdict="smaller",

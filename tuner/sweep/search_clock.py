@@ -14,6 +14,8 @@ _RESTART_SECONDS = 2.0
 """A trial that is cut short takes its fork server with it."""
 _MAX_RESERVED_SHARE = 0.5
 """Of a time limit. Builds after the search may not take its half, though the verdict itself may."""
+_TRIMMING_A_RECIPE_ONE_IN = 12
+"""A route that began as a recipe has few idle changes, as nearly every region that it converts gains something."""
 _RECENT_TRIALS = 50
 _MIN_TRIAL_SECONDS = 0.01
 
@@ -41,7 +43,8 @@ class SearchClock:
             return math.inf
         if limit == 0:
             return -math.inf
-        later_builds = min(self._builds_to_trim, int(limit / self._trial_seconds()) // TRIMMING_ONE_IN)
+        one_in = _TRIMMING_A_RECIPE_ONE_IN if self._sweep.history.recipes else TRIMMING_ONE_IN
+        later_builds = min(self._builds_to_trim, int(limit / self._trial_seconds()) // one_in)
         if settings.traits.builds_vary:
             later_builds += 2 * MAX_REBUILDS
         concluding = budget.seconds_to_conclude()

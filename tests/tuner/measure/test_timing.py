@@ -112,7 +112,7 @@ def test_a_clear_gain_needs_half_the_pairs_where_a_reading_runs_several_shapes()
 
         def candidate(runs):
             readings.append(runs)
-            return [60 * chance.lognormvariate(0, 0.1)]
+            return [60 * chance.lognormvariate(0, 0.12)]
 
         screen(PairedTimer(lambda _: [100], candidate, 0, 0), TimingEffort(0, 20, 0), to_beat=0.6, shapes=shapes)
         return len(readings) - 1

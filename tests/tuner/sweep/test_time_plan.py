@@ -1,6 +1,7 @@
 """Sweeps under a time limit, on a simulated clock."""
 
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -8,6 +9,8 @@ from tests.standins.rig import on
 from tests.standins.slow_machine import SlowMachine
 from tests.tuner.backends.ort import models
 from tests.tuner.sweep.test_sweep import save_samples
+from tuner.measure.timing.pairing import TimingEffort
+from tuner.sweep.rules.time_plan import Costs, Effort, confirming_seconds
 
 KNOBS = {f"-k{n}": ["off", "on"] for n in range(30)}
 LAST, NEXT_TO_LAST = "-k29", "-k28"
@@ -93,3 +96,11 @@ def test_a_sweep_that_tried_nothing_says_so_and_saves_no_route(rig, cli, budget)
     assert ran.out.splitlines()[1].split(".")[0] in (rig.folder / "report.html").read_text()
     assert cli("run", "--continue", f"{flag}=-1", "--json").json["verdict"] == "keep-default"
     assert (rig.folder / "route.yaml").exists()
+
+
+def test_time_is_held_back_for_a_whole_check_only_of_finalists_that_need_one():
+    costs = Costs(build=1, load=0, sample=0.1, reading=0.01, samples=1000)
+    effort = Effort(TimingEffort(warm_up_ms=0, pairs=5, seconds=0), shapes=1)
+    assert confirming_seconds(costs, effort, 3, is_sustained=False) < 15
+    assert confirming_seconds(costs, effort, 3, is_sustained=False, are_checked=False) > 300
+    assert confirming_seconds(costs, replace(effort, samples=90), 3, is_sustained=False) > 300

@@ -16,6 +16,7 @@ from tuner.data.accuracy.result import Checked
 from tuner.data.elements import Array
 from tuner.data.samples.batches import shares_a_scale
 from tuner.data.samples.plan import SamplePlan
+from tuner.measure.memory import release_freed
 from tuner.measure.messages import Mix, OpenSubject
 from tuner.measure.objectives import Traffic
 from tuner.measure.timing.conditions import Conditions, widest
@@ -87,6 +88,9 @@ class EnginePair:
             plan = replace(plan, checks_batches=True)
         return self._subject.check(plan, self._runner(_CANDIDATE), default)
 
+    def readings_in_one(self, mix: Mix) -> int:
+        return self._settings.goal.readings_in_one(len(mix), self._settings.streams)
+
     def paired(self, mix: Mix, seed: int) -> PairedTimer:
         traffic = self._traffic(mix)
         default = self._timer(_DEFAULT, traffic)
@@ -103,7 +107,7 @@ class EnginePair:
     def time_alone(self, mix: Mix) -> float:
         timer = self._timer(_CANDIDATE, self._traffic(mix))
         timer(1)
-        return time_alone(timer, self._settings.effort)
+        return time_alone(timer, self._settings.effort.over_shapes(self.readings_in_one(mix)))
 
     def together(self, others: Sequence[Path], mix: Mix, count: int, seed: int) -> list[list[Pair]] | None:
         """The pairs of the candidate and of the others, all loaded at once. None where they do not fit."""
@@ -180,7 +184,9 @@ class EnginePair:
     def _load(self, role: str) -> Engine:
         if role not in self._loaded:
             started = time.monotonic()
+            release_freed()
             self._loaded[role] = self._subject.load(self._paths[role])
+            release_freed()
             seconds = time.monotonic() - started
             self.load_seconds = max(self.load_seconds, seconds)
             self._loading_seconds += seconds

@@ -1,6 +1,5 @@
 """One route: build its engine, check it, and time it beside the default."""
 
-import gc
 import hashlib
 import time
 from contextlib import closing
@@ -14,6 +13,7 @@ from tuner.data.accuracy.result import Accuracy, Checked
 from tuner.data.samples.plan import DEFAULT_ROUTE
 from tuner.execution.worker import JobContext, is_disk_full
 from tuner.measure.jobs.engine_pair import EnginePair
+from tuner.measure.memory import release_freed
 from tuner.measure.messages import TrialRequest, TrialResult
 from tuner.measure.timing.estimate import Estimate
 from tuner.measure.timing.pairing import screen
@@ -41,13 +41,13 @@ class _Trial:
             return result
         if not self._may_hide_code and self._has_twin(result):
             return result
-        gc.collect()  # a converted graph holds its rounded weights, and the engines need the room
         engine = self._context.out / result.engine
         try:
             result = self._check_and_time(engine, result)
         except (BuildError, EngineError) as error:
             return TrialResult("crashed", str(error), build_seconds=result.build_seconds)
         if self._request.with_profile and result.timing:
+            release_freed()
             result = replace(result, time_shares=self._subject.time_shares(engine, self._plan))
             if not self._request.against:
                 result = replace(result, notes=(*result.notes, *self._opened.workspace.profile_notes))
@@ -136,6 +136,5 @@ class _Trial:
         gate = self._plan.stops_at
         if to_beat is not None and gate and not gate.passes(accuracy.for_search):
             to_beat = 0.0
-        settings = self._opened.settings
-        shapes = settings.goal.readings_in_one(len(request.shared.mix), settings.streams)
-        return screen(timer, settings.effort, request.usual_ms, to_beat, shapes)
+        shapes = engines.readings_in_one(request.shared.mix)
+        return screen(timer, self._opened.settings.effort, request.usual_ms, to_beat, shapes)

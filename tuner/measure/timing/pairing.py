@@ -29,6 +29,8 @@ _CLEAR_ERRORS = 4
 """A difference of so many standard errors is clear. It is more than the usual two, as we look after every few pairs."""
 _FINE_ERROR = 0.007
 """At this standard error, a gain of 3% is clear."""
+_SETTLED_ERROR = 0.015
+"""Enough once a gain is clear. On a real machine, one route's ratio moves by more from one process to the next."""
 _GROSS_ERROR = 0.1
 """Above this standard error, stalls and not the engine have made the estimate."""
 _CLEAR_LOSS = math.log(1.05)
@@ -202,7 +204,8 @@ def _screen_once(paired: PairedTimer, effort: TimingEffort, to_beat: float | Non
             return result
         if to_beat is None or len(pairs) < _FEW_PAIRS:
             continue
-        is_fine = result.error <= _FINE_ERROR and _is_enough(result, shapes * len(pairs), seconds, effort)
+        fine_error = _FINE_ERROR if _is_open(result) else _SETTLED_ERROR
+        is_fine = result.error <= fine_error and _is_enough(result, shapes * len(pairs), seconds, effort)
         is_clear = not _is_open(result) and _is_enough(result, len(pairs), seconds, fewer)
         if is_fine or is_clear or _is_known_to_trail(result, to_beat):
             return result

@@ -172,7 +172,7 @@ def _first_new(recipes: Iterable[Recipe], tried: Sequence[Tried]) -> Recipe | No
 
 
 def _likely_recipes(menu: Menu, tried: Sequence[Tried], builds: int) -> Iterator[Recipe]:
-    if menu.lossless and builds >= _BUILDS_TO_TEST_FIRST:
+    if menu.lossless and not tried and builds >= _BUILDS_TO_TEST_FIRST and not _are_scarce(menu, builds):
         yield _lossless_alone(menu)
     best = best_passing(tried).recipe.changes
     promised = menu.saving(best)

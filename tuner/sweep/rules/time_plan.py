@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from tuner.measure.layers import PROFILED_RUNS
 from tuner.measure.timing.confirm import BLOCKS, SUSTAINED_PAIRS, TURN_DURATIONS, pairs_per_block
 from tuner.measure.timing.pairing import READING_MS, TimingEffort
 
@@ -17,6 +18,12 @@ BUILDS_FOR_AN_ANSWER = 3
 """The default, a recipe, and one more in case that misses ε."""
 WANTED_TRIALS = 12
 """The recipes and a few steps from the best. Timing gives way until so many fit, and no further."""
+CLEAR_GAIN = 1.2
+"""By simulation, a seventh of the usual pairs confirms a gain of 30% every time, and one of 10% two times in three."""
+_LONG_CHECK_SECONDS = 1.0
+"""About what a block takes anyway."""
+_SAMPLES_FOR_A_SECOND_LOOK = 16
+"""Enough to show an engine that goes wrong in a new process, or on one run in five."""
 _PROCESS_START_SECONDS = 0.1
 _SAFETY_FACTOR = 1.2
 """An estimate that is too low costs the verdict, and one that is too high costs only a trial or two."""
@@ -107,10 +114,27 @@ def block_seconds(costs: Costs, effort: Effort) -> float:
     return _PROCESS_START_SECONDS + 2 * costs.load + timing
 
 
-def confirming_seconds(costs: Costs, effort: Effort, finalists: int, *, is_sustained: bool) -> float:
-    """For one round, which is all that a verdict needs. `is_sustained` adds a GPU's turns without a pause."""
+def samples_for_a_second_look(samples: int, check_seconds: float) -> int:
+    """For an engine that has just passed on all of them."""
+    if check_seconds > _LONG_CHECK_SECONDS and samples > 2 * _SAMPLES_FOR_A_SECOND_LOOK:
+        return _SAMPLES_FOR_A_SECOND_LOOK
+    return samples
+
+
+def confirming_seconds(
+    costs: Costs, effort: Effort, finalists: int, *, is_sustained: bool, are_checked: bool = True
+) -> float:
+    """For one round, which is all that a verdict needs. `is_sustained` adds a GPU's turns without a pause.
+
+    `are_checked` says that the finalists' trials were of this run. After their first block they share a process.
+    """
     block = block_seconds(costs, effort)
-    seconds = effort.blocks * max(effort.timing.seconds, finalists * block) + finalists * costs.sample * costs.samples
+    shared = finalists * block - max(0, finalists - 1) * (_PROCESS_START_SECONDS + costs.load)
+    samples = costs.samples
+    if are_checked and effort.samples >= samples:
+        samples = samples_for_a_second_look(samples, costs.sample * samples)
+    seconds = max(effort.timing.seconds, finalists * (block + costs.sample * samples))
+    seconds += (effort.blocks - 1) * max(effort.timing.seconds, shared)
     if is_sustained:
         seconds += block + 2 * SUSTAINED_PAIRS * TURN_DURATIONS * effort.timing.seconds
     return _SAFETY_FACTOR * seconds
@@ -129,8 +153,14 @@ def other_shapes_seconds(costs: Costs, effort: Effort, shapes: int) -> float:
         return 0.0
     loading = _PROCESS_START_SECONDS + 2 * costs.load
     pairs = pairs_per_block(effort.timing, 1000 * costs.reading * effort.shapes)
-    each = _warming_seconds(costs, replace(effort, shapes=1)) + pairs * _pair_seconds(costs, 1)
-    return _SAFETY_FACTOR * (loading + shapes * each)
+    warming = _warming_seconds(costs, replace(effort, shapes=1))
+    each = (pairs + 2) * _pair_seconds(costs, 1)  # with a first run, and one to size the readings
+    return _SAFETY_FACTOR * (loading + warming + shapes * each)
+
+
+def layers_seconds(costs: Costs) -> float:
+    """Two engines are each opened twice, once to save the graph as it runs, and profiled."""
+    return _SAFETY_FACTOR * (_PROCESS_START_SECONDS + 2 * (2 * costs.load + (PROFILED_RUNS + 1) * costs.reading))
 
 
 def _pair_seconds(costs: Costs, shapes: int) -> float:

@@ -27,8 +27,6 @@ _SURPRISE = 1.3
 """The search's figures flatter, so a fresh one should be no higher. This is a judgement, far above a trial's noise."""
 _GAIN_WORTH_A_SECOND_ROUND = 1.05
 """A judgement: a user would be sorry to be told "keep the default" of a route that read this fast."""
-_CLEAR_GAIN = 1.2
-"""By simulation, a quarter of the usual pairs confirms a gain of 30% every time, and one of 10% two times in three."""
 
 TimeBlock = Callable[[int, int], list[Pair] | None]
 """Takes a block's number and a finalist's. None where time is up, and the round must do with the blocks before."""
@@ -70,11 +68,6 @@ class Decision:
     @property
     def finding(self) -> Speedup:
         return self.findings[self.pick]
-
-
-def has_clear_gain(finalists: Sequence[Finalist]) -> bool:
-    """Whether half the pairs would give the same verdict. It is known before the first fresh reading."""
-    return max(finalist.screened_speedup for finalist in finalists) >= _CLEAR_GAIN
 
 
 def confirm(

@@ -148,3 +148,9 @@ def test_a_lossless_setting_stays_in_the_best_recipe_unless_it_does_harm(builds,
     tried = play(Menu(by_region(int8=0.5), FUSED), {}, builds, fusing)
     assert best_passing(tried).recipe.changes == dict.fromkeys(REGIONS, "int8") | (FUSED if is_kept else {})
     assert ("a" in tried[0].recipe.changes) == (builds == 3)
+
+
+def test_a_lossless_setting_alone_does_not_push_in_when_more_builds_turn_out_to_fit():
+    menu = Menu(by_region(int8=0.5, int8_token=0.4), FUSED)
+    tried = [Tried(next_likely(menu, [], builds=5), passes=True, ratio=0.6)]
+    assert next_likely(menu, tried, builds=9).name == "all int8 and -fuse=on"
