@@ -10,7 +10,7 @@ import numpy as np
 
 from tuner.core.errors import EngineError
 from tuner.core.tensors import Runner, Tensors
-from tuner.data.elements import Array, bytes_of
+from tuner.data.elements import Array, bytes_of, family
 from tuner.data.samples.plan import Feedback
 from tuner.data.samples.store import read_inputs
 
@@ -52,8 +52,11 @@ class Streams:
         for other in self._others:
             if all(array.shape == sample[name].shape for name, array in other.items()):
                 alike.append(other)
-        first_state = np.ascontiguousarray(sample[min(self._feedback.states)])
-        chance = random.Random(zlib.crc32(bytes_of(first_state)))
+        # Not by its state alone, which is often zero in all of them.
+        numbers = [
+            np.ascontiguousarray(sample[name]) for name in sorted(sample) if family(sample[name].dtype) != "text"
+        ]
+        chance = random.Random(sum(zlib.crc32(bytes_of(array)) for array in numbers))
         while True:
             yield chance.choice(alike or [{}])
 

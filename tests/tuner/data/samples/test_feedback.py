@@ -9,6 +9,7 @@ from tuner.core.tensors import Interface, TensorSpec
 from tuner.data.checking import check
 from tuner.data.options import TensorFile
 from tuner.data.samples.feedback import named_pairs
+from tuner.data.samples.own_state import Streams
 from tuner.data.samples.prepare import prepare_samples
 from tuner.graph.model import read_interface
 from tuner.settings import Settings
@@ -64,6 +65,14 @@ def test_a_model_that_forgets_or_amplifies_is_run_for_few_steps(tmp_path, keep, 
 
 def test_a_state_with_no_telling_name_is_known_by_its_values(tmp_path):
     assert stream(tmp_path, 0.5, ("input_3", "stack_2"), every=1).plan.feedback.states == {"input_3": "stack_2"}
+
+
+def test_samples_that_start_from_one_state_get_streams_of_their_own(tmp_path):
+    case = stream(tmp_path, keep=0.9)
+    streams = Streams(case.plan.feedback, case.folder)
+    starts = [{"x": np.full((1, 16), value, np.float32), "state": np.zeros((1, 16), np.float32)} for value in (1, 2, 1)]
+    first, second, again = (streams.advance(case.run, start, 20)["state"].tolist() for start in starts)
+    assert first == again != second
 
 
 def interface(inputs, outputs):
