@@ -13,11 +13,18 @@ from msgspec import Meta
 
 from tuner.core.errors import TunerError
 from tuner.data.recording.layout import FORMAT, FORMAT_VERSION, HEADER, MODELS, OWN_MODELS, REQUESTS, TENSORS
+from tuner.graph.wire_format import is_onnx_file
 
 T = TypeVar("T")
 _Count = Annotated[int, Meta(ge=0)]
 _FileName = Annotated[str, Meta(pattern=r"\A(?!\.\.?\Z)[^/\x00-\x1f]{1,255}\Z")]
 _PathText = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]
+_MAX_CALL_MS = 1e12
+"""Some thirty years. Sums of such times stay finite."""
+_MAX_DEPTH = 2
+"""Of the folders between models that belong together and the one that holds them all, as in onnx/encoder/."""
+_ORT_FORMAT = b"ORTM"
+"""The second word of a file in ONNX Runtime's own format."""
 
 
 class Header(msgspec.Struct):
@@ -50,7 +57,7 @@ class Link(msgspec.Struct):
 class Input(msgspec.Struct):
     """One input of a call. It has a link, or its values in one of three forms."""
 
-    dtype: str
+    dtype: Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9_]*\Z")]
     shape: tuple[_Count, ...]
     link: Link | None = None
     file: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\.npy\Z")] | None = None
@@ -64,7 +71,7 @@ class Call(msgspec.Struct):
     call: _Count
     """Its number, which rises within a request."""
     model: str
-    ms: Annotated[float, Meta(ge=0)]
+    ms: Annotated[float, Meta(ge=0, le=_MAX_CALL_MS)]
     """What it took in the recorded program."""
     inputs: dict[str, Input]
     outputs: tuple[str, ...]
@@ -82,7 +89,7 @@ class RecordedModel:
     key: str
     file: Path
     name: str
-    """Its path in a folder of tuned models. That is its file's name, unless two models share one."""
+    """Its path in a folder of tuned models. That is its file's name, unless the models lie in several folders."""
     was_file: bool
     is_called: bool
     label: str
@@ -94,10 +101,13 @@ def read_models(folder: Path) -> list[RecordedModel]:
     _check_header(folder)
     entries = {entry.key: entry for entry in _read_lines(folder / MODELS, ModelEntry)}
     names = _distinct_names(list(entries.values()), folder)
+    file_names = [entry.name for entry in entries.values()]
+    labels = _labels(names if _has_twins(file_names) else file_names)
     models = []
-    for entry, name, label in zip(entries.values(), names, _labels(names), strict=True):
+    for entry, name, label in zip(entries.values(), names, labels, strict=True):
         file = _find(entry, name, folder)
-        if file:
+        # One that is never called is copied unread, so a recording must not get to name just any file.
+        if file and (entry.is_called or _is_model(file)):
             models.append(RecordedModel(entry.key, file, name, bool(entry.path), entry.is_called, label))
         elif entry.is_called:
             raise TunerError(
@@ -168,20 +178,36 @@ def _check_calls(calls: Sequence[Call], models: set[str], path: Path) -> None:
 
 
 def _distinct_names(entries: Sequence[ModelEntry], folder: Path) -> list[str]:
-    """Where names clash, as in a diffusion pipeline's unet/model.onnx, each model keeps the folders above it."""
-    names = [entry.name for entry in entries]
-    if len(set(names)) == len(names):
-        return names
+    """Each model keeps its place among the others, as unet/model.onnx does, since the program looks for it there.
+
+    Models that lie far apart, as in a download cache, have no such place. They keep it only where names would clash.
+    """
+    file_names = [entry.name for entry in entries]
     folders = [os.path.dirname(os.path.abspath(os.sep + entry.path)) for entry in entries if entry.path]
+    names = list(file_names)
     for index, entry in enumerate(entries):
         if entry.path:
             own_folder = os.path.dirname(os.path.abspath(os.sep + entry.path))
             inside = os.path.relpath(own_folder, os.path.commonpath(folders))
             names[index] = os.path.normpath(os.path.join(inside, entry.name))
-    [(name, count)] = Counter(names).most_common(1)
-    if count > 1:
+    if not _has_twins(file_names) and any(name.count(os.sep) > _MAX_DEPTH for name in names):
+        return file_names
+    if _has_twins(names):
+        [(name, _)] = Counter(names).most_common(1)
         raise damaged(folder / MODELS, f"it lists {name} twice")
     return names
+
+
+def _has_twins(names: Sequence[str]) -> bool:
+    return len(set(names)) < len(names)
+
+
+def _is_model(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(8)[4:] == _ORT_FORMAT or is_onnx_file(path)
+    except OSError:
+        return False
 
 
 def _labels(names: Sequence[str]) -> list[str]:

@@ -184,6 +184,7 @@ def test_the_stored_example_opens_wherever_it_lies(stored):
         ("models.jsonl", "model/encoder.onnx", "gone/encoder.onnx", "not there now"),
         ("requests/*", '"file": "', '"file": "../', "damaged"),
         ("requests/*", '"link": {"call": ', '"link": {"call": 999', "did not come before it"),
+        ("requests/*", '"dtype": "int64"', '"dtype": "(,)i8"', "damaged"),
         ("requests/*", '"shape": [1, 1]', '"shape": [1000000, 1000000]', "does not have the size"),
     ],
 )
@@ -196,12 +197,32 @@ def test_a_damaged_recording_is_refused_in_plain_words(stored, pattern, old, new
             [read_tensor(stored, given) for given in call.inputs.values() if not given.link]
 
 
-def test_models_of_one_name_keep_their_folders(stored):
-    lines = []
-    for part in ("unet", "vae"):
-        path = stored.parent / part / "model.onnx"
-        path.parent.mkdir()
-        path.touch()
-        lines.append(json.dumps({"key": part, "name": "model.onnx", "path": str(path)}) + "\n")
-    (stored / "models.jsonl").write_text("".join(lines))
-    assert [model.name for model in read_models(stored)] == ["unet/model.onnx", "vae/model.onnx"]
+def list_models(recording, paths):
+    lines = [json.dumps({"key": str(path), "name": path.name, "path": str(path)}) + "\n" for path in paths]
+    (recording / "models.jsonl").write_text("".join(lines))
+
+
+@pytest.mark.parametrize(
+    ("places", "names", "labels"),
+    [
+        ("unet/model.onnx vae/model.onnx", "unet/model.onnx vae/model.onnx", "unet vae"),
+        ("faces/find.onnx faces/old/age.onnx", "find.onnx old/age.onnx", "find age"),
+        ("app/voice.onnx cache/models/1f2e/words.onnx", "voice.onnx words.onnx", "voice words"),
+    ],
+)
+def test_models_that_lie_near_each_other_keep_their_folders(stored, places, names, labels):
+    paths = [stored.parent / place for place in places.split()]
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(stored.parent / "model/encoder.onnx", path)
+    list_models(stored, paths)
+    assert [(model.name, model.label) for model in read_models(stored)] == list(
+        zip(names.split(), labels.split(), strict=True)
+    )
+
+
+def test_a_recording_cannot_pass_off_another_file_as_a_model_to_be_copied(stored):
+    (stored.parent / "diary.txt").write_text("Dear diary")
+    (stored.parent / "small.ort").write_bytes(b"\x14\0\0\0ORTM")
+    list_models(stored, [stored.parent / "diary.txt", stored.parent / "small.ort"])
+    assert [model.name for model in read_models(stored)] == ["small.ort"]
