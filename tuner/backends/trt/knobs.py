@@ -85,8 +85,9 @@ _SUBJECTS = {
 
 _LIVELY_ODDS = 4.0
 """For a value that changed a plan in TensorRT-RTX. TensorRT has more tactics, so the others keep their usual odds."""
-# The operators for which `lively-knobs.json` lists those values, each with its kin.
-_KIN = {"Conv": (b"Conv",), "MatMul": (b"MatMul", b"Gemm", b"Einsum", b"Attention")}
+# The operators for which `lively-knobs.json` lists those values, each with its kin. A Gemm is not among them: the CNN
+# that was asked ends in one, and a transformer also has products of the other kinds.
+_KIN = {"Conv": (b"Conv",), "MatMul": (b"MatMul", b"Einsum", b"Attention")}
 
 
 def bundled_knobs() -> Knobs:
@@ -163,16 +164,23 @@ def list_knobs(settings: BackendOptions, native: Knobs, lacking: Collection[str]
 
 def _odds(native: Knobs, models: Sequence[Path]) -> dict[str, float]:
     """Where to look first, by the operators that the models have. `scripts/bench/tensorrt_knobs.py` writes the list."""
+    if not native:
+        return {}
     lively = json.loads(resources.files(__package__).joinpath("lively-knobs.json").read_text(encoding="utf-8"))
     odds = {}
-    for operator, settings in lively.items():
-        if not native or not any(_may_hold(model, _KIN[operator]) for model in models):
-            continue
-        for setting in settings:
+    for operator in _hinted_operators(models):
+        for setting in lively[operator]:
             name, _, value = setting.partition("=")
             if name in native and native[name].allows(value) and value != native[name].default:
                 odds[setting] = _LIVELY_ODDS
     return odds
+
+
+def _hinted_operators(models: Sequence[Path]) -> list[str]:
+    held = [operator for operator, kin in _KIN.items() if any(_may_hold(model, kin) for model in models)]
+    if not held and any(_may_hold(model, [b"Gemm"]) for model in models):
+        return ["MatMul"]
+    return held
 
 
 def default_space(knobs: Knobs) -> KnobList:

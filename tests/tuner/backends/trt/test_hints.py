@@ -21,6 +21,12 @@ def test_hints_follow_the_operators_of_the_model(tmp_path):
     assert not listed(models.single(tmp_path / "m.onnx", "Relu")).odds
 
 
+def test_a_classifiers_last_gemm_does_not_bring_a_transformers_hints(tmp_path):
+    classifier = listed(networks.residual_cnn(tmp_path / "cnn.onnx", blocks=1)).odds
+    assert classifier == listed(models.single(tmp_path / "a.onnx", "Conv")).odds
+    assert SPLITS_A_SOFTMAX in listed(models.single(tmp_path / "b.onnx", "Gemm")).odds
+
+
 def test_a_hint_removes_no_knob(tmp_path):
     hinted = listed(models.single(tmp_path / "a.onnx", "MatMul"))
     assert hinted.odds and hinted.searched == listed(models.single(tmp_path / "b.onnx", "Relu")).searched
