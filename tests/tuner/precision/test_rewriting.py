@@ -306,7 +306,7 @@ def test_weights_are_computed_as_the_models_own_opset_means(opset, step, convert
     assert 2e-3 < error(model, convert(model)) < 0.05
 
 
-def test_attention_that_a_float16_model_widens_is_quantised_in_float32(convert, tmp_path):
+def test_a_float16_model_that_widens_its_scores_converts(convert, tmp_path):
     text = """g (float[2,8,32] x) => (float[2,8,8] y) { a = Cast<to=10>(x)  v = Cast<to=10>(w)  b = MatMul(a, v)
         c = Cast<to=1>(b)  t = Transpose<perm=[0,2,1]>(c)  y = MatMul(c, t) }"""
     model = parsed(tmp_path, text, w=(32, 32))
