@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tuner.core.tensors import Profile, Shape, Tensors
+from tuner.graph.dependence import data_tensors
 from tuner.graph.editor import attribute, operand, standard_type
 from tuner.precision.plan import Measured
 
@@ -97,8 +98,9 @@ def readers(value: ir.Value) -> list[ir.Node]:
     return [node for node in value.consumers() if node.op_type != "Shape"]
 
 
-def find_attentions(graph: ir.Graph, data: Container[ir.Value]) -> list[Attention]:
-    """`data` holds the tensors that depend on the inputs' values."""
+def find_attentions(graph: ir.Graph) -> list[Attention]:
+    """In the graph as it is now, with the casts that another format of the route may have put before its products."""
+    data = data_tensors(graph)
     found = []
     for node in graph.all_nodes():
         if _multiplies_data(node, data):

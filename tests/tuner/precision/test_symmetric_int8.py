@@ -114,18 +114,19 @@ def test_attentions_result_is_smoothed_in_the_value(tmp_path):
     assert added_multiplications(converted) == 1
 
 
-def test_attention_from_before_opset_13_can_be_quantised(tmp_path):
-    text = """g (float[1,32,64] x) => (float[1,32,64] y) {
-        split = Constant<value = int64[4] {1, 32, 2, 32}>()  merged = Shape(x)
-        p = MatMul(x, w)  h = Reshape(p, split)  q = Transpose<perm = [0, 2, 1, 3]>(h)
-        k = Transpose<perm = [0, 2, 3, 1]>(h)  s = MatMul(q, k)
-        f = Flatten<axis = 3>(s)  e = Softmax<axis = -1>(f)  shape = Shape(s)  a = Reshape(e, shape)
-        m = MatMul(a, q)  t = Transpose<perm = [0, 2, 1, 3]>(m)  r = Reshape(t, merged)  y = MatMul(r, w) }"""
-    model = parsed(tmp_path, text, w=(64, 64))
-    converter = networks.Converter(model, ["int8"], networks.samples(model))
-    counts = []
-    for value in ATTENTION.values:
-        graph = onnx.load(converter.write(converter.in_turn(["int8"]) | {ATTENTION.name: value})).graph
-        counts.append(sum(node.op_type == "QuantizeLinear" for node in graph.node))
-    # The query and the value are one tensor here.
-    assert counts == [2, 5]
+def test_attention_that_fp16_cannot_hold_is_smoothed_as_if_it_were_not_to_be_quantised(tmp_path):
+    model = onnx.load(networks.encoder(tmp_path / "m.onnx", length=32, outlier=40))
+    scaling = next(node for node in model.graph.node if node.op_type == "Div")
+    (divisor,) = [tensor for tensor in model.graph.initializer if tensor.name == scaling.input[1]]
+    divisor.raw_data = np.float32(1e-3).tobytes()
+    onnx.save(model, path := tmp_path / "m.onnx")
+    converter = networks.Converter(path, ["int8"], networks.samples(path, count=1))
+    route = converter.in_turn(["int8"])
+    left, asked = (onnx.load(converter.write(route | {ATTENTION.name: value})).graph for value in ATTENTION.values)
+    is_same = left == asked
+    assert is_same
+
+
+def test_a_narrow_weight_beside_a_product_in_another_format_gives_the_same_result(encoder):
+    route = encoder.in_turn(["fp16"]) | {encoder.region_of("/layer.0/query/MatMul"): "w8"}
+    assert loss(encoder.model, evaluated(encoder.write(route)), networks.samples(encoder.model)[0]) < 0.005

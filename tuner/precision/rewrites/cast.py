@@ -58,6 +58,9 @@ class Cast(Rewrite):
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         self.convert(network, chosen)
 
+    def would_convert(self, network: Network, chosen: Container[ir.Node]) -> set[ir.Node]:
+        return set(_nodes_that_fit(network, OverflowGuard(network, self.element), chosen, self.element))
+
     def convert(
         self, network: Network, chosen: Container[ir.Node], own_weights: Container[ir.Node] = ()
     ) -> set[ir.Node]:
@@ -142,7 +145,7 @@ def castable_nodes(network: Network) -> dict[ir.Node, Attachment]:
 def _attach(network: Network, data_inputs: Callable[[ir.Node], list[int]]) -> dict[ir.Node, Attachment]:
     graph = network.model.graph
     # Attention fuses only where both its products have one type, whatever region its value comes from.
-    leaders = {attention.mix: attention.scores for attention in find_attentions(graph, network.data)}
+    leaders = {attention.mix: attention.scores for attention in find_attentions(graph)}
     return attach(graph.all_nodes(), network.products, data_inputs, leaders=leaders)
 
 

@@ -18,7 +18,7 @@ from tuner.precision.region import ATTENTION, CALIBRATION
 from tuner.precision.rewrites import smoothing
 from tuner.precision.rewrites.base import Rewrite, unexercised, unseen_inputs
 from tuner.precision.rewrites.cast import HALF, castable_nodes
-from tuner.precision.rewrites.half import MIN_CHANNELS, InHalf
+from tuner.precision.rewrites.half import MIN_CHANNELS, InHalf, nodes_in_half
 from tuner.precision.rewrites.scales import as_scale, dequantised, largest, per_channel, rounded
 
 # Which convolutions TensorRT is taken to have a fast kernel for. These were not measured on a GPU.
@@ -64,7 +64,7 @@ class Explicit(InHalf):
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
         quantised = dict.fromkeys(node for node in chosen if self._gains(network, network.operators[node]))
-        attentions = self._attentions_to_quantise(network, quantised)
+        attentions = self._attentions_to_quantise(network, chosen, quantised)
         operands = _rounded_operands(network, quantised)
         for attention in attentions:
             operands += attention.operands
@@ -81,10 +81,6 @@ class Explicit(InHalf):
             peaks[node, 0] = min(peak, peaks[node, 0])
 
         types = self.to_half(network, chosen, quantised)
-        for attention in attentions:
-            if any(types.get(node) != HALF.element for node in (attention.scores, *attention.steps, attention.mix)):
-                for place in attention.operands:
-                    del peaks[place]
         zero = np.zeros((), self.element.numpy())
         for (node, index), peak in peaks.items():
             value = operand(node, index)
@@ -111,13 +107,18 @@ class Explicit(InHalf):
         values, scale = network.once((self, operator.name, scale_type, smoothed.key(node)), compute)
         node.replace_input_with(1, dequantised(network, node, values, scale, operator.output_axis))
 
-    def _attentions_to_quantise(self, network: Network, quantised: Container[ir.Node]) -> list[Attention]:
+    def _attentions_to_quantise(
+        self, network: Network, chosen: Collection[ir.Node], quantised: Container[ir.Node]
+    ) -> list[Attention]:
         """An 8-bit attention kernel also writes 8 bits, so the product that follows must read them."""
         if not network.quantises_attention:
             return []
         attached = castable_nodes(network)
+        in_half = nodes_in_half(network, chosen)
         found = []
         for attention in _plain_attentions(network):
+            if not in_half.issuperset((attention.scores, *attention.steps, attention.mix)):
+                continue
             if attention.scores not in attached or attached[attention.scores].heavy not in quantised:
                 continue
             following = readers(attention.result)
@@ -154,7 +155,7 @@ class Explicit(InHalf):
 
 
 def _plain_attentions(network: Network) -> list[Attention]:
-    return [attention for attention in find_attentions(network.model.graph, network.data) if attention.is_plain]
+    return [attention for attention in find_attentions(network.model.graph) if attention.is_plain]
 
 
 def _rounded_operands(network: Network, quantised: Container[ir.Node]) -> list[tuple[ir.Node, int]]:

@@ -26,11 +26,20 @@ class InHalf(Rewrite):
     ) -> dict[ir.Node, ir.DataType]:
         """Gives the type in which each heavy node, and each light one that goes with it, now computes."""
         types = _own_types(network)
-        wide = [node for node in chosen if HALF.takes(network.operators[node])]
-        fitting = set(wide) - HALF.objections(network, wide).keys()
-        for node in HALF.convert(network, fitting, own_weights=set(quantised)):
+        for node in HALF.convert(network, _fitting(network, chosen), own_weights=set(quantised)):
             types[node] = HALF.element
         return types
+
+
+def nodes_in_half(network: Network, chosen: Collection[ir.Node]) -> set[ir.Node]:
+    """Those that will compute in fp16 after `to_half`. Nothing is edited."""
+    already = {node for node, element in _own_types(network).items() if element == HALF.element}
+    return already | HALF.would_convert(network, _fitting(network, chosen))
+
+
+def _fitting(network: Network, chosen: Collection[ir.Node]) -> set[ir.Node]:
+    wide = [node for node in chosen if HALF.takes(network.operators[node])]
+    return set(wide) - HALF.objections(network, wide).keys()
 
 
 def _own_types(network: Network) -> dict[ir.Node, ir.DataType]:

@@ -80,7 +80,7 @@ def watch(operators: Iterable[Operator], calibration: Calibration) -> None:
 def smooth(network: Network, quantised: Collection[ir.Node], spared: Container[ir.Value]) -> Smoothing:
     """Edits the layers before these heavy nodes. The tensors in `spared` stay as they are."""
     smoothing = Smoothing()
-    attentions = {attention.result: attention for attention in find_attentions(network.model.graph, network.data)}
+    attentions = {attention.result: attention for attention in find_attentions(network.model.graph)}
     for data, products in _by_input(network.operators[node] for node in quantised).items():
         evening = network.measured(data).evenings.get(_NAME)
         if not evening or not evening.divisors or data in spared:

@@ -15,7 +15,7 @@ MAX_MASKS = 3
 """So many may be added up, each at a quarter of the range, and still leave room for the scores."""
 _MAX_SCANNED = 1 << 22
 """Elements. That is a mask for 2,048 tokens, and a larger constant is taken for a table of weights."""
-_PASSES_A_MASK = ("Cast", "Expand", "Identity", "Max", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+_PASSES_A_MASK = ("Cast", "Expand", "Flatten", "Identity", "Max", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _ADDS_A_MASK = ("Add", "Where")
 _COMPARISONS = ("ArgMax", "ArgMin", "Equal", "Greater", "GreaterOrEqual", "IsInf", "IsNaN", "Less", "LessOrEqual")
 _BOUNDED = (*_COMPARISONS, *NORMS, "Attention", "Clip", "Cos", "Erf", "Shape", "Sigmoid", "Sin", "Softmax", "Tanh")

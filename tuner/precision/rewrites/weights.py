@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from tuner.backends.precision import Scheme
 from tuner.graph.constants import Array
-from tuner.graph.editor import operand
+from tuner.graph.editor import operand, standard_type
 from tuner.precision.attention import find_attentions
 from tuner.precision.network import Network
 from tuner.precision.operators import Operator
@@ -35,10 +35,9 @@ class Weights(InHalf):
         return is_wide_matrix(operator)
 
     def apply(self, network: Network, chosen: Collection[ir.Node]) -> None:
-        attended = {attention.result for attention in find_attentions(network.model.graph, network.data)}
-        after_attention = [node for node in chosen if node.op_type == "MatMul" and node.inputs[0] in attended]
+        at_risk = _would_be_widened(network, chosen)
         types = self.to_half(network, chosen, chosen)
-        for node in after_attention:
+        for node in at_risk:
             _multiply_as_rows(network, network.operators[node])
         for node in chosen:
             operator = network.operators[node]
@@ -60,8 +59,30 @@ class Weights(InHalf):
         return values.reshape(matrix.shape), scale
 
 
+def _would_be_widened(network: Network, chosen: Collection[ir.Node]) -> list[ir.Node]:
+    """The products whose whole weight the compiler would widen on each run, in a kernel apart.
+
+    It does so straight after attention, and to merge a product with one in another format that reads the same tensor.
+    """
+    attended = {attention.result for attention in find_attentions(network.model.graph)}
+    shared = {_before_casts(operand(node, 0)) for node in network.operators if node not in chosen}
+    found = []
+    for node in chosen:
+        data = operand(node, 0)
+        if node.op_type == "MatMul" and (data in attended or _before_casts(data) in shared):
+            found.append(node)
+    return found
+
+
+def _before_casts(value: ir.Value) -> ir.Value:
+    node = value.producer()
+    if node and standard_type(node) == "Cast":
+        return _before_casts(operand(node, 0))
+    return value
+
+
 def _multiply_as_rows(network: Network, operator: Operator) -> None:
-    """Straight after attention, the compiler would otherwise widen the whole weight on each run, in a kernel apart."""
+    """The compiler then keeps the product apart from its neighbours, and its kernel reads the narrow weight."""
     node = operator.node
     add = partial(network.add, node)
     data = operand(node, 0)

@@ -77,6 +77,21 @@ def encoder(path, layers=1, heads=2, head_size=32, length="length", is_masked=Tr
     return net.save(path, inputs, {"y": [1, length, width]})
 
 
+def old_attention(folder):
+    """As BERT was exported in opset 11. The heads' rank cannot be inferred, so an upgrade flattens the scores."""
+    text = """g (float[1,length,64] x, int64[1,length] mask) => (float[1,length,64] y) {
+        one = Constant<value = float {1}>()  root = Constant<value = float {5.66}>()
+        lowest = Constant<value = float {-3.4e38}>()  heads = Constant<value = int64[2] {2, 32}>()
+        rows = Unsqueeze<axes = [1, 2]>(mask)  shown = Cast<to = 1>(rows)  hidden = Sub(one, shown)
+        bias = Mul(hidden, lowest)  tokens = Shape(mask)  split = Concat<axis = 0>(tokens, heads)  merged = Shape(x)
+        q0 = MatMul(x, wq)  q1 = Reshape(q0, split)  q = Transpose<perm = [0, 2, 1, 3]>(q1)
+        k0 = MatMul(x, wk)  k1 = Reshape(k0, split)  k = Transpose<perm = [0, 2, 3, 1]>(k1)
+        v0 = MatMul(x, wv)  v1 = Reshape(v0, split)  v = Transpose<perm = [0, 2, 1, 3]>(v1)
+        scores = MatMul(q, k)  scaled = Div(scores, root)  masked = Add(scaled, bias)  a = Softmax<axis = 3>(masked)
+        m = MatMul(a, v)  t = Transpose<perm = [0, 2, 1, 3]>(m)  r = Reshape(t, merged)  y = MatMul(r, wo) }"""
+    return steps.parsed(folder, text, 11, **dict.fromkeys(("wq", "wk", "wv", "wo"), (64, 64)))
+
+
 def decoder(path, length=32, past=32, heads=2, head_size=64):
     """One block as Llama's: RMS normalisation, rotary positions, a causal mask, a cache and a gated feed-forward."""
     net, width = Net(), heads * head_size

@@ -1,6 +1,6 @@
 """What the real compiler in TensorRT-RTX makes of our graphs: which layers it fuses, and what types they read."""
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -29,11 +29,14 @@ NETWORKS = {
 
 @pytest.fixture(scope="module")
 def converters(tmp_path_factory):
-    made = {}
-    for name, make in NETWORKS.items():
-        model = make(tmp_path_factory.mktemp(name) / "m.onnx")
-        made[name] = networks.Converter(model, READS, networks.samples(model, count=2))
-    return made
+    """Each network is calibrated when it is first asked for, since a worker may get only a few of these tests."""
+
+    @cache
+    def converter(name):
+        model = NETWORKS[name](tmp_path_factory.mktemp(name) / "m.onnx")
+        return networks.Converter(model, READS, networks.samples(model, count=1))
+
+    return converter
 
 
 def compiled(converter, route, shapes=None):
@@ -66,7 +69,7 @@ def check_products(engine, converter, route):
 @pytest.mark.parametrize("value", READS)
 @pytest.mark.parametrize("network", ["encoder", "decoder"])
 def test_attention_is_fused_and_each_product_reads_its_format(network, value, converters):
-    converter = converters[network]
+    converter = converters(network)
     route = converter.in_turn([value])
     engine = compiled(converter, route)
     assert attention_type(engine) == ("BFloat16" if value == "bf16" else "Half")
@@ -76,8 +79,30 @@ def test_attention_is_fused_and_each_product_reads_its_format(network, value, co
 @pytest.mark.parametrize("value", ["int8", "fp8"])
 @pytest.mark.parametrize("network", ["encoder", "decoder"])
 def test_quantised_attention_is_fused_in_8_bits(network, value, converters):
-    converter = converters[network]
+    converter = converters(network)
     assert attention_type(compiled(converter, converter.in_turn([value]) | QUANTISED)) == READS[value]
+
+
+def test_quantised_attention_stays_fused_after_projections_in_fp16(converters):
+    converter = converters("encoder")
+    route = converter.in_turn(["int8"]) | QUANTISED
+    route |= {converter.region_of(f"/layer.0/{role}/MatMul"): "fp16" for role in ("query", "value")}
+    assert attention_type(compiled(converter, route)) == "Int8"
+
+
+@pytest.mark.parametrize("value", ["int8", "fp8"])
+def test_masked_attention_from_before_opset_13_is_fused_in_8_bits(value, tmp_path):
+    model = networks.old_attention(tmp_path)
+    lengths = (32, 32, 128)
+    shapes = {"x": [(1, length, 64) for length in lengths], "mask": [(1, length) for length in lengths]}
+    profile = {name: Bounds(*bounds) for name, bounds in shapes.items()}
+    (sample,) = networks.samples(model, count=1)
+    converter = networks.Converter(model, [value], [sample], [profile])
+    converted = converter.write(converter.in_turn([value]) | QUANTISED)
+    assert "Flatten" in {node.op_type for node in onnx.load(converted).graph.node}
+    assert attention_type(compile_model(converted, shapes)) == READS[value]
+    # The mask is now added in fp16, where a row of padding must stay finite.
+    assert np.isfinite(steps.evaluated(converted)(sample | {"mask": 0 * sample["mask"]})["y"]).all()
 
 
 @pytest.mark.parametrize(
@@ -86,13 +111,16 @@ def test_quantised_attention_is_fused_in_8_bits(network, value, converters):
         ("encoder", "int8", {"output": "fp16"}),
         ("encoder", "int8", {"output": "fp8", "up": "keep"}),
         ("encoder", "fp16", {"output": "int8", "up": "w8"}),
+        ("encoder", "fp16", {"key": "int8"}),
+        ("encoder", "fp16", {"query": "w8", "output": "w8"}),
+        ("decoder", "fp16", {"key": "w4", "value": "w4", "gate": "w8"}),
         ("encoder", "fp16", {"value": "keep", "down": "bf16"}),
         ("decoder", "fp8", {"output": "w4", "gate": "int8"}),
         ("decoder", "int8", {"key": "fp16", "output": "keep"}),
     ],
 )
 def test_attention_stays_fused_in_a_mixed_route(network, usual, parts, converters):
-    converter = converters[network]
+    converter = converters(network)
     route = converter.in_turn([usual])
     route |= {converter.region_of(f"/layer.0/{role}/MatMul"): value for role, value in parts.items()}
     engine = compiled(converter, route | QUANTISED)
@@ -120,7 +148,7 @@ def test_attention_is_quantised_only_at_sizes_that_fuse(value, head_size, length
 
 @pytest.mark.parametrize("values", [["fp16"], ["bf16"], ["int8"], ["fp8"], ["int8", "fp16"], ["fp16", "fp8", "int8"]])
 def test_convolutions_read_their_format_and_no_weight_is_widened_on_each_run(values, converters):
-    converter = converters["cnn"]
+    converter = converters("cnn")
     route = converter.in_turn(values)
     engine = compiled(converter, route)
     expected = {node: READS[value] for name, value in route.items() for node in converter.regions[name].nodes}
@@ -134,12 +162,18 @@ def test_convolutions_read_their_format_and_no_weight_is_widened_on_each_run(val
 
 
 def test_smoothing_and_the_edges_between_half_regions_add_no_layer(converters, tmp_path):
-    converter = converters["encoder"]
+    converter = converters("encoder")
     plain = networks.encoder(tmp_path / "m.onnx", length=32, head_size=64)
-    unsmoothed = compile_model(networks.converted(plain, ["int8"], networks.samples(plain, count=2)))
+    unsmoothed = compile_model(networks.converted(plain, ["int8"], networks.samples(plain, count=1)))
     smoothed = compiled(converter, converter.in_turn(["int8"]))
     assert len(smoothed.layers) == len(unsmoothed.layers) and not smoothed.conversions
     assert not compiled(converter, converter.in_turn(["fp16", "w8"])).conversions
+
+
+def test_a_layer_that_only_converts_is_counted(tmp_path):
+    text = "g (float[32,64] x) => (float[32,64] y) { y = MatMul(x, w) }"
+    model = steps.parsed(tmp_path, text, w=(64, 64))
+    assert compile_model(networks.converted(model, ["int8"], networks.samples(model, count=1))).conversions
 
 
 def test_quantisers_from_training_are_kept_with_fp16_around_them(tmp_path):
