@@ -15,7 +15,7 @@ from tuner.precision.rewrites.explicit import Explicit
 from tuner.precision.rewrites.kernels import AccuracyLevel, DynamicAttention, DynamicLstm
 from tuner.precision.rewrites.lookups import Lookup
 from tuner.precision.rewrites.nbits import MatMulNBits
-from tuner.precision.rewrites.outliers import HASTY, THOROUGH
+from tuner.precision.rewrites.outliers import HASTY, LEAST, THOROUGH
 from tuner.precision.rewrites.qlinear import QLinear
 from tuner.precision.rewrites.rescored import Rescored
 from tuner.precision.rewrites.subpixel import Subpixel
@@ -54,7 +54,7 @@ FORMATS: Formats = {
         MatMulNBits(DataType.INT4, opset=7, block=32, speed=Speed(CPU, 1.1)),
         Lookup(DataType.INT4, opset=11, block=32, speed=_UNPACKING),
     ),
-    "w4_fast": (MatMulNBits(DataType.INT4, opset=7, block=128, care=HASTY, speed=Speed(CPU, 1.0)),),
+    "w4_fast": (MatMulNBits(DataType.INT4, opset=7, block=128, care=LEAST, speed=Speed(CPU, 1.0)),),
     "w4_rescored": (Rescored(DataType.INT4, opset=11, block=128, speed=Speed(CPU, 1.0, passes=100)),),
 }
 """Each value of a `-precision:` knob, with the rewrites that give it. An operator gets the first that takes it.

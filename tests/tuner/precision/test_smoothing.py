@@ -75,9 +75,9 @@ WIDE = 256
 LOUD = [3, 77, 200]
 
 
-def wide_rows(seed):
+def wide_rows(seed, loudness=1000):
     x = np.random.default_rng(seed).normal(size=(64, WIDE)).astype(np.float32)
-    x[:, LOUD] *= 1000
+    x[:, LOUD] *= loudness
     return {"x": x}
 
 
@@ -95,9 +95,14 @@ def test_the_loudest_channels_are_multiplied_in_float(value, wide, convert):
 
 
 @pytest.mark.parametrize("value", ["int8_fast", "w8_fast", "w4_fast"])
-def test_a_fast_format_pays_for_no_step_that_takes_time(value, wide, convert):
-    plain, calibrated = (convert(wide, values=(value,), samples=samples) for samples in ([], [wide_rows(0)]))
+def test_a_fast_format_pays_for_no_step_that_gains_little(value, wide, convert):
+    plain, calibrated = (convert(wide, values=(value,), samples=samples) for samples in ([], [wide_rows(0, 4)]))
     assert calibrated.read_bytes() == plain.read_bytes()
+
+
+def test_a_fast_format_evens_out_a_ruinous_outlier(wide, convert):
+    plain, calibrated = (convert(wide, values=("int8_fast",), samples=samples) for samples in ([], [wide_rows(0)]))
+    assert error(wide, calibrated, wide_rows(1)) < 0.6 * error(wide, plain, wide_rows(1))
 
 
 @pytest.mark.parametrize(("inputs", "value", "block"), [(256, "w8", 32), (256, "w8_fast", 128), (192, "w4_fast", 64)])

@@ -45,8 +45,10 @@ class Care:
     """A step that cuts the squared error by this factor is always taken. Only for a small product is any step dear."""
 
 
-HASTY = Care(0.003, always_worth=math.inf)
-"""Only what is nearly free, as it is on a vocabulary's head."""
+LEAST = Care(0.003, always_worth=math.inf)
+"""Only what is nearly free, as on a vocabulary's head. Scaling alone would leave too little of 4-bit weights."""
+HASTY = Care(0.02, always_worth=math.inf)
+"""Only what pays many times over. MiniLM's int8 then scales 16 of its 24 inputs, and loses under a third as much."""
 USUAL = Care(0.2)
 """MiniLM's int8 then loses a tenth as much as with no evening, for 8% more time."""
 THOROUGH = Care(1.0)
@@ -141,8 +143,8 @@ class _Judge:
         if variant.scaling[1] or variant.float_count:
             steps.append(on_input)
         if variant.is_centred:
-            # Its offset is added by the kernel or with the bias.
-            steps.append(on_input)
+            # A bias often adds the offset for free. At that price, MiniLM centres eight more inputs and gains nothing.
+            steps.append(on_input + on_results)
         if variant.float_count:
             per_channel = GATHER_TIME * rows + (CPU + rows) * sum(widths)
             steps.append(NODE_TIME + 2 * on_results + variant.float_count * per_channel)
