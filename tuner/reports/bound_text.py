@@ -9,7 +9,6 @@ from tuner.data.accuracy.judged import CUSTOM, Judged
 from tuner.data.accuracy.limits import BEYOND
 from tuner.data.accuracy.result import Bound
 from tuner.data.accuracy.table import MEAN
-from tuner.precision.region import converts
 from tuner.store.history import Entry, History
 
 _WORTH_MORE_SAMPLES = 1.02
@@ -17,6 +16,7 @@ _WORTH_MORE_SAMPLES = 1.02
 _WIDE = 1.1
 """Times the loss that was seen. A bound that is any closer has little left to gain."""
 NO_BOUND = "None was sought: the route was judged on the samples alone, and fresh inputs may exceed ε."
+_NONE_NEEDED = "None is needed, as this route is about as accurate as the default."
 
 
 def promise(gate: Gate, bound: Bound) -> str:
@@ -49,10 +49,12 @@ def sweep_promise(history: History, winner: Entry) -> str | None:
         return f"{promise(history.gate, bound)} More samples {more}."
     if history.settings.bounds_loss:
         better = _better_route(history, winner)
-        return "None is needed, as this route loses no accuracy." + (f" More samples {better}." if better else "")
-    if converts(winner.route) and history.header.reference is not None:
-        return NO_BOUND
-    return None
+        return f"{_NONE_NEEDED} More samples {better}." if better else _NONE_NEEDED
+    if not history.loses_accuracy(winner) or history.header.reference is None:
+        return None
+    if history.settings.accuracy_confidence:
+        return f"{NO_BOUND} --heldOutSamples asks for one."
+    return NO_BOUND
 
 
 def _narrower(history: History, winner: Entry, bound: Bound) -> str | None:

@@ -67,10 +67,9 @@ class HeldOutTest:
         checked, ratio = trial.accuracy, trial.ratio or math.inf
         if checked is None:
             return _Facts(converts(route), False, bound.Candidate((), ratio, holds=False))
-        searched = checked.for_search
-        needs_bound = converts(route) or self._loses_accuracy(searched)
+        needs_bound = converts(route) or self._loses_accuracy(checked.overall)
         candidate = bound.Candidate(bound.risk(self._gate, checked), ratio, bound.holds(self._gate, checked))
-        return _Facts(needs_bound, self._gate.passes(searched), candidate)
+        return _Facts(needs_bound, self._gate.passes(checked.for_search), candidate)
 
     def _loses_accuracy(self, accuracy: Accuracy) -> bool:
         for name in accuracy.kinds:

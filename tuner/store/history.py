@@ -10,9 +10,9 @@ from msgspec import structs
 from routes.route import Route
 from tuner.core.errors import TunerError
 from tuner.core.plain import Plain
-from tuner.data.accuracy.bound import forecast_share
+from tuner.data.accuracy.bound import forecast_share, holds
 from tuner.data.accuracy.gate import Gate, make_gate
-from tuner.data.accuracy.result import Accuracy, Bound
+from tuner.data.accuracy.result import Accuracy, Bound, Checked
 from tuner.measure.messages import EngineRun
 from tuner.settings import Settings
 from tuner.settings.forms import field_of, read_settings
@@ -347,6 +347,15 @@ class History:
             self._passing[entry] = self._passes(entry)
         return self._passing[entry]
 
+    def passes_again(self, entry: Entry, checked: Checked) -> bool:
+        """By a later check on all the samples. Its trial may have had fewer, or have run on another machine."""
+        if self._needs_bound(entry):
+            return holds(self.gate, checked)
+        return self.gate.passes(checked.overall)
+
+    def loses_accuracy(self, entry: Entry) -> bool:
+        return self._held_out_test.needs_bound(entry.route, entry.trial)
+
     def bound(self, entry: Entry) -> Bound | None:
         """None for a route that needs none."""
         if self._needs_bound(entry) and entry.trial.accuracy:
@@ -356,11 +365,14 @@ class History:
     @property
     def _held_out_test(self) -> HeldOutTest:
         if self._test is None:
-            self._test = HeldOutTest(self.gate, self._default_accuracy, self.header.reduced_precision)
+            # A named route or a loaded engine stands where the default would, and must not excuse its own loss.
+            is_named = self.settings.set_build_route is not None or self.settings.load_engine is not None
+            default = None if is_named else self._default_accuracy
+            self._test = HeldOutTest(self.gate, default, self.header.reduced_precision)
         return self._test
 
     def _needs_bound(self, entry: Entry) -> bool:
-        return self.settings.bounds_loss and self._held_out_test.needs_bound(entry.route, entry.trial)
+        return self.settings.bounds_loss and self.loses_accuracy(entry)
 
     def _is_shown_to_hold(self, entry: Entry) -> bool:
         if not self._needs_bound(entry):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from tuner.backends.families import describe
+from tuner.data.accuracy.bound import why_not_shown
 from tuner.measure.messages import BlockResult
 from tuner.measure.timing.confirm import (
     BLOCKS,
@@ -165,8 +166,10 @@ class Blocks:
                 raise self._sweep.trials.sick(result.error)
             self._run(self._against, None)  # stops the sweep if the machine is to blame
             raise self._strike_out(entry, failed(row, "crashed", f"on confirming: {result.error}"))
-        if is_whole and result.accuracy and not self._is_accurate(result):
-            raise self._strike_out(entry, judged(history, entry.route, row, result.accuracy))
+        if is_whole and result.accuracy and not history.passes_again(entry, result.accuracy):
+            row = judged(history, entry.route, row, result.accuracy)
+            reason = row.error_message or why_not_shown(history.gate, result.accuracy.bound)
+            raise self._strike_out(entry, replace(row, error_message=reason))
 
     def _strike_out(self, entry: Entry, row: Trial) -> DisqualifiedError:
         self._sweep.progress.note(f"Trial {entry.trial.iter} failed on a second look: {row.error_message}")

@@ -128,7 +128,7 @@ class Trials:
         result = self._measurer.block(self.engine(entry), against, 1, self.time_limit, check=True)
         if result.was_stopped and entry is self.standing_winner:
             return  # that says nothing of the file, and another build may not be as fast
-        is_accurate = result.accuracy is None or self.history.gate.passes(result.accuracy.overall)
+        is_accurate = result.accuracy is None or self.history.passes_again(entry, result.accuracy)
         if is_accurate and not result.error:
             self.mark_checked(entry)
         elif self.has_engine(entry):
@@ -209,7 +209,7 @@ class Trials:
         job = self._measurer.trial_job(entry.route, against, self.time_limit, usual_ms=self.usual_ms, seed=seed)
         result = self._run_unrecorded(job)
         ratio = None
-        if result.timing and result.accuracy and history.gate.passes(result.accuracy.overall):
+        if result.timing and result.accuracy and history.passes_again(entry, result.accuracy):
             ratio = result.timing.ratio
         append(history, Rebuild(of=entry.trial.iter, ratio=ratio))
 

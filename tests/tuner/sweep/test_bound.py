@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from msgspec import structs
 
 from tests.tuner.data.samples.cases import parse_model, save_samples
 from tests.tuner.sweep.rules.results import add, history_of, names, verdict
@@ -67,6 +68,32 @@ def test_a_lossless_route_needs_no_bound(history):
     add_lossy(history, "-a", 0.9, forecast=0.3, limit=2)
     exact = add(history, "-b", 0.5, accuracy=Checked(accuracy(1e-12)))
     assert passing(history) == ["", "-b"] and "None is needed" in sweep_promise(history, exact)
+
+
+def test_a_route_that_loses_accuracy_only_on_held_out_samples_needs_its_bound(history):
+    bound = Bound(0.95, accuracy(0.02), accuracy(1e-12))
+    assert not history.passes(add(history, "-a", 0.5, accuracy=Checked(accuracy(0.009), accuracy(1e-12), bound=bound)))
+
+
+def test_a_named_route_does_not_excuse_its_own_loss(history):
+    history.adjust(replace(history.settings, set_build_route="-a=on"))
+    named = add_lossy(history, "", 1.0, forecast=0.5, limit=2)
+    assert "on fresh inputs the cos loss of 'y' may be 0.02" in why_not(history, named)
+
+
+def test_a_lossy_knob_of_the_back_end_is_said_to_have_no_bound():
+    history = history_of({}, accuracyAlgorithm="cos", accuracyThreshold=0.01, accuracyConfidence=0.95)
+    history.header = structs.replace(history.header, reference="onnxruntime")
+    lossy = add(history, "-a", 0.5, accuracy=Checked(accuracy(0.009)))
+    assert "fresh inputs may exceed ε. --heldOutSamples" in sweep_promise(history, lossy)
+    assert sweep_promise(history, add(history, "-b", 0.5, accuracy=Checked(accuracy(1e-12)))) is None
+
+
+def test_a_later_check_must_hold_the_bound_too(history):
+    entry = add_lossy(history, "-a", 0.5, forecast=0.5, limit=0.9)
+    first = entry.trial.accuracy
+    assert history.passes_again(entry, first)
+    assert not history.passes_again(entry, replace(first, bound=replace(first.bound, limits=accuracy(0.011))))
 
 
 def test_later_routes_do_not_undo_a_winners_test_but_a_tighter_epsilon_does(history):
