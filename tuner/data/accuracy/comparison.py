@@ -11,6 +11,7 @@ from tuner.core.tensors import Tensors
 from tuner.data.accuracy import task_losses
 from tuner.data.accuracy.caches import cache_losses
 from tuner.data.accuracy.detections import match_boxes
+from tuner.data.accuracy.doubt import doubt_of
 from tuner.data.accuracy.function import AccuracyFunction
 from tuner.data.accuracy.layout import Layout
 from tuner.data.accuracy.losses import DEFAULT_TOLERANCE, measure
@@ -102,6 +103,8 @@ class Comparer:
         found.losses[name] = losses or dict.fromkeys(layout.algorithms, math.nan)
         if pair is not None and losses is not None and {"answers", "detections"} & set(layout.reads):
             found.answers[name] = pair.answers
+        if pair is not None and losses is not None and "kl" in losses:
+            found.doubts[name] = doubt_of(pair)
         if layout.is_unordered and actual is not None and actual.ndim == reference.ndim:
             answers = found.answers[name] = task_losses.match_in_any_order(actual, reference)
             found.losses[name]["top1"] = answers.changed / max(1, answers.count)

@@ -11,11 +11,14 @@ from tuner.data.accuracy import limits
 from tuner.data.accuracy.layout import Layout
 from tuner.data.accuracy.limits import Count
 from tuner.data.accuracy.result import Accuracy, Answers, Bound
-from tuner.data.accuracy.sample_losses import SampleLosses, combine
+from tuner.data.accuracy.sample_losses import Doubt, SampleLosses, combine
 from tuner.data.accuracy.table import LOSSES
 
 MAX_ANSWERS_IN_A_SAMPLE = 32
 """A judgement. However many pixels or tokens a sample has, a few samples cannot rule out one that fares far worse."""
+LEAST_DOUBTFUL = 2
+"""Held-out samples. With fewer, a sentiment model's bound was too low in up to 15% of draws: where it is sure, the
+errors of its scores are smaller too."""
 _FOUR_DIGITS = Context(prec=4, rounding=ROUND_CEILING)
 
 
@@ -52,6 +55,12 @@ class _Series(NamedTuple):
     algorithm: str = ""
     answers: Sequence[Answers] = ()
     """Only for a rate."""
+    doubts: Sequence[Doubt] = ()
+    """Only for kl."""
+
+    @property
+    def in_doubt(self) -> list[float]:
+        return [doubt.divergence for doubt in self.doubts]
 
 
 def bound_of(
@@ -70,6 +79,11 @@ def bound_of(
 def is_smooth(algorithm: str, kind: str) -> bool:
     """Whether any error in such an output shows in the loss. One that counts is 0 until something tips over."""
     return not LOSSES[algorithm].is_rate and algorithm != "l0" and kind != "answers"
+
+
+def needs_doubtful_samples(algorithm: str, kind: str) -> bool:
+    """A language model's scores are about as wrong where it is sure as where it is not, so any steps will do."""
+    return algorithm == "kl" and kind != "tokens"
 
 
 def distinct_answers(count: float, algorithm: str) -> float:
@@ -98,7 +112,7 @@ class _Bounder:
         if tail is not None:
             worst, p95 = max(worst, tail), tail
         if not series.answers:
-            return _Figures(worst, limits.mean_forecast(ranked, count), p95)
+            return _Figures(worst, limits.mean_forecast(ranked, count, series.in_doubt), p95)
         rate = statistics.fmean(ranked)
         if rate > 0:  # a route that has changed nothing must look as safe to the search as the default does
             answers = sum(self._counts(series, self._answers(series.output, self._tested)))
@@ -130,14 +144,26 @@ class _Bounder:
         series = _Series(losses, is_smooth(algorithm, self._layout.kinds[name]), name, algorithm)
         if LOSSES[algorithm].is_rate:
             return series._replace(answers=self._answers(name, samples))
+        if algorithm == "kl" and all(name in sample.doubts for sample in samples):
+            return series._replace(doubts=[sample.doubts[name] for sample in samples])
         return series
 
     def _mean_limit(self, series: _Series) -> float:
         """Neighbours in the user's order may be alike, so the limit must also hold for the means of their runs."""
-        if not series.is_smooth and len(series.losses) < limits.samples_with_no_assumption(self._confidence):
+        count = len(series.losses)
+        if not self._shows_its_law(series) and count < limits.samples_with_no_assumption(self._confidence):
             return math.inf
-        runs = [statistics.fmean(series.losses[run]) for run in self._runs(len(series.losses))]
-        return max(limits.mean_limit(series.losses, self._confidence), limits.mean_limit(runs, self._confidence))
+        of_samples = limits.mean_limit(series.losses, self._confidence, series.in_doubt)
+        of_runs = limits.mean_limit(self._means(series.losses), self._confidence, self._means(series.in_doubt))
+        return max(of_samples, of_runs)
+
+    def _means(self, values: Sequence[float]) -> list[float]:
+        return [statistics.fmean(values[run]) for run in self._runs(len(values))]
+
+    def _shows_its_law(self, series: _Series) -> bool:
+        if series.doubts and needs_doubtful_samples(series.algorithm, self._layout.kinds[series.output]):
+            return sum(doubt.is_doubtful for doubt in series.doubts) >= LEAST_DOUBTFUL
+        return series.is_smooth
 
     def _rate_limit(self, series: _Series) -> float:
         counts = self._counts(series, series.answers)

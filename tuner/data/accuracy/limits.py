@@ -28,6 +28,8 @@ _ENOUGH_TO_SEE_THE_TAIL = 30
 """The worst of this many samples lies above the 90th percentile 19 times in 20."""
 _MAX_UNSEEN_FACTOR = 1000
 """A cap, not a measured figure: a few losses near zero would otherwise make the factor overflow."""
+_MAX_BEYOND_DOUBT = 4
+"""An unseen input's scores may be twice as wrong as any that were seen, and kl grows with the square."""
 _FORECAST_ERRORS = 3.5
 """`mean_limit` lies about this many standard errors above the mean, for losses as skewed as a chi-squared."""
 
@@ -79,11 +81,13 @@ def tolerance_forecast(losses: Sequence[float], count: int, confidence: float) -
     return _exp(statistics.fmean(logs) + _tolerance_factor(min(count, no_assumption), confidence) * spread)
 
 
-def mean_limit(losses: Sequence[float], confidence: float) -> float:
+def mean_limit(losses: Sequence[float], confidence: float, in_doubt: Sequence[float] = ()) -> float:
     """On the true mean of a loss with a long upper tail.
 
     A few samples usually miss the rare large losses, and then both their mean and their spread are too low. So one
     more loss is added, beyond the largest, and the mean is given a gamma law (after Fay and Feuer, 1997).
+
+    For kl, `in_doubt` is what each sample's errors would give in a tie. It says more of that loss than the tail does.
     """
     from scipy.special import gammaincinv
 
@@ -91,11 +95,14 @@ def mean_limit(losses: Sequence[float], confidence: float) -> float:
     if count < LEAST_SAMPLES or not all(map(math.isfinite, losses)):
         return math.inf
     lowest = min(0.0, *losses)
-    largest = max(losses) - lowest
+    largest = max(*losses, *in_doubt) - lowest
     if largest == 0:
         return lowest
     scaled = sorted((loss - lowest) / largest for loss in losses)
-    scaled.append(_unseen_factor(scaled))
+    unseen = scaled[-1] * _unseen_factor(scaled)
+    if any(in_doubt):
+        unseen = max(statistics.fmean(in_doubt) / largest, min(unseen, _MAX_BEYOND_DOUBT))
+    scaled.append(unseen)
     mean = statistics.fmean(scaled)
     variance = _spread(scaled) ** 2 / len(scaled) * _few_samples_factor(count, confidence)
     if variance > 0:
@@ -103,11 +110,13 @@ def mean_limit(losses: Sequence[float], confidence: float) -> float:
     return lowest + mean * largest
 
 
-def mean_forecast(losses: Sequence[float], count: int) -> float:
+def mean_forecast(losses: Sequence[float], count: int, in_doubt: Sequence[float] = ()) -> float:
     """Of the limit from `count` other samples."""
     if not all(map(math.isfinite, losses)):
         return math.inf
-    return statistics.fmean(losses) + _FORECAST_ERRORS * _spread(losses) / math.sqrt(count)
+    mean = statistics.fmean(losses)
+    unseen = max(0.0, statistics.fmean(in_doubt) - mean) if in_doubt else 0.0
+    return mean + _FORECAST_ERRORS * math.hypot(_spread(losses) / math.sqrt(count), unseen / (count + 1))
 
 
 def rate_limit(runs: Sequence[Count], independent: float, confidence: float) -> float:

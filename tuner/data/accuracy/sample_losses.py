@@ -16,6 +16,15 @@ _MAX_EXACT_CACHES = 8
 _THREE_DIGITS = Context(prec=3, rounding=ROUND_CEILING)
 
 
+class Doubt(NamedTuple):
+    """Of one output on one sample."""
+
+    divergence: float
+    """The kl that its errors would give if its likeliest classes were tied: half their variance."""
+    is_doubtful: bool
+    """Whether the reference is in doubt of any answer."""
+
+
 @dataclass
 class SampleLosses:
     """An engine's losses on one sample."""
@@ -29,6 +38,8 @@ class SampleLosses:
     fault: str | None = None
     batched: "SampleLosses | None" = None
     """The same, where the sample was also run in a batch with others."""
+    doubts: dict[str, Doubt] = field(default_factory=dict)
+    """For each output that has a kl loss. Only its bound reads them."""
 
 
 class _Figures(NamedTuple):

@@ -136,7 +136,7 @@ def divergence(pair: Pair) -> float:
             # The worst label of a row, since the many that stay near 0 would hide it in a mean.
             total += float(_divergence_of_each_label(ours, theirs).max(-1).sum())
         else:
-            ours, theirs = _log_probabilities(ours, pair.form), _log_probabilities(theirs, pair.form)
+            ours, theirs = log_probabilities(ours, pair.form), log_probabilities(theirs, pair.form)
             total += float(np.einsum("ij,ij->", np.exp(theirs), theirs - ours))
     return max(0.0, total / len(reference))
 
@@ -148,7 +148,7 @@ def _divergence_of_each_label(actual: Array, reference: Array) -> Array:
     return divergences
 
 
-def _log_probabilities(rows: Array, form: ScoreForm | None) -> Array:
+def log_probabilities(rows: Array, form: ScoreForm | None) -> Array:
     values: Array = np.fmin(np.fmax(rows.astype(np.float64), -_LARGE), _LARGE)
     # A second softmax would flatten probabilities, and hide most of a change.
     if form == "probabilities":

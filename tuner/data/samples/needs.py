@@ -13,9 +13,16 @@ from tuner.core.tensors import Tensors
 from tuner.data.accuracy.bound import bounded, is_rate
 from tuner.data.accuracy.comparison import Comparer
 from tuner.data.accuracy.detections import match_boxes
+from tuner.data.accuracy.doubt import doubt_of
 from tuner.data.accuracy.function import load_function
 from tuner.data.accuracy.gate import make_gate
-from tuner.data.accuracy.held_out import MAX_ANSWERS_IN_A_SAMPLE, distinct_answers, is_smooth
+from tuner.data.accuracy.held_out import (
+    LEAST_DOUBTFUL,
+    MAX_ANSWERS_IN_A_SAMPLE,
+    distinct_answers,
+    is_smooth,
+    needs_doubtful_samples,
+)
 from tuner.data.accuracy.judged import CUSTOM, Judged
 from tuner.data.accuracy.limits import LEAST_FOR_TOLERANCE, LEAST_SAMPLES, answers_needed, samples_with_no_assumption
 from tuner.data.accuracy.slips import flawless
@@ -43,6 +50,8 @@ class Need:
     """None where no number would do."""
     answers: int = 0
     """Only for a rate."""
+    lacks_doubt: bool = False
+    """Fewer would do if the model were in doubt on more of them."""
 
 
 class Needs:
@@ -58,9 +67,16 @@ class Needs:
         """For each output that a rate judges, the most independent answers that one sample counts for."""
         self._answers: dict[Judged, dict[int, float]] = {}
         """For each rate, each sample's independent answers."""
+        self._doubtful: dict[Judged, set[int]] = {}
+        """For a classifier's kl, the samples on which the model is in doubt."""
         for rule in self._rules:
-            if is_rate(rule) and rule.over == MEAN and self._has_references and samples:
+            if rule.over != MEAN or not self._has_references or not samples:
+                continue
+            if is_rate(rule):
                 self._answers[rule] = self._count_answers(rule)
+            elif needs_doubtful_samples(rule.algorithm, plan.layout.kinds.get(rule.name, "")):
+                pairs = zip(samples, self._pairs(rule), strict=True)
+                self._doubtful[rule] = {index for index, pair in pairs if doubt_of(pair).is_doubtful}
 
     def unmet(self, tested: Sequence[int]) -> Need | None:
         """The largest need that these held-out samples do not meet."""
@@ -75,6 +91,9 @@ class Needs:
             if rule in self._answers:
                 return self._unmet_rate(rule, tested)
             least = LEAST_SAMPLES  # only a build can tell how many answers they hold
+        elif self._lacks_doubt(rule, tested):
+            least = samples_with_no_assumption(confidence)
+            return Need(words, least, lacks_doubt=True) if len(tested) < least else None
         elif self._is_smooth(rule):
             least = LEAST_SAMPLES if rule.over == MEAN else LEAST_FOR_TOLERANCE
         else:
@@ -95,6 +114,12 @@ class Needs:
         with_answers = statistics.fmean(count > 0 for count in counts.values())
         samples = math.ceil(max(needed / usual, LEAST_SAMPLES / with_answers))
         return Need(self._in_words(rule), samples, needed)
+
+    def _lacks_doubt(self, rule: Judged, tested: Sequence[int]) -> bool:
+        if rule not in self._doubtful:
+            return False
+        doubtful = len(self._doubtful[rule].intersection(tested))
+        return doubtful < min(LEAST_DOUBTFUL, len(tested))
 
     def _is_smooth(self, rule: Judged) -> bool:
         if rule.algorithm == CUSTOM:

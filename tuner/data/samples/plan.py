@@ -24,7 +24,9 @@ class Sample:
     input_shapes: dict[str, Shape] = field(default_factory=dict)
     """Of the dynamic inputs. For a shape input, its values."""
     is_repeat: bool = False
-    """An earlier sample has the same inputs. Only a plan with `held_out` says so."""
+    """It has an earlier sample's inputs, or a cut of them. Only a plan with `held_out` says so."""
+    cut_from: int | None = None
+    """For a generated sample, the user's that it was made from."""
 
     @property
     def is_tested(self) -> bool:

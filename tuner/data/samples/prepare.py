@@ -213,7 +213,10 @@ class _SampleFolder:
         held_out = held_out_samples(from_files, timed)
         samples = []
         for index, shapes in enumerate(self._shapes):
-            samples.append(Sample(self._describe(shapes), index in held_out, index >= self._given, shapes))
+            sample = Sample(self._describe(shapes), index in held_out, index >= self._given, shapes)
+            if sample.generated and self._given:
+                sample = replace(sample, cut_from=self._nearest(shapes))
+            samples.append(sample)
         plan = SamplePlan(tuple(samples), timed, resolved.profiles, not self._given, "none", mix=mix)
         if self._is_run and not self._settings.dry_run:
             self._original.samples = len(from_files)

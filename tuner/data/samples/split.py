@@ -50,7 +50,8 @@ def hold_out(plan: SamplePlan, settings: DataOptions, folder: Path, *, searches_
     samples = []
     held = set(tested)
     for index, sample in enumerate(plan.samples):
-        first = firsts.get(index, index)
+        source = index if sample.cut_from is None else sample.cut_from
+        first = firsts.get(source, source)
         samples.append(replace(sample, held_out=first in held, is_repeat=first != index))
     held_out = HeldOut(
         confidence=settings.accuracy_confidence,
@@ -119,6 +120,8 @@ def _too_few(need: Need, settings: DataOptions, samples: Sequence[int], repeats:
     takes = f"{total:,} samples"
     if need.answers:
         takes = f"{need.answers:,} independent answers that the search has not seen, so about {takes} like these"
+    if need.lacks_doubt:
+        given += ". The model is sure of nearly all of them, and kl comes from the inputs that it doubts"
     return TunerError(
         f"The samples are too few. Showing {sure} that {need.rule} holds on fresh inputs takes {takes}, and {given}. "
         f"{more_samples(settings)}, {_OR_NO_BOUND}."

@@ -1,5 +1,6 @@
 """Which samples are held out, and when they are too few."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from tuner.data.accuracy.bound import limits_by_output
 from tuner.data.samples.split import hold_out, run_length, scattered
 
 COS = {"accuracyAlgorithm": "cos", "accuracyThreshold": 1e-3}
+KL = {"accuracyAlgorithm": "kl", "accuracyThreshold": 0.01}
 TOP1 = {"accuracyAlgorithm": "top1", "accuracyThreshold": 0.02}
 FUNCTIONS = """
 def smooth(outputs, references):
@@ -33,6 +35,7 @@ def split(tmp_path):
     (tmp_path / "losses.py").write_text(FUNCTIONS)
 
     def prepared(samples, **flags):
+        shutil.rmtree(tmp_path / "in", ignore_errors=True)
         save_samples(tmp_path / "in", samples)
         found = prepare(model, loadInputs="in", **flags)
         return replace(found, plan=hold_out(found.plan, found.settings, found.folder, searches_precision=True))
@@ -60,7 +63,7 @@ def test_both_sides_see_all_of_a_sorted_set_and_neighbours_stay_together(total):
     [
         ((4, 1), COS, 3),
         ((8, 1), COS, 5),
-        ((16, 1), {"accuracyAlgorithm": "kl", "accuracyThreshold": 0.01}, 11),
+        ((16, 1), KL, 11),
         ((20, 8), TOP1, 19),
         ((62, 1), {"accuracyAlgorithm": "l0", "accuracyThreshold": 0.1}, 59),
         ((8, 1), {"accuracyFunction": "losses.py:smooth", "accuracyThreshold": 0.1}, 5),
@@ -78,6 +81,7 @@ def test_as_many_are_held_out_as_the_rule_takes(split, shape, flags, held_out):
         (normal(3, 1, 16), COS, "takes 4 samples, and there are 3"),
         (np.tile(normal(3, 1, 16), (3, 1, 1)), COS, "there are 3, not counting 6 that repeat another"),
         (normal(4, 1, 16), TOP1, "149 independent answers .* about 150 samples"),
+        (200 * normal(16, 1, 16), KL, "takes 60 samples, and there are 16. The model is sure of nearly all"),
         (normal(4, 1000, 16), TOP1, "about 6 samples"),
         (normal(30, 1, 16).repeat(8, axis=1), TOP1, "about 150 samples"),
         (normal(20, 8, 16), TOP1 | {"accuracyOver": "worst"}, "takes 60 samples"),
@@ -125,3 +129,20 @@ def test_a_drop_in_accuracy_is_bounded_above_what_was_seen(split, tmp_path):
 
     bound = limits_by_output(prepared.gate(), prepared.check_with(spoil_one_in_32).bound)
     assert 1 / 32 < bound["logits"] < 0.1
+
+
+def test_a_sample_that_is_cut_from_a_held_out_one_neither_calibrates_nor_counts(split):
+    sides = set()
+    for longest in range(8):
+        samples = [normal(8, 3 + (number == longest), 16)[number] + longest for number in range(8)]
+        *given, cut = split(samples, shapes="x:5x16", **COS).plan.samples
+        assert cut.generated and not cut.is_tested
+        assert cut.held_out == given[longest].held_out
+        sides.add(cut.held_out)
+    assert sides == {True, False}
+
+
+def test_a_sure_classifier_has_no_bound_on_kl_from_a_sweep_under_another_loss(split):
+    prepared = split(200 * normal(16, 1, 16), **COS)
+    bound = prepared.check_with(lambda outputs, _: outputs.update(logits=outputs["logits"] + normal(1, 20))).bound
+    assert limits_by_output(prepared.gate(accuracy_algorithm="kl"), bound) == {"logits": np.inf}
