@@ -15,7 +15,7 @@ from tuner.reports.recipes import BuiltRecipe
 from tuner.reports.summary import Credit, Summary
 from tuner.subject.recorded.manifest import MANIFEST
 
-_MAX_OUTPUTS, _MAX_LAYERS = 4, 3
+_MAX_OUTPUTS, _MAX_LAYERS, _MAX_SHAPES = 4, 3, 3
 _MAX_CHANGE_LINES = 16
 _WIDTH = 100
 """Of a list of changes, so that it fits a terminal of 120 columns beside its label."""
@@ -165,7 +165,7 @@ def _figure_rows(summary: Summary) -> list[tuple[str, str]]:
         low, high = rival.interval
         rows.append(("Closest", f"{shorten(rival.changes, 200)}: {rival.speedup:.3f}× ({low:.3f} to {high:.3f})"))
     if len(summary.shapes) > 1:
-        rows += _labelled("Shapes", [f"{gain:.2f}× at {shapes}" for shapes, gain in brief_shapes(summary.shapes)])
+        rows += _labelled("Shapes", _shape_texts(summary.shapes))
     if summary.loss:
         losses = [f"{shorten(name, 40)} {loss:.3g}" for name, loss in summary.loss.items()]
         more = f" and {len(losses) - _MAX_OUTPUTS} more" if len(losses) > _MAX_OUTPUTS else ""
@@ -178,6 +178,16 @@ def _figure_rows(summary: Summary) -> list[tuple[str, str]]:
     if summary.promise:
         rows.append(("Bound", summary.promise))
     return rows
+
+
+def _shape_texts(by_shapes: Mapping[str, float]) -> list[str]:
+    """Of many shapes, only those with the least and the most gain."""
+    gains = brief_shapes(by_shapes)
+    if len(gains) <= _MAX_SHAPES:
+        return [f"{gain:.2f}× at {shapes}" for shapes, gain in gains]
+    gains.sort(key=lambda each: each[1])
+    (worst, least), (best, most) = gains[0], gains[-1]
+    return [f"{least:.2f}× at {worst}, the least of {len(gains)} shapes", f"{most:.2f}× at {best}, the most"]
 
 
 def _references(source: str) -> str:

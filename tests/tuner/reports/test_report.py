@@ -45,6 +45,14 @@ def test_regions_that_share_a_precision_are_listed_together(cli, tmp_path):
     assert lines[3:5] == ["int8 in a, c", "-precision:b=w8"]
 
 
+def test_of_many_shapes_the_text_gives_the_least_and_the_most_gain(cli, tmp_path):
+    shapes = {"x:1": 2.0, "x:2": 1.5, "x:3": 2.5, "x:4": 1.9}
+    result = Result(verdict="faster", winner=1, finalists=faster(1, 2.0).finalists, shapes=shapes)
+    cache = write_cache(tmp_path / "sweep.jsonl", [timed("", 1.0), timed("-a=on", 0.5)], result)
+    lines = [" ".join(line.split()) for line in cli("report", cache).out.splitlines() if "× at " in line]
+    assert lines == ["Shapes 1.50× at x:2, the least of 4 shapes", "2.50× at x:3, the most"]
+
+
 def test_the_text_names_changes_and_what_a_looser_epsilon_admits(cli, finished):
     lines = [" ".join(line.split()) for line in cli("report", finished).out.splitlines()]
     assert lines[0].startswith("Faster: 1.240×")
