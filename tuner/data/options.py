@@ -155,7 +155,8 @@ class DataOptions(BackendOptions):
 
     accuracy_algorithm: str | None = flag(
         "accuracyAlgorithm", ALGORITHM,
-        "How outputs are compared with their references. It needs an ε. Default: l0.", role=_ADJUST)
+        "How outputs are compared with their references. It needs an ε, unless --tunePrecision has a default one "
+        "for it. Default: l0.", role=_ADJUST)
     accuracy_threshold: float | None = flag("accuracyThreshold", EPSILON,
                                             "ε: a route passes when loss ≤ ε. Default: as good as the default route, "
                                             "or with --tunePrecision, what suits each output.",

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tuner.data.accuracy.rules import is_ignored, rule_for
-from tuner.data.accuracy.table import KINDS, Limit
+from tuner.data.accuracy.table import KINDS, Limit, default_limits
 from tuner.data.names import brief_names
 from tuner.data.options import DataOptions, OutputRule
 
@@ -16,6 +16,8 @@ def with_default_losses(settings: Options, kinds: Mapping[str, str]) -> Options:
     """The settings as if the user had typed the defaults, so that a cache and a route file state them."""
     if not _needs_defaults(settings):
         return settings
+    if settings.accuracy_algorithm:
+        return replace(settings, accuracy_threshold=_limit_for(settings.accuracy_algorithm, kinds).epsilon)
     by_kind = _outputs_by_kind(settings, kinds)
     general = _general_limit(settings, kinds)
     rules = []
@@ -43,6 +45,9 @@ def is_completion_of(stored: Sequence[OutputRule], typed: Sequence[OutputRule]) 
 
 def default_losses_note(settings: DataOptions, kinds: Mapping[str, str]) -> str | None:
     """Says what `with_default_losses` chooses, if anything."""
+    if _needs_defaults(settings) and settings.accuracy_algorithm:
+        limit = describe_limit(_limit_for(settings.accuracy_algorithm, kinds))
+        return f"No ε was given, so routes must keep {limit}. To change that, give --accuracyThreshold."
     choices = []
     for kind, names in _outputs_by_kind(settings, kinds).items():
         choices.append(f"{brief_names(names)} ({KINDS[kind].in_words}) within {describe_limit(KINDS[kind].default)}")
@@ -60,6 +65,13 @@ def describe_limit(limit: Limit) -> str:
 
 def _needs_defaults(settings: DataOptions) -> bool:
     return settings.tune_precision and settings.accuracy_threshold is None
+
+
+def _limit_for(algorithm: str, kinds: Mapping[str, str]) -> Limit:
+    """The tightest that suits some output, or else any."""
+    limits = default_limits(algorithm)
+    suited = [limit for kind, limit in limits.items() if kind in kinds.values()]
+    return min(suited or limits.values(), key=lambda limit: limit.epsilon)
 
 
 def _general_limit(settings: DataOptions, kinds: Mapping[str, str]) -> Limit:

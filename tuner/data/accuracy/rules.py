@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tuner.core.errors import TunerError
 from tuner.core.shapes import unknown_name
-from tuner.data.accuracy.table import LOSSES
+from tuner.data.accuracy.table import LOSSES, default_limits
 from tuner.data.names import best_match, matches
 from tuner.data.options import DataOptions, OutputRule
 
@@ -103,6 +103,8 @@ def _check_general_rule(settings: DataOptions) -> None:
         "--loadLabels": settings.load_labels,
     }
     if settings.accuracy_threshold is None:
+        if settings.tune_precision and default_limits(settings.accuracy_algorithm or ""):
+            del loss_flags["--accuracyAlgorithm"]
         for flag, value in (loss_flags | {"--accuracyOver": settings.accuracy_over}).items():
             if value:
                 raise TunerError(f"{flag} needs an ε. Add --accuracyThreshold, the largest loss that you accept.")

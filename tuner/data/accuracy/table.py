@@ -100,6 +100,11 @@ CACHE = "cache"
 """The one kind with no loss of its own: only the model reads a cache, and its errors show in the other outputs."""
 
 
+def default_limits(algorithm: str) -> dict[str, Limit]:
+    """Of the kinds whose default loss this is."""
+    return {name: kind.default for name, kind in KINDS.items() if kind.default.algorithm == algorithm}
+
+
 def usual_over(algorithm: str) -> str:
     """How samples combine without --accuracyOver."""
     if algorithm in LOSSES:

@@ -6,6 +6,7 @@ from scipy.special import log_softmax, rel_entr, softmax
 
 from tests.tuner.data.samples.cases import parse_model, prepare, refusal, save_samples
 from tuner.data.accuracy.defaults import with_default_losses
+from tuner.data.accuracy.rules import check_settings
 
 
 def normal(*shape, seed=0):
@@ -212,3 +213,15 @@ def test_each_output_has_a_loss_that_suits_it(tmp_path, nodes, name, weights, ex
     chosen = with_default_losses(prepared.settings, prepared.plan.layout.kinds)
     assert (chosen.accuracy_algorithm, chosen.accuracy_threshold) == expected
     assert f"{expected[0]} ≤ {expected[1]:g}" in prepared.notes
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "classes", "epsilon"), [("kl", 100, 0.002), ("kl", 25_000, 0.01), ("cos", 100, 0.001)]
+)
+def test_a_loss_that_is_given_no_epsilon_takes_its_usual_one(tmp_path, algorithm, classes, epsilon):
+    path = model(tmp_path, "logits = Identity(h)", (1, 32), "float[] logits", w=normal(32, classes))
+    prepared = prepare(path, loadInputs="in", tunePrecision=True, accuracyAlgorithm=algorithm)
+    check_settings(prepared.settings)
+    chosen = with_default_losses(prepared.settings, prepared.plan.layout.kinds)
+    assert (chosen.accuracy_algorithm, chosen.accuracy_threshold) == (algorithm, epsilon)
+    assert f"No ε was given, so routes must keep {algorithm} ≤ {epsilon:g}" in prepared.notes
