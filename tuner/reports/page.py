@@ -73,7 +73,8 @@ def _rows(report: SweepReport, changes: list[str]) -> Iterator[tuple[Ranked, Mar
     numerals = list(map(str, range(len(changes))))
     for rank, (each, places) in enumerate(report.places.items(), 1):
         trial, rest = each.trial, places[_FIRST_CHANGES:]
-        figures = (figure(each.speedup, ".3f", "×"), figure(trial.gpu_time, ".4g"), figure(each.worst, ".3g"))
+        loss = "~" * bool(each.samples_not_run) + figure(each.worst, ".3g")
+        figures = (figure(each.speedup, ".3f", "×"), figure(trial.gpu_time, ".4g"), loss)
         size = figure(trial.engine_bytes and trial.engine_bytes / 2**20, ".4g")
         cells = "</td><td>".join((str(rank), str(trial.iter), *figures, size, figure(trial.build_time, ".1f")))
         named = " ".join(codes[place] for place in places[:_FIRST_CHANGES]) or "the default"

@@ -18,16 +18,16 @@ def write_csv(report: SweepReport, path: Path) -> None:
     default = {name: printable(f"{name}={value}") for name, value in report.history.baseline.items()}
     tokens = [(name, printable(f"{name}={value}")) for name, value in report.all_changes]
     with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        file.write(_line([*_COLUMNS, *(_as_text(printable(f"loss:{name}")) for name in outputs), "engine_bytes"]))
+        headings = [_as_text(printable(f"loss:{name}")) for name in outputs]
+        file.write(_line([*_COLUMNS, *headings, "engine_bytes", "samples_not_run"]))
         for each, places in report.places.items():
             trial, changes = each.trial, dict(map(tokens.__getitem__, places))
             texts = (" ".join(changes.values()), printable(each.reason or ""), " ".join((default | changes).values()))
             figures = (each.speedup, trial.gpu_time, trial.build_time)
             losses = map((each.loss or {}).get, outputs)
             passes = str(each.passes).lower()
-            file.write(
-                _line([trial.iter, each.status, passes, *figures, *map(_as_text, texts), *losses, trial.engine_bytes])
-            )
+            cells = [trial.iter, each.status, passes, *figures, *map(_as_text, texts), *losses]
+            file.write(_line([*cells, trial.engine_bytes, each.samples_not_run]))
 
 
 def _line(cells: Iterable[str | float | None]) -> str:

@@ -28,6 +28,7 @@ def test_it_has_a_row_for_each_route(cli, finished):
         "route": "'-a=on -b=off -c=off",
         "loss:y": "0.001",
         "engine_bytes": "",
+        "samples_not_run": "0",
     }
     assert (rows[-1]["speedup"], rows[-1]["reason"]) == ("", "no tactic fits node 230")
 

@@ -17,6 +17,10 @@ def test_a_check_stops_once_it_cannot_pass_and_a_looser_epsilon_completes_it(rig
     assert f"its check was stopped after {FIRST_LOOK} of {SAMPLES} samples" in rig.rows("trial")[1]["error_message"]
     assert all(each["is_rough"] for each in summary["alternatives"]) and summary["alternatives"]
 
+    cli("report", rig.cache, "--html=report.html", "--csv=trials.csv")
+    assert "<td>~0.25</td>" in (rig.folder / "report.html").read_text()
+    assert f",{SAMPLES - FIRST_LOOK}\n" in (rig.folder / "trials.csv").read_text()
+
     report = cli("report", rig.cache, "--accuracyThreshold=0.5", "--json").json
     assert [each["changes"] for each in report["ranking"] if each["passes"]] == [""]
     assert "Faster routes may pass too" in report["notes"][-1]

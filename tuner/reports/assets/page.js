@@ -48,7 +48,7 @@ function show() {
 function keyOf(cell, isText) {
   const text = cell.dataset.value ?? cell.textContent;
   if (isText || text === "") return text || null;
-  const number = parseFloat(text);
+  const number = parseFloat(text.replace("~", ""));
   return Number.isNaN(number) ? Infinity : number;
 }
 
