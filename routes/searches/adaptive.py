@@ -32,6 +32,9 @@ _PATIENCE_PER_VALUE = 0.25
 _MILD_INTERACTION = 0.02
 _FEW_KNOBS = 32
 _FEW_UNKNOWN = 4
+_GAIN_PER_IDLE_BUILD = 0.03  # What must be left to gain, epsilon aside, for each build since the last one that gained.
+_FEWEST_IDLE_BUILDS = 2
+_REAL_GAIN = 0.01
 _ADDITIVE_EVERY = 8  # Where few knobs interact, the model of single effects still chooses one build in this many.
 _MAX_PENDING = 64
 _THREAD_POOLS = ThreadpoolController()  # Made after NumPy and SciPy have loaded their BLAS, so that it finds both.
@@ -112,6 +115,8 @@ class Adaptive(Search):
         has_stalled = self._has_stalled(models, min_gain, is_settled)
         if self._has_leads:
             yield from self._following_hints(models, proposals, min_gain)
+            if self._unknown <= _FEW_UNKNOWN and _has_little_left(models):
+                return
         screening = min(_SCREENING_PER_VALUE * self._unknown, _SCREENING_SHARE * self._limit)
         is_rugged = _has_few_knobs(models) and models.time.unexplained > _MILD_INTERACTION
         is_screened = has_stalled and (is_settled or proposals.hidden_gains.sum() < 2 * min_gain)
@@ -160,6 +165,18 @@ class Adaptive(Search):
             patience = min(patience, _SETTLED_PATIENCE)
         times = np.where(models.passed, models.fitted, np.inf)
         return bool(times[: -round(patience)].min(initial=np.inf) < times.min() + min_gain)
+
+
+def _has_little_left(models: Models) -> bool:
+    """Whether even a route that ignored epsilon would gain too little to repay the builds that have found nothing."""
+    if not models.passed.any():
+        return False
+    times = np.where(models.passed, models.fitted, np.inf)
+    idle = len(times) - 1 - int(np.argmax(times < times.min() + _REAL_GAIN))
+    effects, encoding = models.time.effects, models.encoding
+    boldest = np.minimum(np.minimum.reduceat(effects, encoding.first), 0).sum()
+    left = encoding.design(models.rows[[times.argmin()]])[0] @ effects - boldest
+    return bool(left < 2 * _REAL_GAIN or (idle >= _FEWEST_IDLE_BUILDS and left < idle * _GAIN_PER_IDLE_BUILD))
 
 
 def _is_settled(models: Models, proposals: Proposals, min_gain: float) -> bool:

@@ -258,3 +258,18 @@ def test_a_value_that_saves_nothing_is_tried_on_a_route_that_missed_epsilon():
         return 1 - 0.04 * count, count * (0.2 if route[calibration.name] == "minmax" else 0.1)
 
     assert len(winner(sweep(search, measure)).changes) == 9
+
+
+def test_it_does_not_go_on_chasing_a_format_that_is_hardly_faster_and_just_misses_epsilon():
+    regions = [Knob(f"-precision:{index}", ("keep", "int8", "fast"), "keep") for index in range(8)]
+    savings, losses = {"keep": 0, "int8": 0.045, "fast": 0.048}, {"keep": 0, "int8": 0.1, "fast": 0.2}
+    hints = {f"{each.name}={value}": {"saving": savings[value]} for each in regions for value in ("int8", "fast")}
+    search = make_search("adaptive", parse("-.*=*", Knobs(regions)), budget=30, hints=hints)
+
+    def measure(route):
+        noise = random.Random(str(route)).gauss(1, 0.01)
+        return noise * (1 - sum(map(savings.get, route.values()))), sum(map(losses.get, route.values()))
+
+    results = sweep(search, measure)
+    assert "keep" not in winner(results).values()
+    assert len(results) <= 10

@@ -140,6 +140,8 @@ class SearchLoop:
         if route is None and self._has_spare_build():
             self._search.budget = len(self._history.entries) + 1
             route = self._search.ask()
+        if route is None and not self._out:  # a search that stops by itself needs one as much
+            return self._next_fallback()
         return route
 
     def _next_fallback(self) -> Route | None:
