@@ -48,6 +48,8 @@ def _open(model: Path) -> Runner:
 
     # The runtime shares buffers by declared shapes, which are false for one branch of a merged decoder.
     options = UNOPTIMISED | IDLE_BETWEEN_RUNS | {LIBRARIES: tuple(_libraries), "enable_mem_reuse": False}
+    # Without reuse, one block for all of a run's tensors would be far larger than what is alive at any time.
+    options |= {"enable_mem_pattern": False}
     at_risk = saturation.nodes_at_risk(model) if saturation.this_cpu_saturates() else set()
 
     def open_parsed(parsed: "ModelProto") -> Runner:

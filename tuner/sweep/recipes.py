@@ -104,10 +104,11 @@ def _menu(sweep: Sweep) -> Menu:
 
 
 def _bits(regions: Sequence[Region]) -> dict[str, int]:
-    """By the largest region that has each format, and to the nearest power of two, since scales add a little."""
+    """By the region that reads most in each format, and to the nearest power of two, since scales add a little."""
     bits = {}
-    for region in sorted(regions, key=lambda region: region.sizes.get(KEEP, 0.0)):
+    reading = [{value: fixed for value, (fixed, _) in region.times.items()} for region in regions]
+    for region, read in sorted(zip(regions, reading, strict=True), key=lambda pair: pair[1].get(KEEP, 0.0)):
         for value in region.formats:
-            if region.sizes.get(value) and region.sizes.get(KEEP):
-                bits[value] = round(2 ** round(math.log2(32 * region.sizes[value] / region.sizes[KEEP])))
+            if read.get(value) and read.get(KEEP):
+                bits[value] = round(2 ** round(math.log2(32 * read[value] / read[KEEP])))
     return bits

@@ -25,6 +25,8 @@ _NEGLIGIBLE = 0.1
 """Below this share, as for the last layer of a convolutional network, a format is left to the search."""
 _SUBSTANTIAL = 0.5
 """Of the best format's estimated saving. One that promises less waits until another has missed ε."""
+_CLOSE = 0.8
+"""Of the best recipe's estimated saving. Which of two kinds of kernel is the faster depends on the device."""
 _SHARE_OF_BUILDS = 0.25
 """Where the likely recipes would take more than this, some are left out, so that builds remain to refine the best."""
 _BUILDS_TO_TEST_FIRST = 8
@@ -53,7 +55,7 @@ class Menu:
     """The back end's settings that an engineer would turn on first."""
     of_size: bool = False
     bits: Mapping[str, int] = field(default_factory=dict)
-    """Of a weight, in each format."""
+    """That are read of a weight, in each format."""
     lossless_in_doubt: bool = False
     """On such a model those settings often cost time, so they are not taken on trust."""
     judges_answers: bool = False
@@ -183,28 +185,54 @@ def _likely_recipes(menu: Menu, tried: Sequence[Tried], builds: int) -> Iterator
     halves = _are_scarce(menu, builds) and not menu.of_size
     if halves:
         broad = broad[:1] + _middle_first(broad[1:])
+    open_recipes = []
     for value in broad:
-        overlays = _overlays(menu, value, narrow)
-        for place, overlay in enumerate(overlays):
-            recipe = _recipe(menu, _base(menu, tried), value, overlay)
-            if halves and _is_bolder_than_a_miss(menu, tried, broad, value, overlays[: place + 1]):
+        for overlay in _overlays(menu, value, narrow, best if halves else {}):
+            if halves and _is_bolder_than_a_miss(menu, tried, broad, value, _no_bolder(menu, value, narrow, overlay)):
                 continue
-            if menu.saving(recipe.changes) >= promised and not _is_worse_than_a_miss(menu, tried, value, overlay):
-                yield recipe
+            if not _is_worse_than_a_miss(menu, tried, value, overlay):
+                open_recipes.append((value, _recipe(menu, _base(menu, tried), value, overlay)))
+    for value, recipe in open_recipes:
+        if menu.saving(recipe.changes) >= max(promised, _passed_in_family(menu, tried, value)):
+            yield recipe
+    for value, recipe in open_recipes:
+        passed, saving = _passed_in_family(menu, tried, value), menu.saving(recipe.changes)
+        if not menu.of_size and -math.inf < passed < saving and saving >= _CLOSE * promised:
+            yield recipe  # a bolder variant of one that has passed
     if broad and narrow and not menu.formats_in(best) and any(each.misses_epsilon for each in tried):
         recipe = _recipe_around(menu, _base(menu, tried), broad[0], narrow[0])
         if menu.saving(recipe.changes) >= _NEGLIGIBLE * menu.saving(menu.everywhere(broad[0])):
             yield recipe
 
 
-def _overlays(menu: Menu, value: str, narrow: Sequence[str]) -> list[str | None]:
-    """From the likeliest to pass. None is the format alone, which is safer than with an overlay of fewer bits."""
-    if not narrow:
-        return [None]
-    has_fewer_bits = menu.bits.get(narrow[0], 0) < menu.bits.get(value, 0)
-    if has_fewer_bits and not menu.judges_answers:
-        return [None, *narrow]
-    return [narrow[0], None, *narrow[1:]]
+def _overlays(menu: Menu, value: str, narrow: Sequence[str], best: Mapping[str, str]) -> list[str | None]:
+    """In the order to try, less those that promise less than one which `best` has. None is the format alone."""
+    overlays = [*narrow[:1], None, *narrow[1:]]
+    savings = {overlay: menu.saving(_recipe(menu, {}, value, overlay).changes) for overlay in overlays}
+    least = max((savings[overlay] for overlay in narrow if overlay in best.values()), default=-math.inf)
+    return [overlay for overlay in overlays if savings[overlay] >= least]
+
+
+def _no_bolder(menu: Menu, value: str, narrow: Sequence[str], overlay: str | None) -> list[str | None]:
+    """The overlays up to this one. The first is made for its regions, but with fewer bits it may still lose more."""
+    overlays = [*narrow[:1], None, *narrow[1:]]
+    if narrow and menu.bits.get(narrow[0], 0) < menu.bits.get(value, 0) and not menu.judges_answers:
+        overlays = [None, *narrow]
+    return overlays[: overlays.index(overlay) + 1]
+
+
+def _passed_in_family(menu: Menu, tried: Sequence[Tried], value: str) -> float:
+    """The most that a passing recipe promises with this format's kernels. The estimates order those reliably."""
+    savings = []
+    for each in tried:
+        if each.passes and _family(value) in map(_family, menu.formats_in(each.recipe.changes)):
+            savings.append(menu.saving(each.recipe.changes))
+    return max(savings, default=-math.inf)
+
+
+def _family(value: str) -> str:
+    """A format's variants are named after it, as w8_fast is."""
+    return value.partition("_")[0]
 
 
 def _are_scarce(menu: Menu, builds: int) -> bool:

@@ -93,16 +93,24 @@ def test_a_format_that_one_region_has_is_laid_over_the_others():
     assert best.changes == {"a": "w8", "b": "w8", "c": "w8", "head": "rescored"}
 
 
-@pytest.mark.parametrize("judges_answers", [False, True])
-def test_a_head_of_fewer_bits_comes_first_only_where_answers_are_judged(judges_answers):
+@pytest.mark.parametrize("head_loss", [0.1, 5])
+def test_one_build_shows_whether_a_head_of_fewer_bits_can_stay(head_loss):
     savings, losses = by_region(w8=0.5, int8=0.6), by_region(w8=0.2, int8=0.4)
-    savings["head"]["rescored"] = 0.2
-    losses["head"]["rescored"] = 0.1 if judges_answers else 5
-    menu = Menu(savings, bits={"w8": 8, "int8": 8, "rescored": 4}, judges_answers=judges_answers)
+    savings["head"]["rescored"] = 0.16
+    losses["head"]["rescored"] = head_loss
+    menu = Menu(savings, bits={"w8": 8, "int8": 8, "rescored": 4})
     tried = play(menu, losses, builds=6)
-    overlay = ", with rescored where it applies" * judges_answers
-    assert (names(tried)[0], best_passing(tried).recipe.name) == (f"all w8{overlay}", f"all int8{overlay}")
+    overlay = ", with rescored where it applies"
+    later = [f"all int8{overlay}"] if head_loss < 1 else ["all w8", "all int8"]
+    assert names(tried) == [f"all w8{overlay}", *later]
     assert formats_in_doubt(menu, tried[:2]) == [], "one region differs, so hints could show nothing"
+
+
+def test_the_boldest_of_each_kind_of_kernel_is_built_though_it_promises_a_little_less():
+    menu = Menu(by_region(w8=0.57, w8_fast=0.6, int8=0.7, int8_fast=0.71, w4=0.74, w4_fast=0.77))
+    tried = play(menu, by_region(w4=50, w4_fast=50), builds=8)
+    assert names(tried)[:2] == ["all w8", "all int8_fast"]
+    assert "all w8_fast" in names(tried) and "all int8" not in names(tried)
 
 
 def test_where_a_careful_overlay_misses_its_regions_are_left_alone_and_only_they_need_hints():
