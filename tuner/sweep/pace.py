@@ -9,7 +9,7 @@ from tuner.sweep.state import Sweep
 
 def with_pace(sweep: Sweep, result: Result) -> Result:
     history, trials = sweep.history, sweep.trials
-    if result.winner is None or not sweep.settings.recording or sweep.settings.skip_inference:
+    if result.pace or result.winner is None or not sweep.settings.recording or sweep.settings.skip_inference:
         return result
     winner = history.by_iter[result.winner]
     if not trials.can_deliver(winner):

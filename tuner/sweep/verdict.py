@@ -15,6 +15,7 @@ from tuner.sweep.budget import share_builds
 from tuner.sweep.confirmation import Confirmation
 from tuner.sweep.engine_folder import is_saved_at
 from tuner.sweep.lineup import line_up
+from tuner.sweep.pace import with_pace
 from tuner.sweep.rebuilds import is_faster_rebuilt
 from tuner.sweep.rules.finalists import replayed_shortlist
 from tuner.sweep.rules.standing import displaces, is_open, moved_to, upheld
@@ -124,7 +125,7 @@ def _confirmed_result(sweep: Sweep, search_is_complete: bool) -> Result:
             result = _judge(sweep)
         if result.confirmed is None or not result.reproducible:
             return _standing_against(sweep, result) or result
-    return _with_layers(sweep, result)
+    return _with_layers(sweep, with_pace(sweep, result))  # where time is short, the pace matters more
 
 
 def _judge(sweep: Sweep) -> Result:

@@ -16,7 +16,7 @@ from tests.standins.trt_setup import environment, plan_header, run_tuner
 from tests.tuner.data.recording.programs import TRANSCRIBE, record_program, run_program, save
 from tests.tuner.data.recording.test_recorder import Calls, tensor
 from tuner.backends import traits_of
-from tuner.core.errors import TunerError
+from tuner.core.errors import OutOfTimeError, TunerError
 from tuner.data.recording.reader import read_requests
 from tuner.data.recording.replay import join
 from tuner.data.recording.traffic import deal
@@ -161,7 +161,12 @@ def test_steps_are_joined_without_losing_a_value(shapes, joined):
     assert join([np.ones(shape) for shape in shapes]).shape == joined
 
 
-def test_a_sweep_delivers_a_folder_that_drops_in_and_is_checked_again(stored, cli):
+def test_a_sweep_delivers_a_folder_that_drops_in_and_is_checked_again(stored, cli, monkeypatch):
+    def take_all_the_time(measurer, *engines):
+        measurer.deadline = 0
+        raise OutOfTimeError
+
+    monkeypatch.setattr("tuner.measure.service.Measurer.compare_layers", take_all_the_time)
     (stored / "model/.token").write_text("secret")
     flags = ["--recording=calls", "--backend=onnxruntime", "--tunePrecision", "--objective=size", *RULE, *QUICK]
     ran = cli("run", *flags, "--maxTrials=3", "--saveEngine=tuned", "--saveRoute=route.yaml", "--json")
