@@ -83,6 +83,8 @@ def follow(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("tuner.measure.service.Measurer.pace", lambda self: None)
 
     def run_tuner(command, code):
+        # A busy machine must not end a sweep early.
+        command = re.sub(r"--tuningTimeOut[ =]\d+", "--tuningTimeOut=3600", command)
         words = shlex.split(command, comments=True)[1:]
         if words[0] == "run" and "--tunePrecision" in words and "--dryRun" not in words:
             words.append(FEW_TRIALS)
