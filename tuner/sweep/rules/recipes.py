@@ -179,7 +179,8 @@ def _likely_recipes(menu: Menu, tried: Sequence[Tried], builds: int) -> Iterator
     best = best_passing(tried).recipe.changes
     promised = menu.saving(best)
     broad, narrow = _likely_formats(menu)
-    if menu.formats_in(best) or not any(each.misses_epsilon for each in tried):
+    has_missed = any(each.misses_epsilon and not _may_blame_overlay(menu, each, narrow) for each in tried)
+    if menu.formats_in(best) or not has_missed:
         broad = _substantial(menu, broad)
     # With few builds, the boldest format that passes is found by halving.
     halves = _are_scarce(menu, builds) and not menu.of_size
@@ -219,6 +220,13 @@ def _no_bolder(menu: Menu, value: str, narrow: Sequence[str], overlay: str | Non
     if narrow and menu.bits.get(narrow[0], 0) < menu.bits.get(value, 0) and not menu.judges_answers:
         overlays = [None, *narrow]
     return overlays[: overlays.index(overlay) + 1]
+
+
+def _may_blame_overlay(menu: Menu, tried: Tried, narrow: Sequence[str]) -> bool:
+    """Whether a miss may be that of an overlay with fewer bits, and so says nothing of the format under it."""
+    formats = menu.formats_in(tried.recipe.changes)
+    most = max((menu.bits.get(value, 0) for value in formats), default=0)
+    return not menu.judges_answers and any(menu.bits.get(value, 0) < most for value in formats if value in narrow)
 
 
 def _passed_in_family(menu: Menu, tried: Sequence[Tried], value: str) -> float:

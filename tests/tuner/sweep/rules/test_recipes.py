@@ -162,3 +162,11 @@ def test_a_lossless_setting_alone_does_not_push_in_when_more_builds_turn_out_to_
     menu = Menu(by_region(int8=0.5, int8_token=0.4), FUSED)
     tried = [Tried(next_likely(menu, [], builds=5), passes=True, ratio=0.6)]
     assert next_likely(menu, tried, builds=9).name == "all int8 and -fuse=on"
+
+
+def test_a_miss_that_the_head_may_have_caused_brings_in_no_format_that_promises_little():
+    savings, losses = by_region(w8=0.03, int8=0.3), by_region(int8=0.4)
+    savings["head"]["rescored"] = 0.1
+    losses["head"]["rescored"] = 5
+    tried = play(Menu(savings, bits={"w8": 8, "int8": 8, "rescored": 4}), losses, builds=5)
+    assert names(tried)[:2] == ["all int8, with rescored where it applies", "all int8"]
