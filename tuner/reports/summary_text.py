@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from tuner.backends import traits_of
 from tuner.backends.families import PRECISION
+from tuner.backends.reference import REFERENCE_BACKEND
 from tuner.core.lists import split_pairs
 from tuner.core.text import duration, megabytes, printable, shell_command, shorten
 from tuner.measure.layers import LayerChange
@@ -22,7 +23,7 @@ _WIDTH = 100
 _MAX_ALTERNATIVE = 60
 """Characters of another route's changes. The start of a longer list tells nothing, so its trial stands for it."""
 _REFERENCES = {
-    "onnxruntime": "the unchanged model's outputs",
+    REFERENCE_BACKEND: "the unchanged model's outputs",
     "files": "the outputs that you gave",
     "default-route": "the default's outputs",
 }
