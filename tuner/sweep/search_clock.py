@@ -16,6 +16,8 @@ _MAX_RESERVED_SHARE = 0.5
 """Of a time limit. Builds after the search may not take its half, though the verdict itself may."""
 _TRIMMING_A_RECIPE_ONE_IN = 12
 """A route that began as a recipe has few idle changes, as nearly every region that it converts gains something."""
+_HINT_SHARE_OF_A_TRIAL = 0.75
+"""On SmolLM2, converting and opening the model is most of a trial."""
 _RECENT_TRIALS = 50
 _MIN_TRIAL_SECONDS = 0.01
 
@@ -89,6 +91,10 @@ class SearchClock:
     def seconds_to_spare(self) -> float:
         """Beyond one more trial and a verdict."""
         return self._seconds_before_the_verdict() - self._trial_seconds() - _RESTART_SECONDS
+
+    def seconds_for_hints(self) -> float:
+        """The last one that is begun runs on, and converts the model as a trial does."""
+        return self.seconds_to_spare() - _HINT_SHARE_OF_A_TRIAL * self._trial_seconds()
 
     def _builds_in(self, seconds: float) -> int:
         builds = max(0, self._sweep.budget.planned_builds() - len(self._sweep.history.entries))

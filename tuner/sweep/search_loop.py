@@ -243,7 +243,7 @@ class SearchLoop:
             self._seconds_for_hints = min(_MAX_HINT_SECONDS, for_the_builds, for_the_limit)
         if formats:
             started = time.monotonic()
-            self._sweep.measurer.measure_hints(min(self._seconds_for_hints, self._clock.seconds_to_spare()), formats)
+            self._sweep.measurer.measure_hints(min(self._seconds_for_hints, self._clock.seconds_for_hints()), formats)
             self._seconds_for_hints -= time.monotonic() - started
         store_losses(history, self._sweep.measurer.prepared)
 

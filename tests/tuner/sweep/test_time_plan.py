@@ -2,6 +2,8 @@
 
 import re
 from dataclasses import replace
+from time import monotonic
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +13,7 @@ from tests.tuner.backends.ort import models
 from tests.tuner.sweep.test_sweep import save_samples
 from tuner.measure.timing.pairing import TimingEffort
 from tuner.sweep.rules.time_plan import Costs, Effort, confirming_seconds
+from tuner.sweep.search_clock import SearchClock
 
 KNOBS = {f"-k{n}": ["off", "on"] for n in range(30)}
 LAST, NEXT_TO_LAST = "-k29", "-k28"
@@ -104,3 +107,19 @@ def test_time_is_held_back_for_a_whole_check_only_of_finalists_that_need_one():
     assert confirming_seconds(costs, effort, 3, is_sustained=False) < 15
     assert confirming_seconds(costs, effort, 3, is_sustained=False, are_checked=False) > 300
     assert confirming_seconds(costs, replace(effort, samples=90), 3, is_sustained=False) > 300
+
+
+def test_hints_get_no_time_where_one_of_them_would_cost_the_trial_that_they_guide():
+    def seconds(left):
+        budget = SimpleNamespace(
+            builds=SimpleNamespace(kept_to_trim=0),
+            deadline=monotonic() + left,
+            least_seconds_to_confirm=lambda: 3000,
+            trial_seconds=lambda: 1600,
+        )
+        clock = SearchClock(SimpleNamespace(budget=budget))
+        return clock.seconds_to_spare(), clock.seconds_for_hints()
+
+    spare, for_hints = seconds(5000)
+    assert for_hints < 0 < spare
+    assert seconds(9000)[1] > 0
