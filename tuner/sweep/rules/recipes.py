@@ -211,13 +211,19 @@ def _overlays(menu: Menu, value: str, narrow: Sequence[str], best: Mapping[str, 
     overlays = [*narrow[:1], None, *narrow[1:]]
     savings = {overlay: menu.saving(_recipe(menu, {}, value, overlay).changes) for overlay in overlays}
     least = max((savings[overlay] for overlay in narrow if overlay in best.values()), default=-math.inf)
-    return [overlay for overlay in overlays if savings[overlay] >= least]
+    useless = {overlay for overlay in narrow if _is_coarser(menu, overlay, value) and savings[overlay] <= savings[None]}
+    return [overlay for overlay in overlays if savings[overlay] >= least and overlay not in useless]
+
+
+def _is_coarser(menu: Menu, overlay: str, value: str) -> bool:
+    """An overlay is made for its regions, but with fewer bits it may still lose more than the format under it."""
+    return menu.bits.get(overlay, 0) < menu.bits.get(value, 0) and not menu.judges_answers
 
 
 def _no_bolder(menu: Menu, value: str, narrow: Sequence[str], overlay: str | None) -> list[str | None]:
-    """The overlays up to this one. The first is made for its regions, but with fewer bits it may still lose more."""
+    """The overlays up to this one."""
     overlays = [*narrow[:1], None, *narrow[1:]]
-    if narrow and menu.bits.get(narrow[0], 0) < menu.bits.get(value, 0) and not menu.judges_answers:
+    if narrow and _is_coarser(menu, narrow[0], value):
         overlays = [None, *narrow]
     return overlays[: overlays.index(overlay) + 1]
 
@@ -297,9 +303,10 @@ def _is_worse_than_a_miss(menu: Menu, tried: Sequence[Tried], value: str, overla
 
 
 def _middle_first(values: Sequence[str]) -> list[str]:
+    """Of two middles the more careful, since the builds may end before another passes."""
     if not values:
         return []
-    middle = len(values) // 2
+    middle = (len(values) - 1) // 2
     return [values[middle], *_middle_first(values[middle + 1 :]), *_middle_first(values[:middle])]
 
 

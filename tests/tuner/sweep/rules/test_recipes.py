@@ -106,6 +106,14 @@ def test_one_build_shows_whether_a_head_of_fewer_bits_can_stay(head_loss):
     assert formats_in_doubt(menu, tried[:2]) == [], "one region differs, so hints could show nothing"
 
 
+def test_a_head_of_fewer_bits_is_not_laid_over_a_format_that_is_as_fast():
+    savings, losses = by_region(w8=0.4, int8=0.6, int8_fast=0.64), by_region(int8=0.5, int8_fast=40)
+    savings["head"]["rescored"] = 0.14
+    menu = Menu(savings, bits={"w8": 8, "int8": 8, "int8_fast": 8, "rescored": 4})
+    tried = names(play(menu, losses, builds=4))
+    assert tried[:3] == ["all w8, with rescored where it applies", "all int8", "all int8_fast"]
+
+
 def test_the_boldest_of_each_kind_of_kernel_is_built_though_it_promises_a_little_less():
     menu = Menu(by_region(w8=0.57, w8_fast=0.6, int8=0.7, int8_fast=0.71, w4=0.74, w4_fast=0.77))
     tried = play(menu, by_region(w4=50, w4_fast=50), builds=8)
