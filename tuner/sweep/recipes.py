@@ -100,7 +100,9 @@ def _menu(sweep: Sweep) -> Menu:
     prepared = sweep.measurer.prepared
     in_doubt = any(name in prepared.knob_list.slowdowns for name in lossless)
     judges_answers = counts_answers(sweep.history.gate)
-    return Menu(savings, lossless, sweep.settings.goal.of_size, _bits(prepared.regions), in_doubt, judges_answers)
+    bounds_answers = judges_answers and sweep.settings.bounds_loss
+    of_size = sweep.settings.goal.of_size
+    return Menu(savings, lossless, of_size, _bits(prepared.regions), in_doubt, judges_answers, bounds_answers)
 
 
 def _bits(regions: Sequence[Region]) -> dict[str, int]:

@@ -60,6 +60,8 @@ class Menu:
     """On such a model those settings often cost time, so they are not taken on trust."""
     judges_answers: bool = False
     """Only the top answer counts, so a format that is made to keep it may be safe with few bits."""
+    bounds_answers: bool = False
+    """The share of them that change must be bounded on held-out samples."""
 
     def boldness(self, value: str) -> tuple[int, float]:
         """Among formats of one width, one is offered only if it is more accurate than those that are faster."""
@@ -109,7 +111,7 @@ def next_likely(menu: Menu, tried: Sequence[Tried], builds: int) -> Recipe | Non
 
 def next_unlikely(menu: Menu, tried: Sequence[Tried], builds: int) -> Recipe | None:
     """The estimates may be wrong, so where no format has gained anything the others get their turn."""
-    recipes = []
+    recipes = _safest(menu, tried, builds)
     if menu.lossless:  # where few builds have kept it from being first
         recipes.append(_lossless_alone(menu))
     if _are_scarce(menu, builds) and _worth_reducing(menu, tried):
@@ -164,6 +166,15 @@ def next_reduced(menu: Menu, tried: Sequence[Tried], losses: ByFormat) -> Recipe
         if ratio < to_beat and recipe.changes not in known:
             found, to_beat = recipe, ratio
     return found
+
+
+def _safest(menu: Menu, tried: Sequence[Tried], builds: int) -> list[Recipe]:
+    """The best recipe's overlay alone, as a fallback. The search sees too few answers to tell what a bound will say."""
+    _, narrow = _likely_formats(menu)
+    kept = [value for value in narrow[:1] if value in best_passing(tried).recipe.changes.values()]
+    if not menu.bounds_answers or builds < _BUILDS_TO_TEST_FIRST:
+        return []
+    return [_recipe(menu, _base(menu, tried), value) for value in kept]
 
 
 def _first_new(recipes: Iterable[Recipe], tried: Sequence[Tried]) -> Recipe | None:

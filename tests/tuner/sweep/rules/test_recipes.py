@@ -178,3 +178,13 @@ def test_a_miss_that_the_head_may_have_caused_brings_in_no_format_that_promises_
     losses["head"]["rescored"] = 5
     tried = play(Menu(savings, bits={"w8": 8, "int8": 8, "rescored": 4}), losses, builds=5)
     assert names(tried)[:2] == ["all int8, with rescored where it applies", "all int8"]
+
+
+@pytest.mark.parametrize(
+    ("bounds_answers", "builds", "is_built"), [(True, 15, True), (True, 5, False), (False, 15, False)]
+)
+def test_under_a_bound_on_answers_the_head_alone_is_built_to_fall_back_on(bounds_answers, builds, is_built):
+    savings = by_region(w8=0.5)
+    savings["head"]["rescored"] = 0.3
+    menu = Menu(savings, bits={"w8": 8, "rescored": 4}, judges_answers=True, bounds_answers=bounds_answers)
+    assert ({"head": "rescored"} in [each.recipe.changes for each in play(menu, {}, builds)]) == is_built
