@@ -65,7 +65,7 @@ def test_an_installed_copy_runs_beside_the_users_own_routes_and_workloads(tmp_pa
     if source == "wheel":
         assert "-copy_ppg" in run(*command, "knobs", "--backend=tensorrt", cwd=work)
     else:
-        assert run(python, "-c", USER_SCRIPT, cwd=work) == "keep-default user user\n"
+        assert run(python, "-c", USER_SCRIPT, cwd=work) == "unconfirmed user user\n"
 
 
 def runtime_wheel(folder, name, version, package="onnxruntime"):
