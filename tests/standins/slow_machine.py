@@ -55,7 +55,7 @@ def _slowed(job, outcome):
         shared = job.request["shared"]
         engines = 2 if job.request["against"] else 1
         pairs = int(shared["setup"]["settings"]["iterations"])
-        check = RUN * _checked_samples(shared)
+        check = RUN * (_checked_samples(shared) - _samples_not_run(outcome.result))
         timing = RUN * engines * (pairs + 2) * len(shared["mix"])
         times = {"check_seconds": check, "timing_seconds": timing, "reading_seconds": RUN, "load_seconds": LOAD}
         return replace(outcome, result=outcome.result | times, seconds=BUILD + engines * LOAD + check + timing)
@@ -68,3 +68,8 @@ def _slowed(job, outcome):
 
 def _checked_samples(shared):
     return len(shared["plan"].get("only") or shared["plan"]["samples"])
+
+
+def _samples_not_run(result):
+    """A check that was stopped early took only as long as the samples that it ran."""
+    return result["accuracy"]["overall"].get("not_run", 0) if result.get("accuracy") else 0
