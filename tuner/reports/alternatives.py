@@ -8,6 +8,7 @@ from decimal import ROUND_CEILING, Context, Decimal
 from tuner.backends.families import describe
 from tuner.data.accuracy.bound import bounded
 from tuner.data.accuracy.gate import Gate
+from tuner.data.accuracy.table import LOSSES
 from tuner.reports.ranking import Ranked, has_one_rule, pareto_front
 from tuner.store.history import History
 
@@ -49,7 +50,9 @@ def alternatives(history: History, routes: Sequence[Ranked]) -> list[Alternative
     looser: dict[float, Ranked] = {}
     best = within[-1].speed or 0.0 if within else 0.0
     for each in front:
-        if (each.worst or 0) > epsilon and each.speed and each.speed > best * _WORTH_OFFERING:
+        if (each.worst or 0) <= epsilon or not _may_be_given(history.gate, _rounded_up(each)):
+            continue
+        if each.speed and each.speed > best * _WORTH_OFFERING:
             looser[_rounded_up(each)], best = each, each.speed
     steps = list(looser.values())
     return [
@@ -64,6 +67,11 @@ def alternatives(history: History, routes: Sequence[Ranked]) -> list[Alternative
         )
         for each in (*tighter[-MAX_TIGHTER:], *steps[:-1][: MAX_LOOSER - 1], *steps[-1:])
     ]
+
+
+def _may_be_given(gate: Gate, epsilon: float) -> bool:
+    """An ε that unrelated outputs could pass is refused, so it is not offered."""
+    return gate.algorithm not in LOSSES or epsilon <= LOSSES[gate.algorithm].loosest
 
 
 def _epsilon_needed(gate: Gate, route: Ranked) -> float | None:

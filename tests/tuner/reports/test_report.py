@@ -186,3 +186,11 @@ def test_a_leader_that_lost_to_the_default_is_not_called_too_close_to_tell(cli, 
     trials = [timed("", 1), timed("-a=on -b=on", 0.7, identity="same"), timed("-a=on", 0.7, identity=identity)]
     result = Result(verdict="keep-default", winner=0, finalists=(Confirmed(2, 0.85, (0.6, 1.2), 0.1),))
     assert why in cli("report", write_cache(tmp_path / "c", trials, result), "--json").json["why_not_first"]
+
+
+def test_no_epsilon_is_offered_that_would_be_refused(cli, tmp_path):
+    trials = [timed("", 1.0), timed("-a=on", 0.8, 2.0), timed("-b=on", 0.5, 16.0)]
+    cache = write_cache(
+        tmp_path / "c.jsonl", trials, settings={"accuracyAlgorithm": "relL2", "accuracyThreshold": 0.01}
+    )
+    assert [each["epsilon"] for each in cli("report", cache, "--json").json["alternatives"]] == [0.2]

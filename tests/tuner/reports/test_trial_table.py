@@ -44,6 +44,6 @@ def test_no_cell_starts_a_formula(cli, tmp_path, text, delimiter):
 
 
 def test_quotes_commas_and_line_ends_stay_in_their_cell(cli, tmp_path):
-    assert {len(row) for row in table(cli, hostile_cache(tmp_path))} == {11}
+    assert {len(row) for row in table(cli, hostile_cache(tmp_path))} == {12}
     rows = table(cli, write_cache(tmp_path / "c", [failed("", 'say "no", twice\r\nε')]))
     assert rows[1][7] == 'say "no", twice\\r\\nε'
