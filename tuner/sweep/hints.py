@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tuner.backends.families import PRECISION
+from tuner.data.accuracy.bound import forecast_share
 from tuner.data.accuracy.gate import Gate
 from tuner.data.accuracy.result import Accuracy
 from tuner.data.accuracy.table import LOSSES
@@ -125,7 +126,7 @@ def _shared_by_recipes(history: History) -> BySetting:
         if entry is None or entry.trial.accuracy is None:
             continue
         settings = [f"{name}={value}" for name, value in recipe.changes.items() if name.startswith(PRECISION)]
-        together = min(history.gate.share(entry.trial.accuracy.for_search), _MAX_LOSS)
+        together = min(forecast_share(history.gate, entry.trial.accuracy), _MAX_LOSS)
         for setting in settings:
             shares[setting] = min(together / len(settings), shares.get(setting, math.inf))
     return shares
@@ -264,9 +265,14 @@ def _smoothed(gate: Gate, measured: dict[str, _SharedLoss], shares: BySetting) -
 
 
 def _error_of_scores(gate: Gate, accuracy: Accuracy) -> float:
-    """The divergence grows with the square of the error, and ignores an offset that all scores share."""
-    divergence = 0.0
+    """In the answers' leads. Labels that stand alone have none, and their divergence grows with the error's square."""
+    worst = 0.0
     for output in gate.judged(accuracy):
-        if not output.is_guard:
-            divergence = max(divergence, accuracy.losses.get(output.name, {}).get("kl", 0.0))
-    return math.sqrt(divergence)
+        if output.is_guard:
+            continue
+        error = math.sqrt(accuracy.losses.get(output.name, {}).get("kl", 0.0))
+        answers = accuracy.answers.get(output.name)
+        if answers and answers.shift is not None:
+            error = answers.shift
+        worst = max(worst, error)
+    return worst

@@ -80,7 +80,18 @@ def forecast_share(gate: Gate, checked: Checked) -> float:
     seen = gate.share(checked.for_search)
     if checked.bound is None:
         return seen
-    return max([seen, *(each.share for each in bounded(gate, checked.bound.forecast))])
+    return max([seen, *(_share_at_stake(each, checked.bound) for each in bounded(gate, checked.bound.forecast))])
+
+
+def _share_at_stake(forecast: Judged, bound: Bound) -> float:
+    """A bound on changed answers is above 0 even where none changes. Only the rest of ε is the route's to spend."""
+    held_out = bound.limits.answers.get(forecast.name)
+    if forecast.algorithm != "top1" or forecast.over != MEAN or not (held_out and held_out.count):
+        return forecast.share
+    least = 1 - math.pow(1 - bound.confidence, 1 / held_out.count)
+    if not least < forecast.epsilon < math.inf or not math.isfinite(forecast.share):
+        return forecast.share
+    return max(0.0, forecast.loss_or_nan - least) / (forecast.epsilon - least)
 
 
 def risk(gate: Gate, checked: Checked) -> tuple[float, ...]:
@@ -89,6 +100,8 @@ def risk(gate: Gate, checked: Checked) -> tuple[float, ...]:
     distance = 0.0
     for name in searched.kinds:
         own = searched.loss(name, "relL2", MEAN)
+        if name in searched.answers and searched.answers[name].shift is not None:
+            own = searched.answers[name].shift
         distance += math.inf if own is None or math.isnan(own) else own
     share = forecast_share(gate, checked)
     if any(is_rate(each) or each.algorithm in ("l0", CUSTOM) for each in bounded(gate, searched)):

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from tuner.data.accuracy.leads import Lead
 from tuner.data.accuracy.sample_losses import Doubt
 from tuner.data.accuracy.task_losses import Pair, log_probabilities
 from tuner.data.elements import Array
@@ -22,6 +23,8 @@ _LEAST_PROBABILITY, _LARGEST_SIGMOID = 1e-6, 0.99
 """Beyond these, half precision rounds a probability too coarsely to show the error of its logit."""
 _MOST_SCORES = 1 << 18
 """Of one sample. Rows are skipped beyond that, so that this takes less time than kl itself."""
+_MOST_LEADS = 32
+"""Of one sample, as in a bound no sample counts for more answers."""
 
 
 def doubt_of(pair: Pair) -> Doubt:
@@ -29,17 +32,34 @@ def doubt_of(pair: Pair) -> Doubt:
     if not reference.size:
         return Doubt(0.0, is_doubtful=False)
     step = math.ceil(reference.size / _MOST_SCORES)
-    actual, reference = actual[::step].astype(np.float64), reference[::step].astype(np.float64)
+    actual, reference = actual[::step], reference[::step]
     with np.errstate(all="ignore"):
         if pair.form == "sigmoids":
-            return _of_labels(actual, reference)
+            return _of_labels(actual.astype(np.float64), reference.astype(np.float64))
         rivals = np.argpartition(reference, -min(_RIVALS, reference.shape[1]))[:, -_RIVALS:]
         ours = log_probabilities(np.take_along_axis(actual, rivals, -1), pair.form)
         theirs = log_probabilities(np.take_along_axis(reference, rivals, -1), pair.form)
     least = math.log(_LEAST_PROBABILITY) if pair.form == "probabilities" else _LEAST_LOGIT
     errors = np.ma.masked_array(ours - theirs, np.minimum(ours, theirs) < least)
     variances = np.ma.filled(errors.var(-1), 0.0)
-    return Doubt(float(variances.mean()) / 2, bool((theirs.max(-1) < math.log(_SURE)).any()))
+    is_doubtful = bool((theirs.max(-1) < math.log(_SURE)).any())
+    return Doubt(float(variances.mean()) / 2, is_doubtful, _leads(ours, theirs, least))
+
+
+def _leads(ours: Array, theirs: Array, least: float) -> tuple[Lead, ...]:
+    """Both hold log probabilities."""
+    if theirs.shape[1] < 2:
+        return ()
+    step = math.ceil(len(theirs) / _MOST_LEADS)
+    ours, theirs = ours[::step], theirs[::step]
+    best_last = np.argsort(theirs)
+    ours, theirs = np.take_along_axis(ours, best_last, -1), np.take_along_axis(theirs, best_last, -1)
+    leads = theirs[:, -1:] - theirs[:, :-1]
+    errors = np.abs(ours[:, -1:] - ours[:, :-1] - leads).clip(max=-_LEAST_LOGIT)
+    # Every rival shows how large the errors are, unless it is suppressed.
+    shifts = np.ma.masked_array(errors, theirs[:, :-1] <= least).mean(-1).filled(0.0)
+    sizes = leads[:, -1]
+    return tuple(map(Lead, sizes.tolist(), shifts.tolist()))
 
 
 def _of_labels(actual: Array, reference: Array) -> Doubt:

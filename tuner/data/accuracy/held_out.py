@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from tuner.data.accuracy import limits
 from tuner.data.accuracy.layout import Layout
+from tuner.data.accuracy.leads import Lead, expected_rate
 from tuner.data.accuracy.limits import Count
 from tuner.data.accuracy.result import Accuracy, Answers, Bound
-from tuner.data.accuracy.sample_losses import Doubt, SampleLosses, combine
+from tuner.data.accuracy.sample_losses import Doubt, SampleLosses, combine, leads_of
 from tuner.data.accuracy.table import LOSSES
 
 MAX_ANSWERS_IN_A_SAMPLE = 32
@@ -57,6 +58,8 @@ class _Series(NamedTuple):
     """Only for a rate."""
     doubts: Sequence[Doubt] = ()
     """Only for kl."""
+    leads: Sequence[Lead] = ()
+    """Only for top1."""
 
     @property
     def in_doubt(self) -> list[float]:
@@ -112,8 +115,11 @@ class _Bounder:
         if tail is not None:
             worst, p95 = max(worst, tail), tail
         if not series.answers:
-            return _Figures(worst, limits.mean_forecast(ranked, count, series.in_doubt), p95)
+            return _Figures(worst, limits.mean_forecast(ranked, count, self._confidence, series.in_doubt), p95)
         rate = statistics.fmean(ranked)
+        expected = expected_rate(series.leads, rate, sum(self._counts(series, series.answers)))
+        if expected is not None:
+            rate = expected
         if rate > 0:  # a route that has changed nothing must look as safe to the search as the default does
             answers = sum(self._counts(series, self._answers(series.output, self._tested)))
             rate = limits.binomial_limit(rate, answers, self._confidence)
@@ -142,6 +148,8 @@ class _Bounder:
     def _series(self, name: str, algorithm: str, samples: Sequence[SampleLosses]) -> _Series:
         losses = [sample.losses[name].get(algorithm, math.nan) for sample in samples]
         series = _Series(losses, is_smooth(algorithm, self._layout.kinds[name]), name, algorithm)
+        if algorithm == "top1":
+            series = series._replace(leads=leads_of(name, samples))
         if LOSSES[algorithm].is_rate:
             return series._replace(answers=self._answers(name, samples))
         if algorithm == "kl" and all(name in sample.doubts for sample in samples):

@@ -30,6 +30,8 @@ _MAX_UNSEEN_FACTOR = 1000
 """A cap, not a measured figure: a few losses near zero would otherwise make the factor overflow."""
 _MAX_BEYOND_DOUBT = 4
 """An unseen input's scores may be twice as wrong as any that were seen, and kl grows with the square."""
+_ENOUGH_FOR_HILL = 10
+"""With fewer losses, the index of their tail rests on two or three, and would swing a forecast from route to route."""
 _FORECAST_ERRORS = 3.5
 """`mean_limit` lies about this many standard errors above the mean, for losses as skewed as a chi-squared."""
 
@@ -89,9 +91,24 @@ def mean_limit(losses: Sequence[float], confidence: float, in_doubt: Sequence[fl
 
     For kl, `in_doubt` is what each sample's errors would give in a tie. It says more of that loss than the tail does.
     """
+    return _mean_limit(losses, len(losses), confidence, in_doubt)
+
+
+def mean_forecast(losses: Sequence[float], count: int, confidence: float, in_doubt: Sequence[float] = ()) -> float:
+    """Of the limit from `count` other samples."""
+    if not all(map(math.isfinite, losses)):
+        return math.inf
+    if min(count, len(losses)) >= _ENOUGH_FOR_HILL:
+        return _mean_limit(losses, count, confidence, in_doubt)
+    mean = statistics.fmean(losses)
+    unseen = max(0.0, statistics.fmean(in_doubt) - mean) if in_doubt else 0.0
+    return mean + _FORECAST_ERRORS * math.hypot(_spread(losses) / math.sqrt(count), unseen / (count + 1))
+
+
+def _mean_limit(losses: Sequence[float], count: int, confidence: float, in_doubt: Sequence[float]) -> float:
+    """From `count` samples whose losses are spread as these are."""
     from scipy.special import gammaincinv
 
-    count = len(losses)
     if count < LEAST_SAMPLES or not all(map(math.isfinite, losses)):
         return math.inf
     lowest = min(0.0, *losses)
@@ -102,21 +119,12 @@ def mean_limit(losses: Sequence[float], confidence: float, in_doubt: Sequence[fl
     unseen = scaled[-1] * _unseen_factor(scaled)
     if any(in_doubt):
         unseen = max(statistics.fmean(in_doubt) / largest, min(unseen, _MAX_BEYOND_DOUBT))
-    scaled.append(unseen)
-    mean = statistics.fmean(scaled)
-    variance = _spread(scaled) ** 2 / len(scaled) * _few_samples_factor(count, confidence)
+    mean = (count * statistics.fmean(scaled) + unseen) / (count + 1)
+    squares = count * statistics.fmean((loss - mean) ** 2 for loss in scaled) + (unseen - mean) ** 2
+    variance = squares / count / (count + 1) * _few_samples_factor(count, confidence)
     if variance > 0:
         mean = float(gammaincinv(mean**2 / variance, confidence)) * variance / mean
     return lowest + mean * largest
-
-
-def mean_forecast(losses: Sequence[float], count: int, in_doubt: Sequence[float] = ()) -> float:
-    """Of the limit from `count` other samples."""
-    if not all(map(math.isfinite, losses)):
-        return math.inf
-    mean = statistics.fmean(losses)
-    unseen = max(0.0, statistics.fmean(in_doubt) - mean) if in_doubt else 0.0
-    return mean + _FORECAST_ERRORS * math.hypot(_spread(losses) / math.sqrt(count), unseen / (count + 1))
 
 
 def rate_limit(runs: Sequence[Count], independent: float, confidence: float) -> float:

@@ -25,6 +25,8 @@ class Answers:
     labelled: int = 0
     right: int = 0
     right_in_reference: int = 0
+    shift: float | None = None
+    """For scores, the mean error in an answer's lead over its runner-up. Unlike `changed`, it is not left to chance."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from decimal import ROUND_CEILING, Context
 from typing import NamedTuple
 
 from tuner.data.accuracy.layout import Layout
+from tuner.data.accuracy.leads import Lead
 from tuner.data.accuracy.result import Accuracy, Answers, Losses, Spread
 from tuner.data.accuracy.table import LOSSES, SLICE_LOSS
 
@@ -23,6 +24,8 @@ class Doubt(NamedTuple):
     """The kl that its errors would give if its likeliest classes were tied: half their variance."""
     is_doubtful: bool
     """Whether the reference is in doubt of any answer."""
+    leads: tuple[Lead, ...] = ()
+    """Of some of its answers, where each is one class among several."""
 
 
 @dataclass
@@ -39,7 +42,7 @@ class SampleLosses:
     batched: "SampleLosses | None" = None
     """The same, where the sample was also run in a batch with others."""
     doubts: dict[str, Doubt] = field(default_factory=dict)
-    """For each output that has a kl loss. Only its bound reads them."""
+    """For each output that has a kl loss. Only its bound and the search read them."""
 
 
 class _Figures(NamedTuple):
@@ -138,7 +141,18 @@ def _all_answers(name: str, samples: Sequence[SampleLosses]) -> Answers:
         if answers.changed:
             changed_samples.append(sample.index)
     first_samples = tuple(changed_samples[:_MAX_NAMED_SAMPLES])
-    return Answers(count, changed, len(changed_samples), first_samples, labelled, right, right_in_reference)
+    shift = _mean_shift(leads_of(name, samples))
+    return Answers(count, changed, len(changed_samples), first_samples, labelled, right, right_in_reference, shift)
+
+
+def leads_of(name: str, samples: Sequence[SampleLosses]) -> list[Lead]:
+    return [lead for sample in samples if name in sample.doubts for lead in sample.doubts[name].leads]
+
+
+def _mean_shift(leads: Sequence[Lead]) -> float | None:
+    if not leads:
+        return None
+    return _rounded_up(sum(lead.shift for lead in leads) / len(leads))
 
 
 def _drop_over_labels(name: str, samples: Sequence[SampleLosses], answers: Answers) -> float:
