@@ -64,16 +64,24 @@ class EngineCheck:
         return self._comparer.layout
 
     def sample_losses(self) -> Iterator[SampleLosses]:
-        """Each sample is run when its losses are asked for."""
+        """Each sample is run when its losses are asked for, or earlier if it leads to one that is."""
+        waiting = set(self._plan.to_check)
+        found = {}
         for index in self._plan.to_check:
-            inputs, stored = read_inputs(self._folder, index), read_references(self._folder, index)
-            outputs = self._own_caches.run(index, inputs)
-            references = self._completed(stored, inputs, outputs)
-            if self._heads is not None:
-                layout = classify([Example(inputs, references)], self._heads, self._settings, self._plan.labelled)
-                self._comparer = replace(self._comparer, layout=replace(layout, mask=self._plan.layout.mask))
-                self._heads = None
-            yield self._comparer.compare(index, inputs, outputs, references, self._labels(index))
+            if index in waiting:
+                for step in self._own_caches.steps_to(index):
+                    if step.sample in waiting:
+                        waiting.remove(step.sample)
+                        found[step.sample] = self._losses(*step)
+            yield found.pop(index)
+
+    def _losses(self, index: int, inputs: Tensors, outputs: Tensors) -> SampleLosses:
+        references = self._completed(read_references(self._folder, index), inputs, outputs)
+        if self._heads is not None:
+            layout = classify([Example(inputs, references)], self._heads, self._settings, self._plan.labelled)
+            self._comparer = replace(self._comparer, layout=replace(layout, mask=self._plan.layout.mask))
+            self._heads = None
+        return self._comparer.compare(index, inputs, outputs, references, self._labels(index))
 
     def add_batched_losses(self, samples: Sequence[SampleLosses]) -> None:
         """Where the plan asks for it, runs these samples again in batches, and fills in their `batched`."""

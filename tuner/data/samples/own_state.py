@@ -2,9 +2,12 @@
 
 import random
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
+from itertools import pairwise, takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -73,6 +76,15 @@ class Streams:
         return found
 
 
+class Step(NamedTuple):
+    """One sample that has been run."""
+
+    sample: int
+    inputs: Tensors
+    """As they are stored, with the float model's caches."""
+    outputs: Tensors
+
+
 class OwnCaches:
     """Where a sample continues another, its caches start with what this engine gave there."""
 
@@ -80,49 +92,54 @@ class OwnCaches:
         self._run = run
         self._feedback = feedback
         self._folder = folder
-        self._continued = set(feedback.continues.values())
-        self._outputs: dict[int, Tensors] = {}
+        self._awaited_by: dict[int, set[int]] = defaultdict(set)
+        for later, earlier in feedback.continues.items():
+            self._awaited_by[earlier].add(later)
         self._caches: dict[int, Tensors] = {}
 
-    def run(self, index: int, inputs: Tensors) -> Tensors:
-        if index in self._outputs:
-            return dict(self._outputs[index])
-        missing = []
-        earlier = self._feedback.continues.get(index)
-        while earlier is not None and earlier not in self._caches:
-            missing.append(earlier)
-            earlier = self._feedback.continues.get(earlier)
-        for earlier in reversed(missing):
-            self._run_after_earlier(earlier, read_inputs(self._folder, earlier))
-        return dict(self._run_after_earlier(index, inputs))
+    def steps_to(self, index: int) -> Iterator[Step]:
+        """Runs the samples that lead to this one and whose caches are not at hand, and then the sample itself."""
+        missing = [index, *takewhile(lambda earlier: earlier not in self._caches, self._feedback.before(index))]
+        for sample in reversed(missing):
+            inputs = read_inputs(self._folder, sample)
+            fed = self._with_own_caches(sample, inputs)
+            outputs = self._run(fed)
+            self._remember(sample, fed, outputs)
+            yield Step(sample, inputs, outputs)
 
-    def _run_after_earlier(self, index: int, inputs: Tensors) -> Tensors:
+    def _with_own_caches(self, index: int, inputs: Tensors) -> Tensors:
         fed = dict(inputs)
-        if index in self._feedback.continues:
-            for name, own in self._caches[self._feedback.continues[index]].items():
-                place = start_of(inputs[name], own)
-                if place is not None:
-                    fed[name] = inputs[name].copy()
-                    fed[name][place] = own
-        outputs = self._run(fed)
-        if index in self._continued:
-            self._remember(index, fed, outputs)
-        return outputs
+        earlier = self._feedback.continues.get(index)
+        if earlier is None:
+            return fed
+        for name, own in self._caches[earlier].items():
+            place = start_of(inputs[name], own)
+            if own.shape == inputs[name].shape and own.dtype == inputs[name].dtype:
+                fed[name] = own
+            elif place is not None:
+                fed[name] = inputs[name].copy()
+                fed[name][place] = own
+        self._awaited_by[earlier].discard(index)
+        if not self._awaited_by[earlier]:
+            del self._caches[earlier]
+        return fed
 
     def _remember(self, index: int, fed: Tensors, outputs: Tensors) -> None:
-        """Samples are checked in another order than they continue each other, and none should run twice."""
+        if not self._awaited_by[index]:
+            return
         caches = {}
         for name, output in self._feedback.caches.items():
             is_renewed = output in outputs and outputs[output].size > 0
             caches[name] = outputs[output] if is_renewed else fed[name]
-        self._outputs[index], self._caches[index] = outputs, caches
-        while len(self._outputs) > 1 and self._remembered_bytes() > _MAX_REMEMBERED_BYTES:
-            oldest = next(iter(self._outputs))
-            del self._outputs[oldest], self._caches[oldest]
+        self._caches[index] = caches
+        while len(self._caches) > 1 and self._remembered_bytes() > _MAX_REMEMBERED_BYTES:
+            oldest = next(iter(self._caches))
+            del self._caches[oldest]
+            for later, earlier in pairwise([oldest, *self._feedback.before(oldest)]):
+                self._awaited_by[earlier].add(later)  # the way to it must be run again
 
     def _remembered_bytes(self) -> int:
-        held = [*self._outputs.values(), *self._caches.values()]
-        return sum({id(array): array.nbytes for tensors in held for array in tensors.values()}.values())
+        return sum(array.nbytes for caches in self._caches.values() for array in caches.values())
 
 
 def start_of(cache: Array, earlier: Array) -> tuple[slice, ...] | None:

@@ -1,5 +1,6 @@
 """What the parent knows of the samples. The tensors stay in a folder that only workers open."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from tuner.core.tensors import Profile, Shape
@@ -66,6 +67,12 @@ class Feedback:
     caches: dict[str, str] = field(default_factory=dict)
     continues: dict[int, int] = field(default_factory=dict)
     """For each sample whose caches start with an earlier one's outputs, that one."""
+
+    def before(self, sample: int) -> Iterator[int]:
+        """The samples that lead to this one, the latest first."""
+        while sample in self.continues:
+            sample = self.continues[sample]
+            yield sample
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Outputs that are fed back, where the samples show single steps."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -127,6 +129,16 @@ def test_a_sample_that_continues_another_reads_the_engines_own_cache(tmp_path):
     assert case.loss("y", "present", 1.0) == 0
     assert case.loss("y", "present", 1.1) > 0.03
     assert case.runs == 5
+
+
+@pytest.mark.parametrize(("remembered_bytes", "runs"), [(1 << 20, 8), (0, 12)])
+def test_steps_that_are_checked_out_of_order_give_the_same_losses(tmp_path, monkeypatch, remembered_bytes, runs):
+    case = decoder(tmp_path, [(seed, length) for seed in (0, 1) for length in range(4)])
+    in_order = case.loss("y", "present", 1.1)
+    monkeypatch.setattr("tuner.data.samples.own_state._MAX_REMEMBERED_BYTES", remembered_bytes)
+    case.plan = replace(case.plan, only=(1, 5, 3, 0, 2, 4, 6, 7))
+    assert case.loss("y", "present", 1.1) == in_order
+    assert case.runs == runs
 
 
 def test_a_cache_that_cannot_be_followed_is_said_to_be(tmp_path):
