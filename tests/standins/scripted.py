@@ -135,7 +135,7 @@ class ScriptedBackend:
         (folder / "engine.onnx").write_text(identity.ljust(round(size)))
         return Built(folder / "engine.onnx", identity.replace(" ", ""))
 
-    def load(self, engine):
+    def load(self, engine, quickly=False):
         if self.loaded >= self.script.get("fits", 2):
             raise DeviceMemoryError("out of device memory")
         self.loaded += 1

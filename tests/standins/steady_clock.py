@@ -13,8 +13,8 @@ _FIXED_MS, _MS_PER_KIB = 40, 0.2
 class SteadyBackend(OnnxRuntimeBackend):
     """A run takes the longer, the more bytes its engine has."""
 
-    def load(self, engine):
-        loaded = super().load(engine)
+    def load(self, engine, quickly=False):
+        loaded = super().load(engine, quickly=quickly)
         milliseconds = _FIXED_MS + _MS_PER_KIB * engine.stat().st_size / 1024
         loaded.time = lambda inputs, runs: [milliseconds] * runs
         return loaded

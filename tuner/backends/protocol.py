@@ -142,8 +142,11 @@ class Backend(Protocol):
         Knobs that the route omits keep their defaults. `model` already has its precision and workload knobs applied.
         """
 
-    def load(self, engine: Path) -> Engine:
-        """Raises EngineError, or DeviceMemoryError where it might fit once other engines are closed."""
+    def load(self, engine: Path, *, quickly: bool = False) -> Engine:
+        """Raises EngineError, or DeviceMemoryError where it might fit once other engines are closed.
+
+        `quickly` allows a way that users would not take, with the same outputs. No verdict rests on such timings.
+        """
 
     def declared(self, engine: Path) -> tuple[Interface, tuple[Profile, ...]]:
         """What an existing engine takes and gives, and its profiles where it has any. Raises EngineError."""

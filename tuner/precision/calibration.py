@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tuner.backends.reference import reference_runner
+from tuner.core.memory import release_freed
 from tuner.core.tensors import Runner, Tensors
 from tuner.graph.constants import Array
 from tuner.graph.editor import reads
@@ -211,6 +212,7 @@ class Calibration:
             save_graph(self._network.model, path)
             for sample in samples:
                 if run is None:
+                    release_freed()
                     run = open_runner(path)
                 results = run(sample)
                 for output, own_readers in readers.items():

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from routes.expression import read_terms
 from tuner.backends.reference import reference_runner
 from tuner.core.errors import EngineError, TunerError
+from tuner.core.memory import release_freed
 from tuner.core.pace import Pace
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.gate import make_gate
@@ -125,6 +126,7 @@ class Model(SingleGraph):
                 notes.append(_GENERATED_DATA)
 
         self.workspace.begin("listing the knobs")
+        release_freed()
         own = PrecisionKnobs()
         if precision:
             own = precision.knobs()
@@ -205,7 +207,10 @@ class Model(SingleGraph):
 
     def _judge(self, plan: SamplePlan) -> Judge | None:
         """Measures converted models on the first few samples. Only a search has any use for that."""
-        first = [index for index, sample in enumerate(plan.samples) if not sample.held_out][:_JUDGED_SAMPLES]
+        searched = [index for index, sample in enumerate(plan.samples) if not sample.held_out]
+        # A decoder's step can be run only after all those that lead to it.
+        searched.sort(key=lambda index: len(list(plan.feedback.before(index))))
+        first = searched[:_JUDGED_SAMPLES]
         if not (self.settings.tune_precision and first):
             return None
         few = replace(plan, only=tuple(first))

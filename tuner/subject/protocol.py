@@ -137,8 +137,8 @@ class Subject(Protocol):
         With `fixed_noise` it draws the same random numbers as the references did, so that it can be checked.
         """
 
-    def load(self, engine: Path) -> Engine:
-        """Raises EngineError."""
+    def load(self, engine: Path, *, quickly: bool = False) -> Engine:
+        """As the back end does. Raises EngineError."""
 
     def inputs(self, sample: int) -> Tensors:
         """What a loaded engine takes for this sample."""

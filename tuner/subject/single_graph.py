@@ -89,8 +89,8 @@ class SingleGraph(ABC):
             model = fix_noise(model, self.workspace.new_folder(), plan.random_nodes)
         return self.backend.build(model, route, plan.profiles, folder)
 
-    def load(self, engine: Path) -> Engine:
-        return self.backend.load(engine)
+    def load(self, engine: Path, *, quickly: bool = False) -> Engine:
+        return self.backend.load(engine, quickly=quickly)
 
     def inputs(self, sample: int) -> Tensors:
         return read_inputs(self.samples_folder, sample)

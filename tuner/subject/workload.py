@@ -42,9 +42,10 @@ class Workload(SingleGraph):
         onnx.save(model, path)
         return path
 
-    def load(self, engine: Path) -> Engine:
+    def load(self, engine: Path, *, quickly: bool = False) -> Engine:
         interface, _ = self.backend.declared(engine)
-        return _DeclaredInputsOnly(self.backend.load(engine), {spec.name for spec in interface.inputs})
+        loaded = self.backend.load(engine, quickly=quickly)
+        return _DeclaredInputsOnly(loaded, {spec.name for spec in interface.inputs})
 
 
 class _DeclaredInputsOnly:

@@ -21,7 +21,7 @@ def recent_costs(history: History, samples: int) -> Costs | None:
         return None
     return Costs(
         build=statistics.median(costs.build for costs in each),
-        load=statistics.median(costs.load for costs in each),
+        load=max(statistics.median(costs.load for costs in each), _plain_load_seconds(history)),
         sample=statistics.median(costs.sample for costs in each),
         reading=statistics.median(costs.reading for costs in each),
         samples=samples,
@@ -38,6 +38,14 @@ def probed_costs(probe: Probe, runs_in_a_reading: int) -> Costs | None:
         reading=probe.run_seconds * runs_in_a_reading,
         samples=probe.samples,
     )
+
+
+def _plain_load_seconds(history: History) -> float:
+    """Only the first route's trial loads its engine as a confirming block does. Later ones take a short cut."""
+    first = history.entries.get(history.anchor) if history.anchor is not None else None
+    if first is None:
+        return 0.0
+    return first.trial.load_time or 0.0
 
 
 def _recent_trials(history: History) -> list[Trial]:

@@ -74,9 +74,10 @@ class OnnxRuntimeBackend:
         except (TunerError, OSError) as error:
             raise BuildError(str(error)) from None
 
-    def load(self, engine: Path) -> Engine:
+    def load(self, engine: Path, *, quickly: bool = False) -> Engine:
+        opener = open_in_place if quickly else open_session
         try:
-            return SessionEngine(open_session(engine, self._run_options(engine)), engine)
+            return SessionEngine(opener(engine, self._run_options(engine)), engine)
         except EngineError as error:
             if _UNKNOWN_OPERATOR not in str(error):
                 raise

@@ -42,7 +42,7 @@ def write(model: Path, route: Mapping[str, str], folder: Path, common: Options) 
         if approximates_gelu(route):
             optimised_graph.save(model, common | gelu_options(route), scratch / "approximated.onnx")
             model = scratch / "approximated.onnx"
-        _copy(model, engine)
+        _copy(model, engine, may_take=list(scratch.iterdir()) == [model])
         metadata.replace(engine, _entries(route, common))
         # Routes are duplicates when the runtime ends up running the same graph for them.
         as_run = Path(tempfile.mkdtemp(dir=scratch), "as_run.onnx")
@@ -65,9 +65,13 @@ def stored_options(engine: Path) -> Options:
     return UNOPTIMISED | options
 
 
-def _copy(model: Path, engine: Path) -> None:
+def _copy(model: Path, engine: Path, may_take: bool) -> None:
+    at_risk = saturation.nodes_at_risk(model)
+    if may_take and not at_risk:
+        model.rename(engine)
+        return
     parsed = read_in_place(model)
-    saturation.guard(parsed, saturation.nodes_at_risk(model))
+    saturation.guard(parsed, at_risk)
     write_model(parsed, model.parent, engine)
 
 

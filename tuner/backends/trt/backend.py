@@ -90,7 +90,7 @@ class TensorRtBackend:
         path = folder / f"engine{self.engine_suffix}"
         return build_engine(*self.start(), self.settings, model, route, profiles, path)
 
-    def load(self, engine: Path) -> TensorRtEngine:
+    def load(self, engine: Path, *, quickly: bool = False) -> TensorRtEngine:
         from tuner.backends.trt.engine import TensorRtEngine
 
         library, gpu = self.start()

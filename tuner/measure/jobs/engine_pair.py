@@ -11,12 +11,12 @@ from typing import TypeVar
 
 from tuner.backends.protocol import Engine
 from tuner.core.errors import DeviceMemoryError
+from tuner.core.memory import release_freed
 from tuner.core.tensors import Runner, Tensors
 from tuner.data.accuracy.result import Checked
 from tuner.data.elements import Array
 from tuner.data.samples.batches import shares_a_scale
 from tuner.data.samples.plan import SamplePlan
-from tuner.measure.memory import release_freed
 from tuner.measure.messages import Mix, OpenSubject
 from tuner.measure.objectives import Traffic
 from tuner.measure.timing.conditions import Conditions, widest
@@ -32,7 +32,10 @@ _SECONDS_BETWEEN_DEVICE_STATES = 0.25
 class EnginePair:
     """Loads each engine when it is first needed, and takes turns where both do not fit."""
 
-    def __init__(self, opened: OpenSubject, plan: SamplePlan, candidate: Path, default: Path | None) -> None:
+    def __init__(
+        self, opened: OpenSubject, plan: SamplePlan, candidate: Path, default: Path | None, *, quickly: bool = False
+    ) -> None:
+        self._quickly = quickly
         self._settings = opened.settings
         self._backend = opened.backend
         self._subject = opened.subject
@@ -185,7 +188,7 @@ class EnginePair:
         if role not in self._loaded:
             started = time.monotonic()
             release_freed()
-            self._loaded[role] = self._subject.load(self._paths[role])
+            self._loaded[role] = self._subject.load(self._paths[role], quickly=self._quickly)
             release_freed()
             seconds = time.monotonic() - started
             self.load_seconds = max(self.load_seconds, seconds)

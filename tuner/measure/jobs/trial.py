@@ -8,12 +8,12 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from tuner.core.errors import BuildError, EngineError
+from tuner.core.memory import release_freed
 from tuner.core.plain import Plain, from_plain
 from tuner.data.accuracy.result import Accuracy, Checked
 from tuner.data.samples.plan import DEFAULT_ROUTE
 from tuner.execution.worker import JobContext, is_disk_full
 from tuner.measure.jobs.engine_pair import EnginePair
-from tuner.measure.memory import release_freed
 from tuner.measure.messages import TrialRequest, TrialResult
 from tuner.measure.timing.estimate import Estimate
 from tuner.measure.timing.pairing import screen
@@ -79,7 +79,8 @@ class _Trial:
         default = None
         if self._request.against:
             default = self._context.locate(self._request.against)
-        with closing(EnginePair(self._opened, self._plan, engine, default)) as engines:
+        # A route that is timed beside another can win only once it has been checked and timed again, in blocks.
+        with closing(EnginePair(self._opened, self._plan, engine, default, quickly=default is not None)) as engines:
             if self._may_hide_code:
                 engines.outputs_seen = hashlib.sha256(str(result.identity).encode())
             started = engines.working_clock()

@@ -1,12 +1,12 @@
 """The loaded engines of all a program's models, as one engine whose run is a whole request."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 
-from tuner.backends.protocol import Backend, Engine
+from tuner.backends.protocol import Engine
 from tuner.core.tensors import Tensors
 from tuner.data.elements import Array, dtype_named, family
 from tuner.data.recording.replay import replay
@@ -17,13 +17,15 @@ from tuner.subject.recorded.pace import Pace
 class ProgramEngine:
     """It runs the request that it is given, and always times the mean one."""
 
-    def __init__(self, backend: Backend, files: Sequence[Path], description: Description, prepared: Path) -> None:
+    def __init__(
+        self, load: Callable[[Path], Engine], files: Sequence[Path], description: Description, prepared: Path
+    ) -> None:
         self._description = description
         self._prepared = prepared
         self._engines: list[Engine] = []
         with ExitStack() as opened:
             for file in files:
-                self._engines.append(backend.load(file))
+                self._engines.append(load(file))
                 opened.callback(self._engines[-1].close)
             self._opened = opened.pop_all()
 

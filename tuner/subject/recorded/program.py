@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from time import monotonic
 
@@ -110,8 +110,9 @@ class RecordedProgram:
     def build(self, route: Mapping[str, str], plan: SamplePlan, folder: Path, *, fixed_noise: bool = False) -> Built:
         return build_program(self._parts, route, plan, self._workspace, folder, fixed_noise)
 
-    def load(self, engine: Path) -> ProgramEngine:
-        return ProgramEngine(self._backend, self._engine_files(engine), self._description, self._workspace.prepared)
+    def load(self, engine: Path, *, quickly: bool = False) -> ProgramEngine:
+        load = partial(self._backend.load, quickly=quickly)
+        return ProgramEngine(load, self._engine_files(engine), self._description, self._workspace.prepared)
 
     def inputs(self, sample: int) -> Tensors:
         return self._parts[0].inputs(sample)
