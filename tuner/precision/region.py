@@ -10,6 +10,8 @@ from tuner.backends.families import PRECISION
 from tuner.data.accuracy.result import Accuracy
 
 KEEP = "keep"
+KEEP_ANSWERS = ("w4_rescored",)
+"""The formats that compute the top answer as the float model does."""
 CALIBRATION = Knob(
     f"{PRECISION}calibration",
     ("minmax", "percentile", "entropy"),

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from routes.route import Route
-from tuner.precision.region import KEEP, Region
+from tuner.precision.region import KEEP, KEEP_ANSWERS, Region
 from tuner.store.history import History
 from tuner.store.rows import Recipe
 from tuner.store.writing import append
 from tuner.sweep.hints import counts_answers, current_hints, estimated_savings
 from tuner.sweep.rules import recipes as rules
-from tuner.sweep.rules.recipes import ByFormat, Menu, Tried
+from tuner.sweep.rules.recipe_menu import ByFormat, Menu, Tried, best_passing
+from tuner.sweep.rules.reduced_recipes import formats_in_doubt, next_reduced
 from tuner.sweep.state import Sweep
 
 
@@ -30,13 +31,13 @@ class Recipes:
         return self._next(partial(rules.next_likely, self._menu, builds=all_builds))
 
     def formats_in_doubt(self) -> list[str]:
-        return rules.formats_in_doubt(self._menu, _tried(self._history))
+        return formats_in_doubt(self._menu, _tried(self._history))
 
     def formats_left_open(self) -> list[str]:
         return rules.formats_left_open(self._menu, _tried(self._history))
 
     def next_after_hints(self, all_builds: int) -> Route | None:
-        reduced = self._next(partial(rules.next_reduced, self._menu, losses=self._losses()))
+        reduced = self._next(partial(next_reduced, self._menu, losses=self._losses()))
         if reduced is not None:
             return reduced
         return self._next(partial(rules.next_unlikely, self._menu, builds=all_builds))
@@ -62,7 +63,7 @@ class Recipes:
 
 def best_route(history: History) -> Route:
     """The best recipe's, or else the default's."""
-    return history.baseline.with_changes(rules.best_passing(_tried(history)).recipe.changes)
+    return history.baseline.with_changes(best_passing(_tried(history)).recipe.changes)
 
 
 def _tried(history: History) -> list[Tried]:
@@ -99,10 +100,16 @@ def _menu(sweep: Sweep) -> Menu:
             lossless[name] = value
     prepared = sweep.measurer.prepared
     in_doubt = any(name in prepared.knob_list.slowdowns for name in lossless)
-    judges_answers = counts_answers(sweep.history.gate)
-    bounds_answers = judges_answers and sweep.settings.bounds_loss
-    of_size = sweep.settings.goal.of_size
-    return Menu(savings, lossless, of_size, _bits(prepared.regions), in_doubt, judges_answers, bounds_answers)
+    return Menu(
+        savings,
+        lossless,
+        of_size=sweep.settings.goal.of_size,
+        bits=_bits(prepared.regions),
+        lossless_in_doubt=in_doubt,
+        judges_answers=counts_answers(sweep.history.gate),
+        is_bounded=sweep.settings.bounds_loss,
+        keep_answers=KEEP_ANSWERS,
+    )
 
 
 def _bits(regions: Sequence[Region]) -> dict[str, int]:

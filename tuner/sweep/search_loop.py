@@ -30,6 +30,8 @@ _HINT_SHARE = 0.2
 _MIN_HINT_SECONDS = 5.0
 """Where the builds to come are so quick, nobody waits long either way."""
 _MAX_HINT_SECONDS = 60.0
+_PART_FOR_OPEN_FORMATS = 0.3
+"""Of what is left for hints. No recipe waits for these, and the search also learns them from its builds."""
 
 
 class SearchLoop:
@@ -179,7 +181,7 @@ class SearchLoop:
             return None
         route = self._recipes.next_after_hints(all_builds)
         if route is None and (self._builds.search_chooses or self._scans_and_combines):
-            self._measure_hints(self._recipes.formats_left_open())
+            self._measure_hints(self._recipes.formats_left_open(), _PART_FOR_OPEN_FORMATS)
         return route
 
     def _fit_effort(self) -> None:
@@ -230,7 +232,7 @@ class SearchLoop:
             fault = "fails" if entry.failed else "itself misses ε"
             progress.note(f"The default route {fault}, so no speed-up can be claimed: {why_not(history, entry)}")
 
-    def _measure_hints(self, formats: list[str]) -> None:
+    def _measure_hints(self, formats: list[str], part: float = 1.0) -> None:
         """They leave time for the trial that they are to guide. A search that has begun goes on with those it had."""
         history = self._history
         has_begun = len(history.entries.keys() - history.recipes.keys()) > 1 + bool(history.prior)
@@ -243,7 +245,8 @@ class SearchLoop:
             self._seconds_for_hints = min(_MAX_HINT_SECONDS, for_the_builds, for_the_limit)
         if formats:
             started = time.monotonic()
-            self._sweep.measurer.measure_hints(min(self._seconds_for_hints, self._clock.seconds_for_hints()), formats)
+            seconds = min(part * self._seconds_for_hints, self._clock.seconds_for_hints())
+            self._sweep.measurer.measure_hints(seconds, formats)
             self._seconds_for_hints -= time.monotonic() - started
         store_losses(history, self._sweep.measurer.prepared)
 

@@ -2,7 +2,9 @@
 
 time_plan.py       how much measuring a time limit can pay for
 fewer_samples.py   which samples trials are checked on when time is short
-recipes.py         which whole-model recipe is built next
+recipe_menu.py     what whole-model recipes are made from
+recipes.py         which of them is built next
+reduced_recipes.py how one that misses ε loses its worst regions
 stopped_checks.py  which checks that were stopped early must now be completed
 fallback.py        whether a safer route is at hand, should the best fail on the held-out samples
 finalists.py       which routes are timed afresh

@@ -2,20 +2,17 @@
 
 First come the back end's lossless settings, then each likely format everywhere, from the most careful to the boldest.
 A format that only some regions have is laid over each of the others, and where that misses ε those regions are left
-alone. Last, a recipe that misses ε is tried without its worst regions. All of it follows from the regions' formats and
-estimates, so a new format or region needs nothing here.
+alone. `reduced_recipes.py` goes on from those that miss. All of it follows from the regions' formats and estimates, so
+a new format or region needs nothing here.
 """
 
 import itertools
 import math
-import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 
 from tuner.store.rows import Recipe
-
-ByFormat = Mapping[str, Mapping[str, float]]
-"""Region, then format, to a number."""
+from tuner.sweep.rules.recipe_menu import MIN_GAIN, Menu, Tried, best_passing, named, needs_fallback
+from tuner.sweep.rules.reduced_recipes import worth_reducing
 
 PLAIN = "fp16"
 """What a GPU's user would ship without tuning. It comes first, so that every winner is seen beside it."""
@@ -31,77 +28,6 @@ _SHARE_OF_BUILDS = 0.25
 """Where the likely recipes would take more than this, some are left out, so that builds remain to refine the best."""
 _BUILDS_TO_TEST_FIRST = 8
 """With fewer, the back end's lossless settings are taken on trust until the formats have had their builds."""
-_MIN_GAIN = 1.02
-"""Twice the least gain that can be confirmed."""
-_AIM = 0.8
-"""Of ε, for a recipe without its worst regions. The hints come from three samples, and are off by about a fifth."""
-_ADDS_UP = 1.5
-"""Where the regions' own losses sum to more than this times their loss together, they add as squares."""
-_MAX_REDUCED = 3
-"""The search does better than a fourth guess."""
-_HOPELESS = 2.0
-"""Of ε, for the average region. Hardly any region would then fit, even alone."""
-_RUINOUS = 1e6
-"""In shares of ε. It stands for an infinite loss."""
-
-
-@dataclass(frozen=True)
-class Menu:
-    """What recipes are made from, within the user's expression."""
-
-    savings: ByFormat
-    """The share of the objective that each value is estimated to save."""
-    lossless: Mapping[str, str] = field(default_factory=dict)
-    """The back end's settings that an engineer would turn on first."""
-    of_size: bool = False
-    bits: Mapping[str, int] = field(default_factory=dict)
-    """That are read of a weight, in each format."""
-    lossless_in_doubt: bool = False
-    """On such a model those settings often cost time, so they are not taken on trust."""
-    judges_answers: bool = False
-    """Only the top answer counts, so a format that is made to keep it may be safe with few bits."""
-    bounds_answers: bool = False
-    """The share of them that change must be bounded on held-out samples."""
-
-    def boldness(self, value: str) -> tuple[int, float]:
-        """Among formats of one width, one is offered only if it is more accurate than those that are faster."""
-        return -self.bits.get(value, 0), self.saving(self.everywhere(value))
-
-    def everywhere(self, value: str) -> dict[str, str]:
-        return {region: value for region, formats in self.savings.items() if value in formats}
-
-    def saving(self, changes: Mapping[str, str]) -> float:
-        return sum(self.savings.get(region, {}).get(value, 0.0) for region, value in changes.items())
-
-    def formats_in(self, changes: Mapping[str, str]) -> list[str]:
-        return list(dict.fromkeys(value for region, value in changes.items() if region in self.savings))
-
-
-@dataclass(frozen=True)
-class Tried:
-    """A recipe and what became of it. One that is still being built neither passes nor misses ε."""
-
-    recipe: Recipe
-    passes: bool = False
-    ratio: float | None = None
-    """Its objective over the default's."""
-    share: float = 0.0
-    """Its loss, as a share of ε."""
-    failed: bool = False
-    """It could not be built or run."""
-
-    @property
-    def misses_epsilon(self) -> bool:
-        return not self.passes and self.share > 1
-
-
-_DEFAULT = Tried(Recipe(name="the default", changes={}), passes=True, ratio=1.0)
-
-
-def best_passing(tried: Sequence[Tried]) -> Tried:
-    """The default, where no recipe beats it."""
-    passing = [each for each in tried if each.passes and each.ratio is not None]
-    return min([_DEFAULT, *passing], key=lambda each: each.ratio or math.inf)
 
 
 def next_likely(menu: Menu, tried: Sequence[Tried], builds: int) -> Recipe | None:
@@ -111,12 +37,12 @@ def next_likely(menu: Menu, tried: Sequence[Tried], builds: int) -> Recipe | Non
 
 def next_unlikely(menu: Menu, tried: Sequence[Tried], builds: int) -> Recipe | None:
     """The estimates may be wrong, so where no format has gained anything the others get their turn."""
-    recipes = _safest(menu, tried, builds)
-    if menu.lossless:  # where few builds have kept it from being first
-        recipes.append(_lossless_alone(menu))
-    if _are_scarce(menu, builds) and _worth_reducing(menu, tried):
-        return _first_new(recipes, tried)
+    recipes = []
     best = best_passing(tried).recipe.changes
+    if not any(menu.lossless.items() <= each.recipe.changes.items() for each in tried if each.passes):
+        recipes += _best_with_lossless(menu, tried)
+    if _are_scarce(menu, builds) and worth_reducing(menu, tried):
+        return _first_new(recipes, tried)
     broad, _ = _likely_formats(menu)
     for value in _by_saving(menu):
         recipe = _recipe(menu, _base(menu, tried), value)
@@ -124,19 +50,6 @@ def next_unlikely(menu: Menu, tried: Sequence[Tried], builds: int) -> Recipe | N
         if value not in broad and is_promising and not _is_worse_than_a_miss(menu, tried, value, None):
             recipes.append(recipe)
     return _first_new(recipes, tried)
-
-
-def formats_in_doubt(menu: Menu, tried: Sequence[Tried]) -> list[str]:
-    """Those whose loss is worth measuring region by region, the most promising first."""
-    formats: list[str] = []
-    safe = best_passing(tried).recipe.changes
-    for each in sorted(_worth_reducing(menu, tried), key=lambda each: each.share):
-        changes = each.recipe.changes
-        suspects = {region: changes[region] for region in _gains_over(menu, changes, safe)}
-        is_hopeless = _HOPELESS * len(changes) < each.share < math.inf
-        if len(suspects) > 1 and not (formats and is_hopeless):
-            formats += menu.formats_in(suspects)
-    return list(dict.fromkeys(formats))
 
 
 def formats_left_open(menu: Menu, tried: Sequence[Tried]) -> list[str]:
@@ -149,32 +62,15 @@ def formats_left_open(menu: Menu, tried: Sequence[Tried]) -> list[str]:
     return found
 
 
-def next_reduced(menu: Menu, tried: Sequence[Tried], losses: ByFormat) -> Recipe | None:
-    """Of the recipes that miss ε, the one that promises most without its worst regions. `losses` are shares of ε."""
-    reduced = [each for each in tried if each.recipe.reduces]
-    if len(reduced) >= _MAX_REDUCED:
-        return None
-    best = best_passing(tried)
-    superseded = {each.recipe.reduces for each in reduced}
-    known = [each.recipe.changes for each in tried]
-    to_beat = (best.ratio or 1.0) / _MIN_GAIN
-    found = None
-    for each in _worth_reducing(menu, tried):
-        if each.recipe.name in superseded:
-            continue
-        recipe, ratio = _without_worst(menu, each, best, losses, _origin(each.recipe, tried))
-        if ratio < to_beat and recipe.changes not in known:
-            found, to_beat = recipe, ratio
-    return found
-
-
-def _safest(menu: Menu, tried: Sequence[Tried], builds: int) -> list[Recipe]:
-    """The best recipe's overlay alone, as a fallback. The search sees too few answers to tell what a bound will say."""
-    _, narrow = _likely_formats(menu)
-    kept = [value for value in narrow[:1] if value in best_passing(tried).recipe.changes.values()]
-    if not menu.bounds_answers or builds < _BUILDS_TO_TEST_FIRST:
+def _answers_kept(menu: Menu, tried: Sequence[Tried], builds: int) -> list[Recipe]:
+    """A format that keeps the top answer, alone. One answer that changes by chance can fail any other route's bound."""
+    has_converted = any(menu.formats_in(each.recipe.changes) for each in tried)
+    if not (menu.judges_answers and menu.is_bounded and has_converted):
         return []
-    return [_recipe(menu, _base(menu, tried), value) for value in kept]
+    if builds < _BUILDS_TO_TEST_FIRST and not needs_fallback(menu, tried):
+        return []
+    _, narrow = _likely_formats(menu)
+    return [_recipe(menu, _base(menu, tried), value) for value in narrow if value in menu.keep_answers]
 
 
 def _first_new(recipes: Iterable[Recipe], tried: Sequence[Tried]) -> Recipe | None:
@@ -185,8 +81,10 @@ def _first_new(recipes: Iterable[Recipe], tried: Sequence[Tried]) -> Recipe | No
 
 
 def _likely_recipes(menu: Menu, tried: Sequence[Tried], builds: int) -> Iterator[Recipe]:
-    if menu.lossless and not tried and builds >= _BUILDS_TO_TEST_FIRST and not _are_scarce(menu, builds):
+    has_builds_to_spare = builds >= _BUILDS_TO_TEST_FIRST and not _are_scarce(menu, builds)
+    if menu.lossless and not menu.lossless_in_doubt and not tried and has_builds_to_spare:
         yield _lossless_alone(menu)
+    yield from _answers_kept(menu, tried, builds)
     best = best_passing(tried).recipe.changes
     promised = menu.saving(best)
     broad, narrow = _likely_formats(menu)
@@ -197,6 +95,8 @@ def _likely_recipes(menu: Menu, tried: Sequence[Tried], builds: int) -> Iterator
     halves = _are_scarce(menu, builds) and not menu.of_size
     if halves:
         broad = broad[:1] + _middle_first(broad[1:])
+    elif not menu.of_size:
+        broad = _plain_first(broad)
     open_recipes = []
     for value in broad:
         for overlay in _overlays(menu, value, narrow, best if halves else {}):
@@ -269,6 +169,17 @@ def _lossless_alone(menu: Menu) -> Recipe:
     return Recipe(name=_spelled(menu.lossless), changes=dict(menu.lossless))
 
 
+def _best_with_lossless(menu: Menu, tried: Sequence[Tried]) -> list[Recipe]:
+    """Settings in doubt are tried where it counts: fusions that help in float32 may be in the way of int8."""
+    best = best_passing(tried).recipe
+    alone = _lossless_alone(menu)
+    if not menu.lossless:
+        return []
+    if not (menu.lossless_in_doubt and best.changes):
+        return [alone]
+    return [Recipe(name=f"{best.name}, with {alone.name}", changes=alone.changes | best.changes)]
+
+
 def _recipe(menu: Menu, base: dict[str, str], value: str, overlay: str | None = None) -> Recipe:
     name, changes = f"all {value}", base | menu.everywhere(value)
     if base:
@@ -321,6 +232,15 @@ def _middle_first(values: Sequence[str]) -> list[str]:
     return [values[middle], *_middle_first(values[middle + 1 :]), *_middle_first(values[:middle])]
 
 
+def _plain_first(values: Sequence[str]) -> list[str]:
+    """A format comes before its more careful variant, which is then built only if the format misses ε."""
+    ordered = []
+    for value in values:
+        ordered += [plain for plain in values if plain == _family(value)]
+        ordered.append(value)
+    return list(dict.fromkeys(ordered))
+
+
 def _by_saving(menu: Menu) -> list[str]:
     """The formats that bear on the whole model, most promising first."""
     formats = list(dict.fromkeys(value for values in menu.savings.values() for value in values))
@@ -358,99 +278,13 @@ def _reach(menu: Menu, value: str) -> float:
     return sum(max(0.0, *menu.savings[region].values()) for region in menu.everywhere(value))
 
 
-def _named(name: str, tried: Sequence[Tried]) -> Tried | None:
-    return next((each for each in tried if each.recipe.name == name), None)
-
-
 def _base(menu: Menu, tried: Sequence[Tried]) -> dict[str, str]:
     """The lossless settings, unless they do harm. Until tried alone, they are blamed for a recipe that cannot run."""
-    alone = _named(_lossless_alone(menu).name, tried)
     if menu.lossless_in_doubt:
-        does_harm = not (alone and alone.passes and (alone.ratio or 1.0) * _MIN_GAIN < 1)
-    elif alone is None:
+        return {}
+    alone = named(_lossless_alone(menu).name, tried)
+    if alone is None:
         does_harm = any(each.failed for each in tried)
     else:
-        does_harm = alone.failed or alone.misses_epsilon or (alone.ratio or 1.0) > _MIN_GAIN
+        does_harm = alone.failed or alone.misses_epsilon or (alone.ratio or 1.0) > MIN_GAIN
     return {} if does_harm else dict(menu.lossless)
-
-
-def _worth_reducing(menu: Menu, tried: Sequence[Tried]) -> list[Tried]:
-    """Those that miss ε, and ran faster than the best that passes."""
-    to_beat = (best_passing(tried).ratio or 1.0) / _MIN_GAIN
-    found = []
-    for each in tried:
-        if each.misses_epsilon and menu.formats_in(each.recipe.changes) and _ratio(menu, each) < to_beat:
-            found.append(each)
-    return found
-
-
-def _ratio(menu: Menu, tried: Tried) -> float:
-    return tried.ratio or 1 - menu.saving(tried.recipe.changes)
-
-
-def _origin(recipe: Recipe, tried: Sequence[Tried]) -> Recipe:
-    """The recipe from which this one was first reduced."""
-    while recipe.reduces:
-        source = _named(recipe.reduces, tried)
-        assert source
-        recipe = source.recipe
-    return recipe
-
-
-def _without_worst(menu: Menu, missed: Tried, best: Tried, losses: ByFormat, origin: Recipe) -> tuple[Recipe, float]:
-    """With its expected ratio. The worst regions lose most for what they gain, and get the best recipe's values."""
-    changes, safe = dict(missed.recipe.changes), best.recipe.changes
-    gains = _gains_over(menu, changes, safe)
-    share = min(missed.share, _RUINOUS)
-    costs, power = _costs({region: losses.get(region, {}).get(changes[region]) for region in gains}, share)
-
-    left = sorted(gains, key=lambda region: -gains[region] / costs[region])
-    while left:
-        kept = sum(costs[region] for region in left) / sum(costs.values())
-        expected = (kept * share**power + (1 - kept) * best.share**power) ** (1 / power)
-        if expected <= max(_AIM, (1 + best.share) / 2):
-            break
-        worst = left.pop()
-        del changes[worst]
-        if worst in safe:
-            changes[worst] = safe[worst]
-
-    ratio = _ratio_with_only(left, gains, _ratio(menu, missed), best.ratio or 1.0)
-    count = sum(changes.get(region) != value for region, value in origin.changes.items())
-    name = f"{origin.name}, but for {count} region{'s' * (count > 1)}"
-    return Recipe(name=name, changes=changes, reduces=missed.recipe.name), ratio
-
-
-def _gains_over(menu: Menu, changes: Mapping[str, str], safe: Mapping[str, str]) -> dict[str, float]:
-    """For each region in which the two differ, how much more its changed value saves than its safe one."""
-    gains = {}
-    for region, value in changes.items():
-        safe_value = safe.get(region, "")
-        if region in menu.savings and value != safe_value:
-            savings = menu.savings[region]
-            gains[region] = savings.get(value, 0.0) - savings.get(safe_value, 0.0)
-    return gains
-
-
-def _ratio_with_only(kept: Sequence[str], gains: Mapping[str, float], bold_ratio: float, safe_ratio: float) -> float:
-    """Between the two ratios, by the share of the gain that the kept regions have."""
-    all_gain = sum(max(0.0, gain) for gain in gains.values())
-    if not all_gain:
-        return safe_ratio
-    kept_gain = sum(max(0.0, gains[region]) for region in kept)
-    return safe_ratio - kept_gain / all_gain * (safe_ratio - bold_ratio)
-
-
-def _costs(losses: Mapping[str, float | None], together: float) -> tuple[dict[str, float], int]:
-    """Each region's part in the loss, and the power in which losses add. An unmeasured one counts as typical."""
-    measured = [loss for loss in losses.values() if loss is not None]
-    typical = together / max(1, len(losses))
-    if measured:
-        typical = statistics.median(measured)
-    alone = {}
-    for region, loss in losses.items():
-        alone[region] = max(typical if loss is None else loss, 1 / _RUINOUS)
-    power = 1
-    if sum(alone.values()) > _ADDS_UP * together:
-        power = 2
-    return {region: loss**power for region, loss in alone.items()}, power

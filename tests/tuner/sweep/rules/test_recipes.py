@@ -1,16 +1,13 @@
 """The order of whole-model recipes, on made-up models whose losses and savings add up."""
 
+from dataclasses import replace
+
 import pytest
 
-from tuner.sweep.rules.recipes import (
-    Menu,
-    Tried,
-    best_passing,
-    formats_in_doubt,
-    next_likely,
-    next_reduced,
-    next_unlikely,
-)
+from tuner.sweep.rules.fallback import SAFE_SHARE
+from tuner.sweep.rules.recipe_menu import Menu, Tried, best_passing
+from tuner.sweep.rules.recipes import next_likely, next_unlikely
+from tuner.sweep.rules.reduced_recipes import formats_in_doubt, next_reduced
 
 REGIONS = ["a", "b", "c", "head"]
 FUSED = {"-fuse": "on"}
@@ -43,9 +40,24 @@ def names(tried):
     return [each.recipe.name for each in tried]
 
 
-def test_likely_formats_come_from_careful_to_bold_and_a_slow_one_is_left_out():
+def test_a_careful_variant_is_built_only_where_its_format_misses_and_a_slow_format_is_left_out():
     menu = Menu(by_region(int8=0.5, int8_token=0.4, w8=-0.3))
-    assert names(play(menu, {})) == ["all int8_token", "all int8"]
+    assert names(play(menu, {})) == ["all int8"]
+    assert names(play(menu, by_region(int8=2)))[:2] == ["all int8", "all int8_token"]
+
+
+@pytest.mark.parametrize("whole_loss", [0.95, 1.3, 2.5])
+def test_under_a_bound_a_clearly_safe_recipe_comes_straight_after_the_first(whole_loss):
+    losses = by_region(int8=whole_loss / 4)
+    losses["b"]["int8"] += whole_loss * 3 / 4
+    menu = Menu(by_region(int8=0.5), is_bounded=True)
+    first, second, *_ = play(menu, losses)
+    assert formats_in_doubt(menu, [first]) == ["int8"]
+    assert second.share <= SAFE_SHARE and second.ratio < 0.8
+
+
+def test_a_recipe_that_is_clearly_safe_needs_no_other_to_fall_back_on():
+    assert names(play(Menu(by_region(int8=0.5), is_bounded=True), by_region(int8=0.5))) == ["all int8"]
 
 
 def test_fewer_bits_are_bolder_even_where_they_promise_less():
@@ -151,15 +163,22 @@ def test_for_size_the_smallest_format_is_first_and_ends_the_matter_if_it_passes(
 
 
 @pytest.mark.parametrize("builds", [3, 60])
-@pytest.mark.parametrize(("fusing", "is_kept"), [(0.7, True), (1.0, False)])
-def test_a_lossless_setting_in_doubt_must_first_gain_alone(builds, fusing, is_kept):
+@pytest.mark.parametrize(("fusing", "is_kept"), [(0.7, True), (1.1, False)])
+def test_a_lossless_setting_in_doubt_is_tried_on_the_best_recipe(builds, fusing, is_kept):
     tried = play(Menu(by_region(int8=0.5), FUSED, lossless_in_doubt=True), {}, builds, fusing)
-    assert tried[0].recipe.changes == (FUSED if builds == 60 else dict.fromkeys(REGIONS, "int8"))
+    assert names(tried) == ["all int8", "all int8, with -fuse=on"]
     assert best_passing(tried).recipe.changes == dict.fromkeys(REGIONS, "int8") | (FUSED if is_kept else {})
 
 
-@pytest.mark.parametrize("builds", [3, 60])
-@pytest.mark.parametrize(("fusing", "is_kept"), [(0.7, True), (1.2, False), (None, False)])
+def test_a_lossless_setting_in_doubt_is_tried_alone_where_no_format_passes():
+    tried = play(Menu(by_region(int8=0.5), FUSED, lossless_in_doubt=True), by_region(int8=100), fusing=0.7)
+    assert best_passing(tried).recipe.changes == FUSED
+
+
+@pytest.mark.parametrize(
+    ("builds", "fusing", "is_kept"),
+    [(60, 0.7, True), (60, 1.2, False), (60, None, False), (3, 0.7, True), (3, None, False)],
+)
 def test_a_lossless_setting_stays_in_the_best_recipe_unless_it_does_harm(builds, fusing, is_kept):
     tried = play(Menu(by_region(int8=0.5), FUSED), {}, builds, fusing)
     assert best_passing(tried).recipe.changes == dict.fromkeys(REGIONS, "int8") | (FUSED if is_kept else {})
@@ -186,5 +205,6 @@ def test_a_miss_that_the_head_may_have_caused_brings_in_no_format_that_promises_
 def test_under_a_bound_on_answers_the_head_alone_is_built_to_fall_back_on(bounds_answers, builds, is_built):
     savings = by_region(w8=0.5)
     savings["head"]["rescored"] = 0.3
-    menu = Menu(savings, bits={"w8": 8, "rescored": 4}, judges_answers=True, bounds_answers=bounds_answers)
+    menu = Menu(savings, bits={"w8": 8, "rescored": 4}, judges_answers=True, is_bounded=bounds_answers)
+    menu = replace(menu, keep_answers=("rescored",))
     assert ({"head": "rescored"} in [each.recipe.changes for each in play(menu, {}, builds)]) == is_built
