@@ -177,6 +177,8 @@ class Budget:
     def fit_to_finalists(self, finalists: int) -> None:
         """The effort is fixed before the first reading, and with no regard to what the search has read."""
         if not math.isfinite(self.deadline):
+            if self._has_clear_gain() and self._settings.traits.on_cpu:
+                self._use(replace(time_plan.for_a_clear_gain(self._options), shapes=self.effort.shapes))
             return
         if not self.can_confirm(finalists):
             self._use(time_plan.least(self._options))
@@ -188,10 +190,8 @@ class Budget:
 
     def first_round(self, effort: Effort) -> Effort:
         """For a clear gain, a pair counts once for each shape that it runs, unless the user has asked for more."""
-        settings, leader = self._settings, self._trials.leader
-        gain = self._history.speedup(leader) if leader else None
-        is_clear = settings.goal.of_size or (gain or 0.0) >= time_plan.CLEAR_GAIN
-        if not is_clear or settings.iterations > Settings().iterations:
+        settings = self._settings
+        if not self._has_clear_gain() or settings.iterations > Settings().iterations:
             return effort
         shapes = settings.goal.readings_in_one(effort.shapes, settings.streams)
         return replace(effort, timing=effort.timing.over_shapes(shapes))
@@ -235,6 +235,11 @@ class Budget:
         if self._history.anchor is None:
             return self._preparing_seconds <= _MAX_SHARE_BEFORE_PROFILES * (self._settings.tuning_time_out or 0.0)
         return self.seconds_left() >= time_plan.WANTED_TRIALS / 2 * self.trial_seconds()
+
+    def _has_clear_gain(self) -> bool:
+        leader = self._trials.leader
+        gain = self._history.speedup(leader) if leader else None
+        return self._settings.goal.of_size or (gain or 0.0) >= time_plan.CLEAR_GAIN
 
     def _use(self, effort: Effort) -> None:
         samples = self._measurer.prepared.plan.samples

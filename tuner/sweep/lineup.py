@@ -6,6 +6,7 @@ from tuner.sweep.rules.finalists import (
     by_ratio,
     replayed_shortlist,
     without_least_likely,
+    without_trailing,
     worth_rebuilding,
 )
 from tuner.sweep.state import Sweep
@@ -20,6 +21,9 @@ def line_up(sweep: Sweep) -> list[Entry]:
     _restore_standing_winner(sweep)
     _restore_finalists(sweep)
     finalists = sweep.trials.finalists
+    # A GPU's leader may yet fade under a sustained load, and a size is timed for one engine anyway.
+    if finalists and sweep.settings.traits.on_cpu and not sweep.settings.goal.of_size:
+        finalists = without_trailing(sweep.history, finalists)
     holder = _standing_at_hand(sweep)
     if holder and holder not in finalists:
         finalists = by_ratio([*finalists, holder])

@@ -15,11 +15,11 @@ def test_finalists_share_a_process_after_their_first_block_and_keep_their_own_ti
         return block(*words, others=others, **options)
 
     monkeypatch.setattr(Measurer, "block", recording)
-    rig.script(on("-a", time=0.5), on("-b", time=0.25), on("-c", time=0.8), fits=fits)
+    rig.script(on("-a", time=0.5), on("-b", time=0.49), on("-c", time=0.51), fits=fits)
     assert cli(*rig.sweep("--tuneBuildRoutes=-a=* -b=* -c=*")).code == 0
     assert sharing == [0, 0, 0] + [2] * (BLOCKS - 1)
     speedups = [finalist["speedup"] for finalist in rig.rows("result")[-1]["finalists"]]
-    assert speedups == pytest.approx([4, 2, 1.25])
+    assert speedups == pytest.approx([1 / 0.49, 1 / 0.5, 1 / 0.51])
 
 
 @pytest.mark.parametrize(("time", "iterations", "wanted"), [(0.5, 20, 10), (0.9, 20, 20), (0.5, 21, 21)])

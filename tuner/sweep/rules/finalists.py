@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from tuner.measure.timing.confirm import FASTER
 from tuner.store.history import Entry, History
+from tuner.sweep.rules.time_plan import CLEAR_GAIN
 
 FINALISTS = 3
 """One place each for the fastest route, the simplest, and one that load cannot sway. More would widen each interval."""
@@ -15,6 +16,8 @@ _WORTH_MORE_CHANGES = 1.02
 """The lead over the minimal route that further changes need: twice the least gain, as the search's figures flatter."""
 _RECIPE_IN_REACH = 1.15
 """A trial with few pairs can flatter a route by several percent, and hardly ever by this much."""
+_BETWEEN_PROCESSES = 1.08
+"""On a shared CPU, one engine's ratio differs by up to about this factor from one trial to the next."""
 _TIE_ERRORS = 2
 """Two routes tie while they are within this many standard errors, which is about 95% confidence."""
 
@@ -77,6 +80,22 @@ def without_least_likely(history: History, finalists: Sequence[Entry]) -> list[E
     else:
         del remaining[-1]
     return remaining
+
+
+def without_trailing(history: History, finalists: Sequence[Entry]) -> list[Entry]:
+    """Less those that fresh timings could not put ahead of a leader whose gain is sure to be confirmed."""
+    leader = _calmest(history, finalists)
+    if (history.speedup(leader) or 0.0) < CLEAR_GAIN:
+        return list(finalists)
+    kept = []
+    for entry in finalists:
+        noise = math.hypot(entry.trial.ratio_error or 0, leader.trial.ratio_error or 0)
+        in_reach = entry.ratio <= _BETWEEN_PROCESSES * leader.ratio + _TIE_ERRORS * noise
+        # Such a route would win only by chance, and would then have to be trimmed and timed again.
+        is_spare = leader is history.minimal and entry.ratio > leader.ratio and entry.route not in history.recipes
+        if in_reach and not is_spare:
+            kept.append(entry)
+    return kept
 
 
 def simplest_of_the_best(finalists: Sequence[Entry]) -> Entry | None:

@@ -92,6 +92,11 @@ def efforts(asked: Effort, usual: TimingEffort, *, can_spare_samples: bool) -> l
     return found
 
 
+def for_a_clear_gain(options: Sequence[Effort]) -> Effort:
+    """One step down, which has half the usual pairs and warm-up."""
+    return options[1]
+
+
 def least(options: Sequence[Effort]) -> Effort:
     return replace(options[-1], blocks=FEWEST_BLOCKS)
 

@@ -8,6 +8,7 @@ from tuner.sweep.rules.finalists import (
     replayed_shortlist,
     smallest,
     without_least_likely,
+    without_trailing,
     worth_keeping,
     worth_rebuilding,
 )
@@ -94,3 +95,22 @@ def test_a_simpler_engine_does_not_win_if_a_recipe_is_smaller_by_any_amount():
     assert names([smallest(history, replayed_shortlist(history))]) == ["-a"]
     history.apply(Recipe(name="all", changes=changes("-a -b")))
     assert names([smallest(history, replayed_shortlist(history))]) == ["-a -b"]
+
+
+@pytest.mark.parametrize(
+    ("ratios", "timed"),
+    [
+        ({"-a": 0.5, "-b": 0.53, "-c": 0.6}, ["-a", "-b"]),
+        ({"-a": 0.88, "-b": 0.98}, ["-a", "-b"]),
+        ({"-ort:threads": 0.5, "-b": 0.7, "-c": 0.9}, ["-ort:threads", "-b"]),
+    ],
+)
+def test_a_route_far_behind_a_clear_gain_is_not_timed_unless_load_could_rule_out_the_leader(ratios, timed):
+    history = history_of(ratios)
+    assert names(without_trailing(history, replayed_shortlist(history))) == timed
+
+
+def test_only_a_recipe_is_timed_behind_a_leader_that_has_been_trimmed():
+    history = trimmed(history_of({"-a": 0.5, "-b": 0.51, "-c": 0.52}), of=1, minimal=1)
+    history.apply(Recipe(name="all c", changes=changes("-c")))
+    assert names(without_trailing(history, replayed_shortlist(history))) == ["-a", "-c"]
