@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from onnx import TensorProto, helper, numpy_helper
 import tuner
 from tests.standins.rig import QUICK, ROOT, on, wait_until
 from tests.standins.scripted import REGISTRATION
+from tests.tuner.data.recording.programs import TRANSCRIBE, run_program
 from tuner.backends import BACKENDS
 
 pytest.importorskip("distributed", reason="the `cluster` extra is not installed")
@@ -130,6 +132,17 @@ def test_a_real_sweep_survives_a_killed_worker_and_matches_a_local_one(cli, clus
     assert {status for _, status, _, _ in spread} == {"ok", "inaccurate"}
     v, w = (numpy_helper.to_array(tensor) for tensor in onnx.load(home / "model.onnx").graph.initializer)
     assert tuner.load_engine(engine)(sample)["y"] == pytest.approx(np.maximum(sample["x"] @ v, 0) @ w, abs=1e-4)
+
+
+def test_a_recording_is_tuned_on_a_worker_that_has_only_copies_of_it(cli, cluster, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/fixtures/recording-v1", tmp_path / "home"))
+    cluster.add("a")
+    words = ["run", "--recording=calls", "--backend=onnxruntime", "--tunePrecision", "--objective=size", *QUICK]
+    words += ["--accuracyAlgorithm=kl", "--accuracyThreshold=0.2", "--maxTrials=2", "--saveEngine=tuned", "--json"]
+    ran = cli(*words, f"--scheduler={cluster.address}")
+    assert ran.code == 0, ran.err
+    assert ran.json["verdict"] == "smaller"
+    assert [len(json.loads(line)) for line in run_program(TRANSCRIBE, "tuned", 2).splitlines()] == [5, 5]
 
 
 def test_a_lost_scheduler_leaves_a_cache_that_resumes_without_one(cli, rig, cluster, monkeypatch):
