@@ -44,9 +44,15 @@ class Bench:
         size = sum(path.stat().st_size for path in self.calls.rglob("*") if path.is_file())
         print(f"recorded {len(recorded)} requests in {size / 1e6:.1f} MB", flush=True)
         if not self.given.no_slowdown:
-            slowdown = time_ratio(recorded, self.program(name, *arguments)) - 1
-            print(f"recording slows the program by {slowdown:.1%}", flush=True)
+            plain = self.program(name, *arguments)
+            print(f"recording slows the program by {time_ratio(recorded, plain) - 1:.1%}", flush=True)
+            share = self._seconds_in_models() / sum(each["seconds"] for each in plain)
+            print(f"the model calls take {share:.0%} of the program's time", flush=True)
         return recorded
+
+    def _seconds_in_models(self) -> float:
+        lines = [line for path in (self.calls / "requests").iterdir() for line in path.read_text().splitlines()]
+        return sum(json.loads(line)["ms"] for line in lines) / 1000
 
     def tune(self, *flags: str) -> dict:
         command = [sys.executable, "-m", "tuner", "run", "--recording", self.calls, "--tunePrecision", "--json"]
@@ -58,10 +64,13 @@ class Bench:
         return summary
 
     def compare(self, name: str, original: Path, *arguments: object) -> tuple[list[dict], list[dict]]:
-        before, after = (self.program(name, folder, *arguments) for folder in (original, self.tuned))
-        mean_ms = [1000 * np.mean([each["seconds"] for each in run[1:]]) for run in (before, after)]
+        """In the order ABBA, which cancels a steady drift."""
+        folders = original, self.tuned, self.tuned, original
+        before, after, after_again, before_again = (self.program(name, folder, *arguments) for folder in folders)
+        both = before + before_again[1:], after + after_again[1:]
+        mean_ms = [1000 * np.mean([each["seconds"] for each in runs[1:]]) for runs in both]
         print(f"a request takes {mean_ms[0]:.0f} ms, tuned {mean_ms[1]:.0f} ms")
-        print(f"the program is {time_ratio(before, after):.2f}× as fast on the tuned folder", flush=True)
+        print(f"the program is {time_ratio(*both):.2f}× as fast on the tuned folder", flush=True)
         return before, after
 
 
