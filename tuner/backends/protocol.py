@@ -145,7 +145,7 @@ class Backend(Protocol):
     def load(self, engine: Path, *, quickly: bool = False) -> Engine:
         """Raises EngineError, or DeviceMemoryError where it might fit once other engines are closed.
 
-        `quickly` allows a way that users would not take, with the same outputs. No verdict rests on such timings.
+        `quickly` allows a way that users would not take, with the same outputs. No speed-up is claimed from it.
         """
 
     def declared(self, engine: Path) -> tuple[Interface, tuple[Profile, ...]]:

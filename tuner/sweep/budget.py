@@ -174,11 +174,14 @@ class Budget:
         """With the least effort that keeps all the blocks."""
         return self._confirming(self._costs(), self._options[-1], finalists) <= self.seconds_left()
 
-    def fit_to_finalists(self, finalists: int) -> None:
-        """The effort is fixed before the first reading, and with no regard to what the search has read."""
+    def fit_to_finalists(self, finalists: int, *, may_hurry: bool) -> None:
+        """The effort is fixed before the first fresh reading, since stopping on a good figure would bias it."""
         if not math.isfinite(self.deadline):
-            if self._has_clear_gain() and self._settings.traits.on_cpu:
-                self._use(replace(time_plan.for_a_clear_gain(self._options), shapes=self.effort.shapes))
+            effort = self._options[0]
+            if may_hurry and self._has_clear_gain() and self._settings.traits.on_cpu:
+                effort = time_plan.for_a_clear_gain(self._options)
+            if effort != self.effort:
+                self._use(effort)
             return
         if not self.can_confirm(finalists):
             self._use(time_plan.least(self._options))

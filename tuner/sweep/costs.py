@@ -41,7 +41,7 @@ def probed_costs(probe: Probe, runs_in_a_reading: int) -> Costs | None:
 
 
 def _plain_load_seconds(history: History) -> float:
-    """Only the first route's trial loads its engine as a confirming block does. Later ones take a short cut."""
+    """The first route's trial loads its engine as a confirming block does. A search's trials take a short cut."""
     first = history.entries.get(history.anchor) if history.anchor is not None else None
     if first is None:
         return 0.0

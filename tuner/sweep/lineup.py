@@ -15,14 +15,14 @@ _MAX_REBUILDS = 2 * FINALISTS
 """A rebuilt route is timed anew, which can bring another lost one onto the shortlist, and so on without end."""
 
 
-def line_up(sweep: Sweep) -> list[Entry]:
+def line_up(sweep: Sweep, *, with_trailing: bool = False) -> list[Entry]:
     """The finalists, fastest first, each with its engine at hand. The standing winner defends its place."""
     _restore_default(sweep)
     _restore_standing_winner(sweep)
     _restore_finalists(sweep)
     finalists = sweep.trials.finalists
     # A GPU's leader may yet fade under a sustained load, and a size is timed for one engine anyway.
-    if finalists and sweep.settings.traits.on_cpu and not sweep.settings.goal.of_size:
+    if finalists and sweep.settings.traits.on_cpu and not (with_trailing or sweep.settings.goal.of_size):
         finalists = without_trailing(sweep.history, finalists)
     holder = _standing_at_hand(sweep)
     if holder and holder not in finalists:
@@ -31,7 +31,7 @@ def line_up(sweep: Sweep) -> list[Entry]:
     while len(finalists) > 1 and not sweep.budget.can_confirm(len(finalists)):
         finalists = without_least_likely(sweep.history, finalists)
     timed = 1 if sweep.settings.goal.of_size else len(finalists)
-    sweep.budget.fit_to_finalists(timed)
+    sweep.budget.fit_to_finalists(timed, may_hurry=not with_trailing)
     return finalists
 
 

@@ -141,7 +141,7 @@ def _confirm(sweep: Sweep) -> Result:
         sweep.trials.run(history.baseline)
     while _any_route_passes(sweep):
         try:
-            result = Confirmation(sweep, line_up(sweep)).run()
+            result = _timed_afresh(sweep)
         except DisqualifiedError:
             continue
         killed = _default_killed(sweep)
@@ -149,6 +149,18 @@ def _confirm(sweep: Sweep) -> Result:
             return replace(result, verdict="unconfirmed", remarks=(killed,))
         return result
     return Result(verdict="failed")
+
+
+def _timed_afresh(sweep: Sweep) -> Result:
+    """Where a leader's clear gain turns out to be false, the routes that trailed it get their turn."""
+    finalists = line_up(sweep)
+    result = Confirmation(sweep, finalists).run()
+    if result.verdict != "keep-default" or set(finalists) >= set(sweep.trials.finalists):
+        return result
+    everyone = line_up(sweep, with_trailing=True)
+    if len(everyone) <= len(finalists):  # there is no time for more
+        return result
+    return Confirmation(sweep, everyone).run()
 
 
 def _with_samples_checked(sweep: Sweep, result: Result) -> Result:

@@ -4,6 +4,7 @@ from tests.standins.rig import on
 from tests.tuner.sweep.test_sweep import save_samples
 from tuner.measure.service import Measurer
 from tuner.measure.timing.confirm import BLOCKS
+from tuner.sweep.blocks import Blocks
 
 
 @pytest.mark.parametrize("fits", [1, 2, 4])
@@ -35,3 +36,19 @@ def test_only_a_clear_gain_is_confirmed_with_fewer_pairs(rig, cli, monkeypatch, 
     samples = save_samples(rig.folder / "samples", [1, 2, 3])
     ran = cli(*rig.sweep("--tuneBuildRoutes=-a=*", samples, f"--iterations={iterations}", "--json"))
     assert (ran.json["verdict"], taken) == ("faster", {wanted})
+
+
+@pytest.mark.parametrize(("is_real", "winner", "timed"), [(True, "-a", 1), (False, "-b", 2)])
+def test_a_route_far_behind_is_timed_only_if_the_leader_gains_nothing(rig, cli, monkeypatch, is_real, winner, timed):
+    paired = Blocks.paired
+
+    def level_with_the_default(self, entry, *words):
+        pairs = paired(self, entry, *words)
+        return [(ms, ms) for ms, _ in pairs] if "-a" in entry.route.changes else pairs
+
+    if not is_real:
+        monkeypatch.setattr(Blocks, "paired", level_with_the_default)
+    rig.script(on("-a", time=0.5), on("-b", time=0.8))
+    ran = cli(*rig.sweep("--tuneBuildRoutes=-a=* -b=*"), "--json")
+    assert (ran.json["verdict"], list(ran.json["changes"])) == ("faster", [winner])
+    assert len(rig.rows("result")[-1]["finalists"]) == timed

@@ -79,8 +79,9 @@ class _Trial:
         default = None
         if self._request.against:
             default = self._context.locate(self._request.against)
-        # A route that is timed beside another can win only once it has been checked and timed again, in blocks.
-        with closing(EnginePair(self._opened, self._plan, engine, default, quickly=default is not None)) as engines:
+        # Only a search's routes have a rule to stop at. Those win only once they are checked and timed again.
+        is_searched = self._plan.stops_at is not None
+        with closing(EnginePair(self._opened, self._plan, engine, default, quickly=is_searched)) as engines:
             if self._may_hide_code:
                 engines.outputs_seen = hashlib.sha256(str(result.identity).encode())
             started = engines.working_clock()

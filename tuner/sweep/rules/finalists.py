@@ -90,7 +90,8 @@ def without_trailing(history: History, finalists: Sequence[Entry]) -> list[Entry
     kept = []
     for entry in finalists:
         noise = math.hypot(entry.trial.ratio_error or 0, leader.trial.ratio_error or 0)
-        in_reach = entry.ratio <= _BETWEEN_PROCESSES * leader.ratio + _TIE_ERRORS * noise
+        reach = _RECIPE_IN_REACH if entry.route in history.recipes else _BETWEEN_PROCESSES
+        in_reach = entry.ratio <= reach * leader.ratio + _TIE_ERRORS * noise
         # Such a route would win only by chance, and would then have to be trimmed and timed again.
         is_spare = leader is history.minimal and entry.ratio > leader.ratio and entry.route not in history.recipes
         if in_reach and not is_spare:
