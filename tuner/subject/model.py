@@ -207,10 +207,7 @@ class Model(SingleGraph):
 
     def _judge(self, plan: SamplePlan) -> Judge | None:
         """Measures converted models on the first few samples. Only a search has any use for that."""
-        searched = [index for index, sample in enumerate(plan.samples) if not sample.held_out]
-        # A decoder's step can be run only after all those that lead to it.
-        searched.sort(key=lambda index: len(list(plan.feedback.before(index))))
-        first = searched[:_JUDGED_SAMPLES]
+        first = _samples_to_judge(plan)
         if not (self.settings.tune_precision and first):
             return None
         few = replace(plan, only=tuple(first))
@@ -247,6 +244,15 @@ def precision_request(settings: DataOptions, stored_knobs: Sequence[str] = (), s
         format_flags=tuple(settings.format_flags),
         scope=scope,
     )
+
+
+def _samples_to_judge(plan: SamplePlan) -> list[int]:
+    """A decoder's step can be run only after all that lead to it, so these are one prompt and the earliest steps."""
+    searched = [index for index, sample in enumerate(plan.samples) if not sample.held_out]
+    depths = {index: len(list(plan.feedback.before(index))) for index in searched}
+    starts = [index for index in searched if not depths[index]]
+    steps = sorted((index for index in searched if depths[index]), key=depths.__getitem__)
+    return [*starts[:1], *steps, *starts[1:]][:_JUDGED_SAMPLES]
 
 
 def _heavy_nodes(precision: PrecisionKnobs, section_of: Mapping[str, str]) -> list[str]:

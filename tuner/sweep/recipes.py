@@ -12,7 +12,7 @@ from tuner.store.writing import append
 from tuner.sweep.hints import counts_answers, current_hints, estimated_savings
 from tuner.sweep.rules import recipes as rules
 from tuner.sweep.rules.recipe_menu import ByFormat, Menu, Tried, best_passing
-from tuner.sweep.rules.reduced_recipes import formats_in_doubt, next_reduced
+from tuner.sweep.rules.reduced_recipes import formats_in_doubt, next_reduced, reduced_to
 from tuner.sweep.state import Sweep
 
 
@@ -41,6 +41,10 @@ class Recipes:
         if reduced is not None:
             return reduced
         return self._next(partial(rules.next_unlikely, self._menu, builds=all_builds))
+
+    def next_within(self, share: float) -> Route | None:
+        """One that is reduced to this share of ε."""
+        return self._next(partial(reduced_to, share, self._menu, losses=self._losses()))
 
     def _next(self, choose: Callable[[Sequence[Tried]], Recipe | None]) -> Route | None:
         """A recipe whose route has been built already needs only its name."""

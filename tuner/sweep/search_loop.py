@@ -17,7 +17,7 @@ from tuner.store.history import Entry
 from tuner.sweep.hints import current_hints, store_hints, store_losses
 from tuner.sweep.progress_lines import TrialLines
 from tuner.sweep.recipes import Recipes, best_route
-from tuner.sweep.rules.fallback import BUILDS_FOR_FALLBACK, SAFE_SHARE, lacks_fallback
+from tuner.sweep.rules.fallback import BUILDS_FOR_FALLBACK, LAST_RESORT_SHARE, SAFE_SHARE, lacks_fallback
 from tuner.sweep.rules.minimal_route import builds_to_trim, searched_entries
 from tuner.sweep.search_clock import SearchClock
 from tuner.sweep.space import is_single
@@ -53,6 +53,7 @@ class SearchLoop:
         self._out: dict[int, Route] = {}
         self._patience = FAILURES_BEFORE_HEALTH_CHECK
         self._fallbacks_left = BUILDS_FOR_FALLBACK
+        self._has_last_resort = False
 
     def run(self) -> None:
         """Until the search has no more to ask, or its builds or time are spent."""
@@ -147,20 +148,35 @@ class SearchLoop:
         return route
 
     def _next_fallback(self) -> Route | None:
-        """What the search would build last under a tighter ε, unless a route that safe is at hand."""
+        """A safer route for the test on held-out samples to begin with, unless one that safe is at hand."""
         history = self._history
         if not (self._fallbacks_left and history.settings.bounds_loss and self._builds.search_chooses):
             return None
         if len(history.entries) + len(self._out) >= self._builds.total:
             return None
         results = [(history.speedup(entry) or 0.0, history.search_result(entry)[2]) for entry in history.told.values()]
-        if not lacks_fallback(results):
+        route = None
+        if self._recipes and not self._has_last_resort and lacks_fallback(results, LAST_RESORT_SHARE):
+            self._has_last_resort = True
+            route = self._recipes.next_within(LAST_RESORT_SHARE)
+        if route is None and lacks_fallback(results):
+            route = self._searched_fallback()
+        if route is None or route in history.entries or route in self._out.values():
             return None
         self._fallbacks_left -= 1
-        route = self._replayed(len(history.entries) + 1, SAFE_SHARE).ask()
-        if route is None or history.baseline.with_changes(route) in self._out.values():
-            return None
         return route
+
+    def _searched_fallback(self) -> Route | None:
+        """The formats that the search would choose last under a tighter ε. Its other changes would be experiments."""
+        history = self._history
+        asked = self._replayed(len(history.entries) + 1, SAFE_SHARE).ask()
+        if asked is None:
+            return None
+        formats = {name: value for name, value in asked.changes.items() if name.startswith(PRECISION)}
+        if not formats:  # the loss comes from the back end's own knobs
+            return history.baseline.with_changes(asked)
+        others = {name: value for name, value in best_route(history).changes.items() if not name.startswith(PRECISION)}
+        return history.baseline.with_changes(others | formats)
 
     def _next_recipe(self) -> Route | None:
         """Those that need hints wait until all the others have ended, as those show which hints are needed."""

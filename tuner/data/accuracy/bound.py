@@ -100,13 +100,19 @@ def risk(gate: Gate, checked: Checked) -> tuple[float, ...]:
     distance = 0.0
     for name in searched.kinds:
         own = searched.loss(name, "relL2", MEAN)
-        if name in searched.answers and searched.answers[name].shift is not None:
-            own = searched.answers[name].shift
         distance += math.inf if own is None or math.isnan(own) else own
     share = forecast_share(gate, checked)
     if any(is_rate(each) or each.algorithm in ("l0", CUSTOM) for each in bounded(gate, searched)):
-        return distance, share
+        return _shift(searched), distance, share
     return share, distance
+
+
+def _shift(accuracy: Accuracy) -> float:
+    """Of the answers' leads. It is infinite where there are none, which leaves the order to the distance."""
+    shifts = [answers.shift for answers in accuracy.answers.values() if answers.shift is not None]
+    if not shifts or any(map(math.isnan, shifts)):
+        return math.inf
+    return sum(shifts)
 
 
 def why_not_shown(gate: Gate, bound: Bound | None) -> str:

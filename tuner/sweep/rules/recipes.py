@@ -41,6 +41,8 @@ def next_unlikely(menu: Menu, tried: Sequence[Tried], builds: int) -> Recipe | N
     best = best_passing(tried).recipe.changes
     if not any(menu.lossless.items() <= each.recipe.changes.items() for each in tried if each.passes):
         recipes += _best_with_lossless(menu, tried)
+    elif menu.lossless_in_doubt and menu.lossless.items() <= best.items() and needs_fallback(menu, tried):
+        recipes.append(_lossless_alone(menu))
     if _are_scarce(menu, builds) and worth_reducing(menu, tried):
         return _first_new(recipes, tried)
     broad, _ = _likely_formats(menu)
@@ -89,7 +91,8 @@ def _likely_recipes(menu: Menu, tried: Sequence[Tried], builds: int) -> Iterator
     promised = menu.saving(best)
     broad, narrow = _likely_formats(menu)
     has_missed = any(each.misses_epsilon and not _may_blame_overlay(menu, each, narrow) for each in tried)
-    if menu.formats_in(best) or not has_missed:
+    has_gained = any(value not in menu.keep_answers for value in menu.formats_in(best))
+    if has_gained or not has_missed:
         broad = _substantial(menu, broad)
     # With few builds, the boldest format that passes is found by halving.
     halves = _are_scarce(menu, builds) and not menu.of_size
@@ -111,7 +114,9 @@ def _likely_recipes(menu: Menu, tried: Sequence[Tried], builds: int) -> Iterator
         passed, saving = _passed_in_family(menu, tried, value), menu.saving(recipe.changes)
         if not menu.of_size and -math.inf < passed < saving and saving >= _CLOSE * promised:
             yield recipe  # a bolder variant of one that has passed
-    if broad and narrow and not menu.formats_in(best) and any(each.misses_epsilon for each in tried):
+        if saving < passed and value not in best.values() and needs_fallback(menu, tried):
+            yield recipe  # a more careful one, which may keep most of its gain
+    if broad and narrow and not has_gained and any(each.misses_epsilon for each in tried):
         recipe = _recipe_around(menu, _base(menu, tried), broad[0], narrow[0])
         if menu.saving(recipe.changes) >= _NEGLIGIBLE * menu.saving(menu.everywhere(broad[0])):
             yield recipe

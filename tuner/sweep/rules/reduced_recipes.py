@@ -1,9 +1,12 @@
 """A recipe that misses ε, without the regions that lose most for what they gain."""
 
+import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+
+from msgspec import structs
 
 from tuner.store.rows import Recipe
 from tuner.sweep.rules.fallback import SAFE_SHARE
@@ -24,7 +27,7 @@ _RUINOUS = 1e6
 def formats_in_doubt(menu: Menu, tried: Sequence[Tried]) -> list[str]:
     """Those whose loss is worth measuring region by region, the most promising first."""
     if needs_fallback(menu, tried):
-        tried = _under_safe_share(tried)
+        tried = _under(SAFE_SHARE, tried)
     formats: list[str] = []
     safe = best_passing(tried).recipe.changes
     for each in sorted(worth_reducing(menu, tried), key=lambda each: each.share):
@@ -41,40 +44,44 @@ def next_reduced(menu: Menu, tried: Sequence[Tried], losses: ByFormat) -> Recipe
 
     Under a bound, one that is clearly safe comes first, since the builds may end at any time.
     """
+    if sum(bool(each.recipe.reduces) for each in tried) >= _MAX_REDUCED:
+        return None
     if needs_fallback(menu, tried):
-        tighter = {}
-        for region, by_format in losses.items():
-            tighter[region] = {value: share / SAFE_SHARE for value, share in by_format.items()}
-        safe = _best_reduced(menu, _under_safe_share(tried), tighter)
+        safe = reduced_to(SAFE_SHARE, menu, tried, losses)
         if safe:
             return safe
-    return _best_reduced(menu, tried, losses)
+    return reduced_to(1.0, menu, tried, losses)
 
 
-def _best_reduced(menu: Menu, tried: Sequence[Tried], losses: ByFormat) -> Recipe | None:
-    reduced = [each for each in tried if each.recipe.reduces]
-    if len(reduced) >= _MAX_REDUCED:
-        return None
+def reduced_to(share: float, menu: Menu, tried: Sequence[Tried], losses: ByFormat) -> Recipe | None:
+    """The reduced recipe that promises most within this share of ε."""
+    tried = _under(share, tried)
+    tighter = {}
+    for region, by_format in losses.items():
+        tighter[region] = {value: loss / share for value, loss in by_format.items()}
     best = best_passing(tried)
-    superseded = {each.recipe.reduces for each in reduced}
+    # A reduced recipe that misses too is the nearer one to go on from.
+    superseded = {each.recipe.reduces for each in tried if not each.passes}
     known = [each.recipe.changes for each in tried]
     to_beat = (best.ratio or 1.0) / MIN_GAIN
     found = None
     for each in worth_reducing(menu, tried):
         if each.recipe.name in superseded:
             continue
-        recipe, ratio = _without_worst(menu, each, best, losses, _origin(each.recipe, tried))
+        recipe, ratio = _without_worst(menu, each, best, tighter, _origin(each.recipe, tried))
         if ratio < to_beat and recipe.changes not in known:
-            found, to_beat = recipe, ratio
+            found, to_beat = _with_a_new_name(recipe, tried), ratio
     return found
 
 
-def _under_safe_share(tried: Sequence[Tried]) -> list[Tried]:
-    """As if ε were only so large."""
-    judged = []
-    for each in tried:
-        judged.append(replace(each, passes=each.passes and each.share <= SAFE_SHARE, share=each.share / SAFE_SHARE))
-    return judged
+def _with_a_new_name(recipe: Recipe, tried: Sequence[Tried]) -> Recipe:
+    names = itertools.chain([recipe.name], (f"{recipe.name} (try {number})" for number in itertools.count(2)))
+    return structs.replace(recipe, name=next(name for name in names if not named(name, tried)))
+
+
+def _under(share: float, tried: Sequence[Tried]) -> list[Tried]:
+    """As if ε were only this share of itself."""
+    return [replace(each, passes=each.passes and each.share <= share, share=each.share / share) for each in tried]
 
 
 def worth_reducing(menu: Menu, tried: Sequence[Tried]) -> list[Tried]:

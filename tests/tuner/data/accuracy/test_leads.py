@@ -67,6 +67,8 @@ def test_a_route_that_changes_next_to_nothing_looks_safe_though_its_bound_is_mos
 def test_routes_are_tested_in_the_order_of_their_shifts_and_not_of_their_distances():
     gate = Gate("top1", 0.02)
     assert risk(gate, checked(0, shift=1e-6, distance=0.05)) < risk(gate, checked(0, shift=0.02, distance=0.01))
+    assert risk(gate, checked(0, shift=0.0, distance=0.01)) < risk(gate, checked(0, shift=0.0, distance=0.05))
+    assert risk(gate, checked(0, shift=0.04, distance=0.004)) < risk(gate, checked(0, shift=None, distance=0.03))
 
 
 def test_the_forecast_of_a_mean_allows_for_a_long_tail_as_its_limit_does():

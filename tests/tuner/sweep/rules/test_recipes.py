@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from tuner.sweep.rules.fallback import SAFE_SHARE
+from tuner.sweep.rules.fallback import LAST_RESORT_SHARE, SAFE_SHARE
 from tuner.sweep.rules.recipe_menu import Menu, Tried, best_passing
 from tuner.sweep.rules.recipes import next_likely, next_unlikely
-from tuner.sweep.rules.reduced_recipes import formats_in_doubt, next_reduced
+from tuner.sweep.rules.reduced_recipes import formats_in_doubt, next_reduced, reduced_to
 
 REGIONS = ["a", "b", "c", "head"]
 FUSED = {"-fuse": "on"}
@@ -208,3 +208,39 @@ def test_under_a_bound_on_answers_the_head_alone_is_built_to_fall_back_on(bounds
     menu = Menu(savings, bits={"w8": 8, "rescored": 4}, judges_answers=True, is_bounded=bounds_answers)
     menu = replace(menu, keep_answers=("rescored",))
     assert ({"head": "rescored"} in [each.recipe.changes for each in play(menu, {}, builds)]) == is_built
+
+
+def test_the_head_alone_does_not_keep_a_careful_format_from_being_tried():
+    savings, losses = by_region(int8=0.6, w8=0.28), by_region(int8=40, w8=0.3)
+    savings["head"]["rescored"] = 0.16
+    menu = Menu(savings, bits={"int8": 8, "w8": 8, "rescored": 4}, judges_answers=True, is_bounded=True)
+    best = best_passing(play(replace(menu, keep_answers=("rescored",)), losses))
+    assert best.recipe.name == "all w8, with rescored where it applies"
+
+
+def test_a_careful_variant_is_the_fallback_for_a_format_that_only_just_passes():
+    menu = Menu(by_region(int8=0.5, int8_token=0.45), is_bounded=True)
+    assert names(play(menu, by_region(int8=0.95, int8_token=0.3))) == ["all int8", "all int8_token"]
+
+
+def ten_regions():
+    regions = [f"r{number}" for number in range(10)]
+    menu = Menu({region: {"int8": 0.05} for region in regions}, is_bounded=True)
+    return menu, {region: {"int8": 0.11} for region in regions}
+
+
+def test_the_safe_recipe_is_followed_by_one_that_spends_most_of_epsilon():
+    _, safe, bold, *_ = tried = play(*ten_regions())
+    assert safe.share <= SAFE_SHARE < bold.share <= 1
+    assert len(set(names(tried))) == len(tried)
+
+
+def test_a_last_resort_keeps_some_gain_for_a_small_share_of_epsilon():
+    menu, losses = ten_regions()
+    recipe = reduced_to(LAST_RESORT_SHARE, menu, play(menu, losses), losses)
+    assert len(recipe.changes) == 2
+
+
+def test_settings_in_doubt_that_gain_are_also_built_alone_to_fall_back_on():
+    menu = Menu({"a": {"int8": 0.5}}, FUSED, lossless_in_doubt=True, is_bounded=True)
+    assert names(play(menu, {"a": {"int8": 0.95}}, fusing=0.7))[-1] == "-fuse=on"
