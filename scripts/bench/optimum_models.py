@@ -246,7 +246,28 @@ def wav2vec2(folder: Path) -> None:
     save(folder / "unseen", samples[16:])
 
 
-MODELS = {each.__name__: each for each in (minilm, resnet50, detr, smollm2, whisper, dinov2, t5, wav2vec2)}
+def vit(folder: Path) -> None:
+    export("google/vit-base-patch16-224", "image-classification", folder)
+    save_crops(folder, 32, 224, 224)
+
+
+def squad(folder: Path) -> None:
+    """Each sample asks a passage what it says of its own longest word."""
+    from transformers import AutoTokenizer
+
+    repository = "distilbert/distilbert-base-cased-distilled-squad"
+    export(repository, "question-answering", folder)
+    tokenizer = AutoTokenizer.from_pretrained(repository)
+    samples = []
+    for text in manual_passages(words=80)[:160]:
+        word = max(re.findall(r"[a-z]+", text), key=len)
+        tokens = tokenizer(f"What does it say of {word}?", text, truncation=True, max_length=128, return_tensors="np")
+        samples.append({name: tokens[name] for name in ("input_ids", "attention_mask")})
+    save(folder / "samples", samples[:64])
+    save(folder / "unseen", samples[64:])
+
+
+MODELS = {each.__name__: each for each in (minilm, resnet50, detr, smollm2, whisper, dinov2, t5, wav2vec2, vit, squad)}
 MODELS["distilgpt2-steps"] = distilgpt2_steps
 
 

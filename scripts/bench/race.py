@@ -49,13 +49,15 @@ class Case:
 CASES = {
     "minilm": Case("minilm"),
     "minilm-1e-3": Case("minilm", epsilon=1e-3),
-    "resnet50": Case("resnet50"),
+    "resnet50": Case("resnet50", "kl", 0.05),
     "detr": Case("detr", "detection", 0.2),
     "distilgpt2": Case("distilgpt2-steps", "top1", 0.03),
     "smollm2": Case("smollm2", "kl", 5e-3, steps_only=True),
     "whisper-encoder": Case("whisper-encoder"),
     "whisper-decoder": Case("whisper-decoder", "kl", 1e-2),
     "lstm": Case("lstm"),
+    "vit": Case("vit", "kl", 1e-2),
+    "squad": Case("squad", "kl", 1e-2),
 }
 
 
