@@ -87,13 +87,14 @@ def without_trailing(history: History, finalists: Sequence[Entry]) -> list[Entry
     leader = _calmest(history, finalists)
     if (history.speedup(leader) or 0.0) < CLEAR_GAIN:
         return list(finalists)
+    is_lean = leader is history.minimal or leader.route in history.recipes
     kept = []
     for entry in finalists:
         noise = math.hypot(entry.trial.ratio_error or 0, leader.trial.ratio_error or 0)
         reach = _RECIPE_IN_REACH if entry.route in history.recipes else _BETWEEN_PROCESSES
         in_reach = entry.ratio <= reach * leader.ratio + _TIE_ERRORS * noise
         # Such a route would win only by chance, and would then have to be trimmed and timed again.
-        is_spare = leader is history.minimal and entry.ratio > leader.ratio and entry.route not in history.recipes
+        is_spare = is_lean and entry.ratio > leader.ratio and entry.route not in history.recipes
         if in_reach and not is_spare:
             kept.append(entry)
     return kept

@@ -40,7 +40,7 @@ def next_unlikely(menu: Menu, tried: Sequence[Tried], builds: int) -> Recipe | N
     recipes = []
     best = best_passing(tried).recipe.changes
     if not any(menu.lossless.items() <= each.recipe.changes.items() for each in tried if each.passes):
-        recipes += _best_with_lossless(menu, tried)
+        recipes += _best_with_lossless(menu, tried, builds)
     elif menu.lossless_in_doubt and menu.lossless.items() <= best.items() and needs_fallback(menu, tried):
         recipes.append(_lossless_alone(menu))
     if _are_scarce(menu, builds) and worth_reducing(menu, tried):
@@ -174,7 +174,7 @@ def _lossless_alone(menu: Menu) -> Recipe:
     return Recipe(name=_spelled(menu.lossless), changes=dict(menu.lossless))
 
 
-def _best_with_lossless(menu: Menu, tried: Sequence[Tried]) -> list[Recipe]:
+def _best_with_lossless(menu: Menu, tried: Sequence[Tried], builds: int) -> list[Recipe]:
     """Settings in doubt are tried where it counts: fusions that help in float32 may be in the way of int8."""
     best = best_passing(tried).recipe
     alone = _lossless_alone(menu)
@@ -182,6 +182,8 @@ def _best_with_lossless(menu: Menu, tried: Sequence[Tried]) -> list[Recipe]:
         return []
     if not (menu.lossless_in_doubt and best.changes):
         return [alone]
+    if builds - len(tried) < _BUILDS_TO_TEST_FIRST and worth_reducing(menu, tried):
+        return []  # the last few builds gain more between the best recipe and a faster one that missed ε
     return [Recipe(name=f"{best.name}, with {alone.name}", changes=alone.changes | best.changes)]
 
 

@@ -114,3 +114,9 @@ def test_only_a_recipe_is_timed_behind_a_leader_that_has_been_trimmed():
     history = trimmed(history_of({"-a": 0.5, "-b": 0.51, "-c": 0.52}), of=1, minimal=1)
     history.apply(Recipe(name="all c", changes=changes("-c")))
     assert names(without_trailing(history, replayed_shortlist(history))) == ["-a", "-c"]
+
+
+def test_a_route_that_ran_slower_than_a_leading_recipe_is_not_timed():
+    history = history_of({"-a": 0.5, "-a -b": 0.51})
+    history.apply(Recipe(name="all a", changes=changes("-a")))
+    assert names(without_trailing(history, replayed_shortlist(history))) == ["-a"]

@@ -244,3 +244,9 @@ def test_a_last_resort_keeps_some_gain_for_a_small_share_of_epsilon():
 def test_settings_in_doubt_that_gain_are_also_built_alone_to_fall_back_on():
     menu = Menu({"a": {"int8": 0.5}}, FUSED, lossless_in_doubt=True, is_bounded=True)
     assert names(play(menu, {"a": {"int8": 0.95}}, fusing=0.7))[-1] == "-fuse=on"
+
+
+@pytest.mark.parametrize(("builds", "is_tried"), [(6, False), (60, True)])
+def test_settings_in_doubt_leave_the_last_builds_to_a_search_that_has_more_to_gain(builds, is_tried):
+    tried = play(Menu(by_region(int8=0.5), FUSED, lossless_in_doubt=True), by_region(int8=1.5), builds)
+    assert any("-fuse" in each.recipe.changes for each in tried) == is_tried
