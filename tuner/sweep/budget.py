@@ -12,7 +12,7 @@ from tuner.measure.service import Measurer
 from tuner.settings import Settings
 from tuner.sweep.costs import recent_costs
 from tuner.sweep.rules import time_plan
-from tuner.sweep.rules.fewer_samples import can_spare_samples, spread_samples
+from tuner.sweep.rules.fewer_samples import ALL, fewest_samples, spread_samples
 from tuner.sweep.rules.finalists import FINALISTS
 from tuner.sweep.rules.other_shapes import samples_to_time
 from tuner.sweep.rules.time_plan import Costs, Effort
@@ -153,7 +153,7 @@ class Budget:
     def fit_to_search(self) -> None:
         if not math.isfinite(self.deadline):
             return
-        self._options = effort_options(self._settings, self.usual_shapes, can_spare_samples=self._can_spare_samples())
+        self._options = effort_options(self._settings, self.usual_shapes, fewest=self._fewest_samples())
         to_build = max(0, self.planned_builds() - len(self._history.entries))
         trials = math.ceil(min(to_build, time_plan.WANTED_TRIALS) / self._measurer.executor.slots())
         costs = self._costs()
@@ -268,17 +268,17 @@ class Budget:
     def _costs(self) -> Costs:
         return recent_costs(self._history, len(self._measurer.prepared.plan.samples)) or _NO_COSTS
 
-    def _can_spare_samples(self) -> bool:
+    def _fewest_samples(self) -> int:
         """Without an ε, a route's loss is held to the default's, which is that of all the samples."""
         default = self._history.default
         if default is None or default.trial.accuracy is None or self._settings.accuracy_threshold is None:
-            return False
-        return can_spare_samples(self._history.gate, default.trial.accuracy.overall)
+            return ALL
+        return fewest_samples(self._history.gate, default.trial.accuracy.overall)
 
 
-def effort_options(settings: Settings, shapes: int, *, can_spare_samples: bool = False) -> list[Effort]:
+def effort_options(settings: Settings, shapes: int, *, fewest: int = ALL) -> list[Effort]:
     usual = Settings(objective=settings.objective_name).effort
-    return time_plan.efforts(Effort(settings.effort, shapes), usual, can_spare_samples=can_spare_samples)
+    return time_plan.efforts(Effort(settings.effort, shapes), usual, fewest_samples=fewest)
 
 
 def other_shapes(measurer: Measurer[Settings]) -> list[int]:

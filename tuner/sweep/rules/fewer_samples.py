@@ -1,22 +1,30 @@
 """Which samples a search's trials are checked on when time is short. A finalist is checked on them all."""
 
+import sys
 from collections.abc import Sequence
 
 from tuner.data.accuracy.gate import Gate
 from tuner.data.accuracy.held_out import is_smooth
 from tuner.data.accuracy.result import Accuracy
-from tuner.data.accuracy.table import LOSSES
+from tuner.data.accuracy.table import LOSSES, MEAN
 from tuner.data.samples.plan import SamplePlan
 
+ALL = sys.maxsize
+_FEWEST_FOR_A_MEAN = 90
+"""A mean rests on rare large losses. With 20 held out, its bound was 3 to 7 times a question answerer's kl."""
 
-def can_spare_samples(gate: Gate, default: Accuracy) -> bool:
+
+def fewest_samples(gate: Gate, default: Accuracy) -> int:
     """A loss that counts answers needs every one of them to show that it is within ε. So may the user's own."""
+    fewest = 0
     for output in gate.judged(default):
         if output.is_guard:
             continue
         if output.algorithm not in LOSSES or not is_smooth(output.algorithm, default.kinds.get(output.name, "")):
-            return False
-    return True
+            return ALL
+        if output.over == MEAN:
+            fewest = _FEWEST_FOR_A_MEAN
+    return fewest
 
 
 def spread_samples(plan: SamplePlan, most: int) -> tuple[int, ...]:

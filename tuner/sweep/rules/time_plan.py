@@ -72,7 +72,7 @@ assumption about its distribution, and the 20 of 30 are four times the least tha
 """
 
 
-def efforts(asked: Effort, usual: TimingEffort, *, can_spare_samples: bool) -> list[Effort]:
+def efforts(asked: Effort, usual: TimingEffort, *, fewest_samples: int) -> list[Effort]:
     """From the one that was asked for down to the least. What the user has raised above the usual is never lowered."""
 
     def lowered(value: float, usual_value: float, step: float) -> float:
@@ -87,7 +87,7 @@ def efforts(asked: Effort, usual: TimingEffort, *, can_spare_samples: bool) -> l
             pairs=int(lowered(asked.timing.pairs, usual.pairs, step.timing.pairs)),
             seconds=lowered(asked.timing.seconds, usual.seconds, step.timing.seconds),
         )
-        samples = step.samples if can_spare_samples else asked.samples
+        samples = max(step.samples, fewest_samples)
         found.append(Effort(timing, min(asked.shapes, step.shapes), samples))
     return found
 
