@@ -174,6 +174,8 @@ class BlockRequest:
     """More engines, to time on the first mix."""
     all_fit: bool = False
     """They may all be loaded at once, and share the default's readings."""
+    quickly: bool = False
+    """As `Backend.load` takes it."""
 
 
 @dataclass(frozen=True)

@@ -170,6 +170,17 @@ class Budget:
             self._options = effort_options(self._settings, self.usual_shapes)
             self.effort = replace(self.effort, samples=costs.samples)
 
+    def has_clear_gain(self) -> bool:
+        leader = self._trials.leader
+        gain = self._history.speedup(leader) if leader else None
+        return self._settings.goal.of_size or (gain or 0.0) >= time_plan.CLEAR_GAIN
+
+    def can_hold_heat(self, rivals: int) -> bool:
+        """And then confirm one finalist. A rival's part takes at most as long as a block of the least effort."""
+        costs, least = self._costs(), self._options[-1]
+        heat = rivals * time_plan.block_seconds(costs, least)
+        return heat + self._confirming(costs, least, finalists=1) <= self.seconds_left()
+
     def can_confirm(self, finalists: int) -> bool:
         """With the least effort that keeps all the blocks."""
         return self._confirming(self._costs(), self._options[-1], finalists) <= self.seconds_left()
@@ -178,7 +189,7 @@ class Budget:
         """The effort is fixed before the first fresh reading, since stopping on a good figure would bias it."""
         if not math.isfinite(self.deadline):
             effort = self._options[0]
-            if may_hurry and self._has_clear_gain() and self._settings.traits.on_cpu:
+            if may_hurry:
                 effort = time_plan.for_a_clear_gain(self._options)
             if effort != self.effort:
                 self._use(effort)
@@ -194,7 +205,7 @@ class Budget:
     def first_round(self, effort: Effort) -> Effort:
         """For a clear gain, a pair counts once for each shape that it runs, unless the user has asked for more."""
         settings = self._settings
-        if not self._has_clear_gain() or settings.iterations > Settings().iterations:
+        if not self.has_clear_gain() or settings.iterations > Settings().iterations:
             return effort
         shapes = settings.goal.readings_in_one(effort.shapes, settings.streams)
         return replace(effort, timing=effort.timing.over_shapes(shapes))
@@ -238,11 +249,6 @@ class Budget:
         if self._history.anchor is None:
             return self._preparing_seconds <= _MAX_SHARE_BEFORE_PROFILES * (self._settings.tuning_time_out or 0.0)
         return self.seconds_left() >= time_plan.WANTED_TRIALS / 2 * self.trial_seconds()
-
-    def _has_clear_gain(self) -> bool:
-        leader = self._trials.leader
-        gain = self._history.speedup(leader) if leader else None
-        return self._settings.goal.of_size or (gain or 0.0) >= time_plan.CLEAR_GAIN
 
     def _use(self, effort: Effort) -> None:
         samples = self._measurer.prepared.plan.samples

@@ -1,12 +1,12 @@
 """The engines that a confirmation needs: the default's, and those of as many finalists as there is time for."""
 
 from tuner.store.history import Entry
+from tuner.sweep.heat import after_heat
 from tuner.sweep.rules.finalists import (
     FINALISTS,
     by_ratio,
     replayed_shortlist,
     without_least_likely,
-    without_trailing,
     worth_rebuilding,
 )
 from tuner.sweep.state import Sweep
@@ -21,9 +21,11 @@ def line_up(sweep: Sweep, *, with_trailing: bool = False) -> list[Entry]:
     _restore_standing_winner(sweep)
     _restore_finalists(sweep)
     finalists = sweep.trials.finalists
-    # A GPU's leader may yet fade under a sustained load, and a size is timed for one engine anyway.
-    if finalists and sweep.settings.traits.on_cpu and not (with_trailing or sweep.settings.goal.of_size):
-        finalists = without_trailing(sweep.history, finalists)
+    # A GPU's leader may yet fade under a sustained load, or turn out to be a lucky build.
+    traits = sweep.settings.traits
+    may_hurry = traits.on_cpu and not traits.builds_vary and sweep.budget.has_clear_gain() and not with_trailing
+    if finalists and may_hurry and not sweep.settings.goal.of_size:
+        finalists = after_heat(sweep, finalists)
     holder = _standing_at_hand(sweep)
     if holder and holder not in finalists:
         finalists = by_ratio([*finalists, holder])
@@ -31,7 +33,7 @@ def line_up(sweep: Sweep, *, with_trailing: bool = False) -> list[Entry]:
     while len(finalists) > 1 and not sweep.budget.can_confirm(len(finalists)):
         finalists = without_least_likely(sweep.history, finalists)
     timed = 1 if sweep.settings.goal.of_size else len(finalists)
-    sweep.budget.fit_to_finalists(timed, may_hurry=not with_trailing)
+    sweep.budget.fit_to_finalists(timed, may_hurry=may_hurry)
     return finalists
 
 

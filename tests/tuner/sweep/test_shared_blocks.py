@@ -1,9 +1,11 @@
 import pytest
+from msgspec.structs import replace
 
 from tests.standins.rig import on
 from tests.tuner.sweep.test_sweep import save_samples
 from tuner.measure.service import Measurer
 from tuner.measure.timing.confirm import BLOCKS
+from tuner.sweep import trials
 from tuner.sweep.blocks import Blocks
 
 
@@ -16,11 +18,11 @@ def test_finalists_share_a_process_after_their_first_block_and_keep_their_own_ti
         return block(*words, others=others, **options)
 
     monkeypatch.setattr(Measurer, "block", recording)
-    rig.script(on("-a", time=0.5), on("-b", time=0.49), on("-c", time=0.51), fits=fits)
+    rig.script(on("-a", time=0.9), on("-b", time=0.85), on("-c", time=0.95), fits=fits)
     assert cli(*rig.sweep("--tuneBuildRoutes=-a=* -b=* -c=*")).code == 0
     assert sharing == [0, 0, 0] + [2] * (BLOCKS - 1)
     speedups = [finalist["speedup"] for finalist in rig.rows("result")[-1]["finalists"]]
-    assert speedups == pytest.approx([1 / 0.49, 1 / 0.5, 1 / 0.51])
+    assert speedups == pytest.approx([1 / 0.85, 1 / 0.9, 1 / 0.95])
 
 
 @pytest.mark.parametrize(("time", "iterations", "wanted"), [(0.5, 20, 10), (0.9, 20, 20), (0.5, 21, 21)])
@@ -52,3 +54,17 @@ def test_a_route_far_behind_is_timed_only_if_the_leader_gains_nothing(rig, cli, 
     ran = cli(*rig.sweep("--tuneBuildRoutes=-a=* -b=*"), "--json")
     assert (ran.json["verdict"], list(ran.json["changes"])) == ("faster", [winner])
     assert len(rig.rows("result")[-1]["finalists"]) == timed
+
+
+def test_a_route_that_met_a_bad_moment_in_the_search_wins_the_heat(rig, cli, monkeypatch):
+    row_of = trials.trial_row
+
+    def slowed(history, route, *words):
+        row = row_of(history, route, *words)
+        return replace(row, ratio=0.6) if "-b" in route.changes else row
+
+    monkeypatch.setattr(trials, "trial_row", slowed)
+    rig.script(on("-a", time=0.55), on("-b", time=0.5))
+    ran = cli(*rig.sweep("--tuneBuildRoutes=-a=* -b=*"), "--json")
+    assert (list(ran.json["changes"]), ran.json["speedup"]) == (["-b"], pytest.approx(2))
+    assert len(rig.rows("result")[-1]["finalists"]) == 1

@@ -19,7 +19,8 @@ def run(plain: Plain, context: JobContext) -> BlockResult:
     default = None
     if request.against:
         default = context.locate(request.against)
-    with closing(EnginePair(opened, request.shared.plan, context.locate(request.engine), default)) as engines:
+    engine = context.locate(request.engine)
+    with closing(EnginePair(opened, request.shared.plan, engine, default, quickly=request.quickly)) as engines:
         try:
             return _measure(engines, request, context)
         except EngineError as error:

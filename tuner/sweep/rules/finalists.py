@@ -4,11 +4,11 @@ A rule that keeps a route from being a finalist goes in `is_eligible`. One that 
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tuner.measure.timing.confirm import FASTER
+from tuner.measure.timing.estimate import Estimate
 from tuner.store.history import Entry, History
-from tuner.sweep.rules.time_plan import CLEAR_GAIN
 
 FINALISTS = 3
 """One place each for the fastest route, the simplest, and one that load cannot sway. More would widen each interval."""
@@ -16,8 +16,8 @@ _WORTH_MORE_CHANGES = 1.02
 """The lead over the minimal route that further changes need: twice the least gain, as the search's figures flatter."""
 _RECIPE_IN_REACH = 1.15
 """A trial with few pairs can flatter a route by several percent, and hardly ever by this much."""
-_BETWEEN_PROCESSES = 1.08
-"""On a shared CPU, one engine's ratio differs by up to about this factor from one trial to the next."""
+_BETWEEN_PROCESSES = 1.03
+"""The ratio of two engines that are timed side by side differs by up to about this factor in another process."""
 _TIE_ERRORS = 2
 """Two routes tie while they are within this many standard errors, which is about 95% confidence."""
 
@@ -82,20 +82,19 @@ def without_least_likely(history: History, finalists: Sequence[Entry]) -> list[E
     return remaining
 
 
-def without_trailing(history: History, finalists: Sequence[Entry]) -> list[Entry]:
-    """Less those that fresh timings could not put ahead of a leader whose gain is sure to be confirmed."""
-    leader = _calmest(history, finalists)
-    if (history.speedup(leader) or 0.0) < CLEAR_GAIN:
-        return list(finalists)
+def close_in_heat(history: History, timings: Mapping[Entry, Estimate]) -> list[Entry]:
+    """Those that could still win, fastest first. All were timed beside one engine."""
+    ranked = sorted(timings, key=lambda entry: timings[entry].ratio)
+    leader = _calmest(history, ranked)
     is_lean = leader is history.minimal or leader.route in history.recipes
     kept = []
-    for entry in finalists:
-        noise = math.hypot(entry.trial.ratio_error or 0, leader.trial.ratio_error or 0)
-        reach = _RECIPE_IN_REACH if entry.route in history.recipes else _BETWEEN_PROCESSES
-        in_reach = entry.ratio <= reach * leader.ratio + _TIE_ERRORS * noise
+    for entry in ranked:
+        behind = timings[entry].log_ratio - timings[leader].log_ratio
+        noise = math.hypot(timings[entry].error, timings[leader].error)
+        is_close = behind <= math.log(_BETWEEN_PROCESSES) + _TIE_ERRORS * noise
         # Such a route would win only by chance, and would then have to be trimmed and timed again.
-        is_spare = is_lean and entry.ratio > leader.ratio and entry.route not in history.recipes
-        if in_reach and not is_spare:
+        is_spare = is_lean and behind > 0 and entry.route not in history.recipes and entry is not history.minimal
+        if is_close and not is_spare:
             kept.append(entry)
     return kept
 

@@ -1,14 +1,17 @@
 """Which routes are timed afresh."""
 
+import math
+
 import pytest
 
 from tests.tuner.sweep.rules.results import add, changes, history_of, names
+from tuner.measure.timing.estimate import Estimate
 from tuner.store.rows import Recipe, Trimming
 from tuner.sweep.rules.finalists import (
+    close_in_heat,
     replayed_shortlist,
     smallest,
     without_least_likely,
-    without_trailing,
     worth_keeping,
     worth_rebuilding,
 )
@@ -97,26 +100,24 @@ def test_a_simpler_engine_does_not_win_if_a_recipe_is_smaller_by_any_amount():
     assert names([smallest(history, replayed_shortlist(history))]) == ["-a -b"]
 
 
-@pytest.mark.parametrize(
-    ("ratios", "timed"),
-    [
-        ({"-a": 0.5, "-b": 0.53, "-c": 0.6}, ["-a", "-b"]),
-        ({"-a": 0.88, "-b": 0.98}, ["-a", "-b"]),
-        ({"-ort:threads": 0.5, "-b": 0.7, "-c": 0.9}, ["-ort:threads", "-b"]),
-    ],
-)
-def test_a_route_far_behind_a_clear_gain_is_not_timed_unless_load_could_rule_out_the_leader(ratios, timed):
-    history = history_of(ratios)
-    assert names(without_trailing(history, replayed_shortlist(history))) == timed
+def heat(history, ratios, error=0.0):
+    """`ratios` are by the trial's number."""
+    timings = {history.by_iter[at]: Estimate(math.log(ratio), error, 7, 1.0) for at, ratio in ratios.items()}
+    return names(close_in_heat(history, timings))
 
 
-def test_only_a_recipe_is_timed_behind_a_leader_that_has_been_trimmed():
+def test_a_heat_overrules_the_order_of_the_search_and_keeps_only_the_close():
+    history = history_of({"-a": 0.5, "-b": 0.53, "-c": 0.6})
+    assert heat(history, {1: 1.0, 2: 0.92, 3: 0.9}) == ["-c", "-b"]
+    assert heat(history, {1: 1.0, 2: 0.92, 3: 0.9}, error=0.05) == ["-c", "-b", "-a"]
+
+
+def test_a_route_that_load_cannot_sway_goes_on_however_far_behind():
+    history = history_of({"-ort:threads": 0.5, "-b": 0.7, "-c": 0.9})
+    assert heat(history, {1: 1.0, 2: 1.4, 3: 1.8}) == ["-ort:threads", "-b"]
+
+
+def test_only_a_recipe_goes_on_from_behind_a_leader_that_has_been_trimmed():
     history = trimmed(history_of({"-a": 0.5, "-b": 0.51, "-c": 0.52}), of=1, minimal=1)
     history.apply(Recipe(name="all c", changes=changes("-c")))
-    assert names(without_trailing(history, replayed_shortlist(history))) == ["-a", "-c"]
-
-
-def test_a_route_that_ran_slower_than_a_leading_recipe_is_not_timed():
-    history = history_of({"-a": 0.5, "-a -b": 0.51})
-    history.apply(Recipe(name="all a", changes=changes("-a")))
-    assert names(without_trailing(history, replayed_shortlist(history))) == ["-a"]
+    assert heat(history, {1: 1.0, 2: 1.01, 3: 1.02}) == ["-a", "-c"]
