@@ -27,10 +27,10 @@ class Bench:
     def __init__(self, given: argparse.Namespace, work: Path) -> None:
         self.given, self.calls, self.tuned, self.work = given, work / "calls", work / "tuned", work
 
-    def program(self, name: str, *arguments: object, record: bool = False) -> list[dict]:
+    def program(self, name: str, *arguments: object, record: Path | None = None) -> list[dict]:
         command = [self.given.python, PROGRAMS / name, *arguments]
         if record:
-            command = [sys.executable, "-m", "tuner", "record", "--out", self.calls, "--", *command]
+            command = [sys.executable, "-m", "tuner", "record", "--out", record, "--", *command]
         ran = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         if ran.returncode:
             sys.exit(ran.stderr)
@@ -40,19 +40,16 @@ class Bench:
         return [json.loads(line) for line in ran.stdout.splitlines()]
 
     def record(self, name: str, *arguments: object) -> list[dict]:
-        recorded = self.program(name, *arguments, record=True)
+        recorded = self.program(name, *arguments, record=self.calls)
         size = sum(path.stat().st_size for path in self.calls.rglob("*") if path.is_file())
         print(f"recorded {len(recorded)} requests in {size / 1e6:.1f} MB", flush=True)
         if not self.given.no_slowdown:
-            plain = self.program(name, *arguments)
-            print(f"recording slows the program by {time_ratio(recorded, plain) - 1:.1%}", flush=True)
-            share = self._seconds_in_models() / sum(each["seconds"] for each in plain)
-            print(f"the model calls take {share:.0%} of the program's time", flush=True)
+            plain = self.program(name, *arguments) + self.program(name, *arguments)[1:]
+            both = recorded + self.program(name, *arguments, record=self.work / "again")[1:]
+            print(f"recording slows the program by {time_ratio(both, plain) - 1:.1%}", flush=True)
+        if self.given.record_only:
+            sys.exit()
         return recorded
-
-    def _seconds_in_models(self) -> float:
-        lines = [line for path in (self.calls / "requests").iterdir() for line in path.read_text().splitlines()]
-        return sum(json.loads(line)["ms"] for line in lines) / 1000
 
     def tune(self, *flags: str) -> dict:
         command = [sys.executable, "-m", "tuner", "run", "--recording", self.calls, "--tunePrecision", "--json"]
@@ -188,7 +185,8 @@ def main() -> None:
     parser.add_argument("--models", type=lambda text: Path(text).absolute(), default=Path.cwd())
     parser.add_argument("--python", default=sys.executable, help="the programs' interpreter")
     parser.add_argument("--seconds", type=float, default=180, help="for the sweep")
-    parser.add_argument("--no-slowdown", action="store_true", help="skip the run that shows what recording costs")
+    parser.add_argument("--no-slowdown", action="store_true", help="skip the runs that show what recording costs")
+    parser.add_argument("--record-only", action="store_true", help="stop after those runs")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the recording, cache and tuned folder in here")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as work:
