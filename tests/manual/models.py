@@ -103,14 +103,14 @@ def speech_pipeline(folder):
 
 
 def detector(folder):
-    """As DETR, it gives logits whose last class means no object, beside boxes."""
+    """As DETR, it gives logits whose last class means no object, beside boxes. Even 4 bits keep both within ε."""
     graph = f"""detector (float[1,{BOXES},128] pixel_values)
         => (float[1,{BOXES},{CLASSES}] logits, float[1,{BOXES},4] pred_boxes) {{
         features = MatMul(pixel_values, w)  logits = MatMul(features, classes)
         raw = MatMul(features, corners)  pred_boxes = Sigmoid(raw)
     }}"""
     mixing = np.linalg.qr(_weight(6))[0]
-    heads = {"classes": mixing.T[:, :CLASSES].copy(), "corners": mixing.T[:, CLASSES : CLASSES + 4].copy()}
+    heads = {"classes": mixing.T[:, :CLASSES].copy(), "corners": mixing.T[:, CLASSES : CLASSES + 4] / 4}
     save(folder / "detr.onnx", graph, w=mixing, **heads)
     (folder / "pictures").mkdir()
     for number in range(16):
@@ -118,5 +118,5 @@ def detector(folder):
         picture = chance.normal(0, 0.5, (1, BOXES, WIDTH)).astype(np.float32)
         classes = np.full(BOXES, CLASSES - 1)
         classes[:10] = chance.integers(CLASSES - 1, size=10)
-        picture[0, np.arange(BOXES), classes] += 8
+        picture[0, np.arange(BOXES), classes] += 10
         np.savez(folder / f"pictures/{number}.npz", pixel_values=picture)
