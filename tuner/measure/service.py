@@ -326,15 +326,18 @@ class Measurer(JobQueue, Generic[S]):
         only: Sequence[int] = (),
         seed: int = 0,
         turn_seconds: float | None = None,
-        quickly: bool = False,
+        is_heat: bool = False,
     ) -> BlockResult:
-        """Time an engine afresh, on the search's mix unless others are given. `only` limits the check's samples."""
+        """Time an engine afresh, on the search's mix unless others are given. `only` limits the check's samples.
+
+        In a heat, `against` is one more finalist, and so cannot show that a worker is sound.
+        """
         timed = tuple(mixes or [self.mix])
         shared = replace(self._shared, plan=replace(self._shared.plan, only=tuple(only)))
         request = BlockRequest(shared, str(engine[0]), _path_of(against), pairs, timed, check, seed, turn_seconds)
-        request = replace(request, others=tuple(str(path) for path, _ in others), all_fit=all_fit, quickly=quickly)
+        request = replace(request, others=tuple(str(path) for path, _ in others), all_fit=all_fit, quickly=is_heat)
         job = self._job("block:run", request, self._files_with(engine, against, *others), time_limit)
-        outcome = self.run(self._with_control(job, against))
+        outcome = self.run(job if is_heat else self._with_control(job, against))
         self.executor.discard(outcome)
         if outcome.state in _FAILED_STATES:
             return BlockResult(outcome.error, was_stopped=_was_stopped(outcome))

@@ -175,11 +175,12 @@ class Budget:
         gain = self._history.speedup(leader) if leader else None
         return self._settings.goal.of_size or (gain or 0.0) >= time_plan.CLEAR_GAIN
 
-    def can_hold_heat(self, rivals: int) -> bool:
-        """And then confirm one finalist. A rival's part takes at most as long as a block of the least effort."""
-        costs, least = self._costs(), self._options[-1]
-        heat = rivals * time_plan.block_seconds(costs, least)
-        return heat + self._confirming(costs, least, finalists=1) <= self.seconds_left()
+    def can_hold_heat(self, rivals: int, pairs: int) -> bool:
+        """And then confirm one finalist. Each rival takes at most as long as a block of so many pairs."""
+        costs = self._costs()
+        effort = replace(self.effort, timing=replace(self.effort.timing, pairs=pairs, seconds=0.0))
+        heat = rivals * time_plan.block_seconds(costs, effort)
+        return heat + self._confirming(costs, self._options[-1], finalists=1) <= self.seconds_left()
 
     def can_confirm(self, finalists: int) -> bool:
         """With the least effort that keeps all the blocks."""

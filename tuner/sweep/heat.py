@@ -18,13 +18,13 @@ _PAIRS = 8
 def after_heat(sweep: Sweep, finalists: Sequence[Entry]) -> list[Entry]:
     """Fastest first. All go on where the heat cannot be run, and confirming then finds whose fault that is."""
     leader, *rivals = finalists
-    if not rivals or not sweep.budget.can_hold_heat(len(rivals)):
+    if not rivals or not sweep.budget.can_hold_heat(len(rivals), _PAIRS):
         return list(finalists)
     trials = sweep.trials
     sweep.progress.begin("Timing the best routes beside each other")
     first, *others = map(trials.engine, rivals)
     limit = trials.time_limit and trials.time_limit * len(rivals)
-    result = sweep.measurer.block(first, trials.engine(leader), _PAIRS, limit, others=others, quickly=True)
+    result = sweep.measurer.block(first, trials.engine(leader), _PAIRS, limit, others=others, is_heat=True)
     if result.error:
         return list(finalists)
     timings = {leader: Estimate(log_ratio=0.0, error=0.0, freedom=0, default_ms=0.0)}

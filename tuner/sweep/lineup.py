@@ -1,5 +1,7 @@
 """The engines that a confirmation needs: the default's, and those of as many finalists as there is time for."""
 
+from collections.abc import Collection
+
 from tuner.store.history import Entry
 from tuner.sweep.heat import after_heat
 from tuner.sweep.rules.finalists import (
@@ -15,20 +17,26 @@ _MAX_REBUILDS = 2 * FINALISTS
 """A rebuilt route is timed anew, which can bring another lost one onto the shortlist, and so on without end."""
 
 
-def line_up(sweep: Sweep, *, with_trailing: bool = False) -> list[Entry]:
-    """The finalists, fastest first, each with its engine at hand. The standing winner defends its place."""
+def line_up(sweep: Sweep, refuted: Collection[Entry] = ()) -> list[Entry]:
+    """The finalists, fastest first, each with its engine at hand. The standing winner defends its place.
+
+    `refuted` are those that an earlier round has found no faster than the default.
+    """
     _restore_default(sweep)
     _restore_standing_winner(sweep)
     _restore_finalists(sweep)
-    finalists = sweep.trials.finalists
+    finalists = [entry for entry in sweep.trials.finalists if entry not in refuted]
     # A GPU's leader may yet fade under a sustained load, or turn out to be a lucky build.
     traits = sweep.settings.traits
-    may_hurry = traits.on_cpu and not traits.builds_vary and sweep.budget.has_clear_gain() and not with_trailing
-    if finalists and may_hurry and not sweep.settings.goal.of_size:
+    may_hurry = traits.on_cpu and not traits.builds_vary and sweep.budget.has_clear_gain() and not refuted
+    has_heat = bool(finalists) and may_hurry and not sweep.settings.goal.of_size
+    if has_heat:
         finalists = after_heat(sweep, finalists)
     holder = _standing_at_hand(sweep)
     if holder and holder not in finalists:
-        finalists = by_ratio([*finalists, holder])
+        finalists.append(holder)
+    if not has_heat:
+        finalists = by_ratio(finalists)
     # Better one finalist confirmed than three that the deadline cuts short.
     while len(finalists) > 1 and not sweep.budget.can_confirm(len(finalists)):
         finalists = without_least_likely(sweep.history, finalists)

@@ -173,10 +173,14 @@ class SearchLoop:
         if asked is None:
             return None
         formats = {name: value for name, value in asked.changes.items() if name.startswith(PRECISION)}
-        if not formats:  # the loss comes from the back end's own knobs
-            return history.baseline.with_changes(asked)
-        others = {name: value for name, value in best_route(history).changes.items() if not name.startswith(PRECISION)}
-        return history.baseline.with_changes(others | formats)
+        passing = [entry for entry in history.told.values() if history.search_result(entry)[2] <= 1]
+        if formats and passing:
+            best = min(passing, key=lambda entry: entry.ratio).route
+            others = {name: value for name, value in best.changes.items() if not name.startswith(PRECISION)}
+            route = history.baseline.with_changes(others | formats)
+            if route not in history.entries:
+                return route
+        return history.baseline.with_changes(asked)
 
     def _next_recipe(self) -> Route | None:
         """Those that need hints wait until all the others have ended, as those show which hints are needed."""

@@ -155,12 +155,10 @@ def _timed_afresh(sweep: Sweep) -> Result:
     """Where a leader's clear gain turns out to be false, the routes that trailed it get their turn."""
     finalists = line_up(sweep)
     result = Confirmation(sweep, finalists).run()
-    if result.verdict != "keep-default" or set(finalists) >= set(sweep.trials.finalists):
-        return result
-    everyone = line_up(sweep, with_trailing=True)
-    if len(everyone) <= len(finalists):  # there is no time for more
-        return result
-    return Confirmation(sweep, everyone).run()
+    has_trailing = not set(finalists) >= set(sweep.trials.finalists)
+    if result.verdict == "keep-default" and has_trailing and sweep.budget.has_clear_gain():
+        return Confirmation(sweep, line_up(sweep, refuted=finalists)).run()
+    return result
 
 
 def _with_samples_checked(sweep: Sweep, result: Result) -> Result:

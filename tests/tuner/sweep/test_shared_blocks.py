@@ -40,8 +40,8 @@ def test_only_a_clear_gain_is_confirmed_with_fewer_pairs(rig, cli, monkeypatch, 
     assert (ran.json["verdict"], taken) == ("faster", {wanted})
 
 
-@pytest.mark.parametrize(("is_real", "winner", "timed"), [(True, "-a", 1), (False, "-b", 2)])
-def test_a_route_far_behind_is_timed_only_if_the_leader_gains_nothing(rig, cli, monkeypatch, is_real, winner, timed):
+@pytest.mark.parametrize(("is_real", "winner"), [(True, "-a"), (False, "-b")])
+def test_a_route_far_behind_is_timed_only_if_the_leader_gains_nothing(rig, cli, monkeypatch, is_real, winner):
     paired = Blocks.paired
 
     def level_with_the_default(self, entry, *words):
@@ -53,7 +53,7 @@ def test_a_route_far_behind_is_timed_only_if_the_leader_gains_nothing(rig, cli, 
     rig.script(on("-a", time=0.5), on("-b", time=0.8))
     ran = cli(*rig.sweep("--tuneBuildRoutes=-a=* -b=*"), "--json")
     assert (ran.json["verdict"], list(ran.json["changes"])) == ("faster", [winner])
-    assert len(rig.rows("result")[-1]["finalists"]) == timed
+    assert len(rig.rows("result")[-1]["finalists"]) == 1
 
 
 def test_a_route_that_met_a_bad_moment_in_the_search_wins_the_heat(rig, cli, monkeypatch):

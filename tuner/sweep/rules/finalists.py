@@ -92,9 +92,14 @@ def close_in_heat(history: History, timings: Mapping[Entry, Estimate]) -> list[E
         behind = timings[entry].log_ratio - timings[leader].log_ratio
         noise = math.hypot(timings[entry].error, timings[leader].error)
         is_close = behind <= math.log(_BETWEEN_PROCESSES) + _TIE_ERRORS * noise
-        # Such a route would win only by chance, and would then have to be trimmed and timed again.
-        is_spare = is_lean and behind > 0 and entry.route not in history.recipes and entry is not history.minimal
-        if is_close and not is_spare:
+        if entry.route in history.recipes:
+            # The summary would otherwise show the search's figure for it, ahead of the winner's.
+            goes_on = is_close or entry.ratio < leader.ratio
+        else:
+            # With more changes it would win only by chance, and would then have to be trimmed and timed again.
+            is_spare = is_lean and behind > noise and len(entry.route.changes) > len(leader.route.changes)
+            goes_on = is_close and not is_spare
+        if goes_on:
             kept.append(entry)
     return kept
 

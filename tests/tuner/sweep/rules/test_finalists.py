@@ -117,7 +117,13 @@ def test_a_route_that_load_cannot_sway_goes_on_however_far_behind():
     assert heat(history, {1: 1.0, 2: 1.4, 3: 1.8}) == ["-ort:threads", "-b"]
 
 
-def test_only_a_recipe_goes_on_from_behind_a_leader_that_has_been_trimmed():
-    history = trimmed(history_of({"-a": 0.5, "-b": 0.51, "-c": 0.52}), of=1, minimal=1)
-    history.apply(Recipe(name="all c", changes=changes("-c")))
+def test_a_route_with_more_changes_goes_on_only_if_it_keeps_up_with_a_trimmed_leader():
+    history = trimmed(history_of({"-a": 0.5, "-b -d": 0.51, "-c": 0.52}), of=1, minimal=1)
     assert heat(history, {1: 1.0, 2: 1.01, 3: 1.02}) == ["-a", "-c"]
+    assert heat(history, {1: 1.0, 2: 1.01, 3: 1.02}, error=0.01) == ["-a", "-b -d", "-c"]
+
+
+def test_a_recipe_that_led_the_search_is_timed_afresh_though_it_loses_the_heat():
+    history = history_of({"-a": 0.5, "-b": 0.6})
+    history.apply(Recipe(name="all a", changes=changes("-a")))
+    assert heat(history, {1: 1.0, 2: 0.8}) == ["-b", "-a"]
