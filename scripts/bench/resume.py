@@ -46,7 +46,7 @@ def resume(folder: Path, search: str, trials: int) -> tuple[float, float]:
     lengthen(rig, trials)
     started = time.perf_counter()
     with rig.start(*rig.sweep("--continue", f"--maxTrials={trials + 10}")) as tuner:
-        next(line for line in tuner.stderr if line.startswith(f"[{trials + 1}/"))
+        next(line for line in tuner.stderr if line.startswith(f"trial {trials} "))
         found = time.perf_counter() - started, peak_megabytes(tuner.pid)
         tuner.terminate()
         tuner.communicate()
