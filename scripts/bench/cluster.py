@@ -47,7 +47,7 @@ class SleepingBackend(ScriptedBackend):
         (folder / "engine.onnx").write_text(json.dumps(factor))
         return Built(folder / "engine.onnx", hashlib.sha256(str(known).encode()).hexdigest())
 
-    def load(self, engine):
+    def load(self, engine, quickly=False):
         loaded = ScriptedEngine(self, {}, 0.0)
         loaded.milliseconds *= json.loads(engine.read_text())
         return loaded
